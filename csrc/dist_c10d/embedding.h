@@ -1,0 +1,32 @@
+// What a host language needs beyond the ordinary API. The Python package is built on it.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "dist_c10d/export.h"
+
+namespace dist_c10d::embedding {
+
+/// Declares that a host runs this process, and that the thread whose id is the process id should
+/// call `check` while it waits. If `check` throws, the wait's group is aborted and the wait throws
+/// `Interrupt`. A host may own c10d's group name "0", so the default group no longer takes it.
+DIST_C10D_API void set_interrupt_check(void (*check)());
+
+/// No `std::exception`, so that it passes through the TorchScript interpreter, which would keep
+/// only its text.
+struct DIST_C10D_API Interrupt {
+  std::exception_ptr cause;
+};
+
+/// Ends every group as the process's exit would. A host calls it while it can still run callbacks.
+DIST_C10D_API void prepare_for_exit();
+
+/// Runs `load`, then renames and checks the handles that it unpickled, as `dist_c10d::load` does.
+DIST_C10D_API void load_checked(const std::string& source,
+                                const std::map<std::string, std::string>& renames,
+                                const std::function<void()>& load);
+
+}  // namespace dist_c10d::embedding

@@ -1,0 +1,41 @@
+// Our groups as c10d's, c10d's as ours, and backends from others.
+#pragma once
+
+#include <functional>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <variant>
+
+#include "dist_c10d/process_group.h"
+#include "dist_c10d/store.h"
+
+namespace dist_c10d {
+
+/// Either form in which c10d offers collectives.
+using TorchGroup =
+    std::variant<c10::intrusive_ptr<c10d::Backend>, c10::intrusive_ptr<c10d::ProcessGroup>>;
+
+/// Makes one member of a group. `store` is the group's own.
+using BackendFactory = std::function<TorchGroup(const c10::intrusive_ptr<c10d::Store>& store,
+                                                int rank, int size, Duration timeout)>;
+
+/// Lets groups be created with this backend name. The built-in names are taken.
+DIST_C10D_API void register_backend(const std::string& name, BackendFactory factory);
+
+/// Gives a c10d group a name here. `ranks` are its members' global ranks, by default its own.
+/// Destroying the name leaves the c10d group running.
+DIST_C10D_API ProcessGroup adopt(const TorchGroup& group, const std::string& name,
+                                 std::vector<int> ranks = {});
+
+/// A c10d view of the group, which finds it by name for each call, as a handle does.
+DIST_C10D_API c10::intrusive_ptr<c10d::ProcessGroup> to_torch(const ProcessGroup& group = {});
+
+/// One of our groups as the backend of a torch.distributed group: `ranks` are the members' global
+/// ranks. Shutting the backend down destroys the group.
+DIST_C10D_API c10::intrusive_ptr<c10d::Backend> new_torch_backend(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, const std::vector<int>& ranks,
+    const std::string& name, Duration timeout);
+
+/// A c10d store, for use wherever the library takes one of its own.
+DIST_C10D_API Store adopt_store(c10::intrusive_ptr<c10d::Store> store);
+
+}  // namespace dist_c10d

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <torch/csrc/jit/api/module.h>
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "dist_c10d/export.h"
+
+namespace dist_c10d {
+
+struct LoadOptions {
+  /// Renames the model's handles: `{{"tp", "tp.1"}}`. Names passed as strings are left alone.
+  std::map<std::string, std::string> groups;
+  std::optional<c10::Device> device;
+};
+
+/// `torch::jit::load`, which also checks every handle in the model, frozen ones too, against the
+/// live groups. Throws `GroupNotFound`, `WrongShard` or, for a bad file, `InvalidArgument`.
+DIST_C10D_API torch::jit::Module load(const std::string& path, const LoadOptions& options = {});
+
+}  // namespace dist_c10d

@@ -1,0 +1,30 @@
+// Point-to-point messages. Those between two ranks with one tag keep their order, and none holds
+// up a collective. A message must fit its buffer exactly, in dtype and in number of elements.
+#pragma once
+
+#include "dist_c10d/process_group.h"
+
+namespace dist_c10d {
+
+struct MessageOptions {
+  ProcessGroup group;
+  int64_t tag = 0;
+  Duration timeout = kDefaultTimeout;
+};
+
+/// May block until the message is received.
+DIST_C10D_API void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options = {});
+/// With no `src`, receives from anyone. Returns the sender's global rank.
+DIST_C10D_API int recv(const at::Tensor& tensor, std::optional<Rank> src = {},
+                       const MessageOptions& options = {});
+
+DIST_C10D_API Work isend(const at::Tensor& tensor, Rank dst, const MessageOptions& options = {});
+DIST_C10D_API Work irecv(const at::Tensor& tensor, std::optional<Rank> src = {},
+                         const MessageOptions& options = {});
+
+/// Sends and receives at once, so that a ring of members cannot deadlock. The two tensors may be
+/// the same.
+DIST_C10D_API void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor,
+                             Rank src, const MessageOptions& options = {});
+
+}  // namespace dist_c10d

@@ -1,0 +1,110 @@
+"""Creating and destroying groups. Scripts do this through the methods of `frontend`."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from ._classes import AnyStore, Group, ProcessGroup, frontend
+from ._native import extension
+
+
+class WorldInfo(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    master_addr: str
+    master_port: int
+
+
+def to_milliseconds(timeout: timedelta | None) -> int:
+    if timeout is None:
+        return 0
+    if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+        raise torch.distributed.DistError(
+            f"[dist_c10d:InvalidArgument] timeout must be a positive timedelta, not {timeout!r}"
+        )
+    return math.ceil(timeout / timedelta(milliseconds=1))
+
+
+def init_process_group(
+    backend: str | None = None,
+    init_method: str | None = None,
+    timeout: timedelta | None = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: "AnyStore | torch.distributed.Store | None" = None,
+    group_name: str = "world",
+) -> ProcessGroup:
+    """Creates the default group. Blocks until every process has called it.
+
+    The processes meet through `init_method` ("env://", the default, "tcp://host:port" or
+    "file:///path") or through `store`. The timeout is ten minutes by default.
+    """
+    if isinstance(store, torch.distributed.Store):
+        store = extension.adopt_store(store)
+    return frontend().init_process_group(
+        backend, init_method, to_milliseconds(timeout), world_size, rank, store, group_name
+    )
+
+
+def new_group(
+    ranks: Iterable[int] | None = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+    *,
+    name: str | None = None,
+    high_priority_stream: bool = False,
+    check_calls: bool = False,
+) -> ProcessGroup:
+    """Creates a group of these global ranks, sorted; by default of all.
+
+    Only members need to call it, and others get an inert handle. The last two arguments are for
+    NCCL: `check_calls` compares the members' calls, as the CPU backends always do.
+    """
+    return frontend().new_group(
+        None if ranks is None else list(ranks),
+        to_milliseconds(timeout),
+        backend,
+        name,
+        high_priority_stream,
+        check_calls,
+    )
+
+
+def new_mesh(axes: Mapping[str, int]) -> dict[str, ProcessGroup]:
+    """Lays the world out row-major, and creates this process's group along each named axis."""
+    return frontend().new_mesh(dict(axes))
+
+
+def destroy_process_group(group: Group = None) -> None:
+    """Finishes the group's pending work and frees its name. None means every group."""
+    frontend().destroy_process_group(group)
+
+
+def load(
+    path: str | os.PathLike[str] | IO[bytes],
+    groups: Mapping[str, str] | None = None,
+    map_location: str | torch.device | None = None,
+) -> Any:
+    """`torch.jit.load`, which also checks every handle in the model against the live groups.
+
+    `groups` renames the handles: {"tp": "tp.1"}. Names passed as strings are left alone.
+    """
+    return extension.load_checked(
+        str(path), dict(groups or {}), lambda: torch.jit.load(path, map_location)
+    )
+
+
+def available_backends() -> list[str]:
+    """The backends that can run in this process."""
+    return frontend().available_backends()
+
+
+def world_info() -> WorldInfo:
+    """Describes the default group or, before there is one, what the launcher's variables say."""
+    return WorldInfo(*frontend().world_info())

@@ -1,0 +1,63 @@
+"""Our groups under torch.distributed, its groups under us, and backends from others."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed
+
+from ._classes import Group, ProcessGroup
+from ._native import extension
+from .groups import to_milliseconds
+from .ranks import get_process_group_ranks
+
+_c10d: Any = torch.distributed.distributed_c10d
+
+
+def register_backend(
+    name: str, factory: Callable[[torch.distributed.Store, int, int, timedelta], object]
+) -> None:
+    """Lets groups be created with this backend name.
+
+    `factory(store, rank, size, timeout)` returns a c10d backend or process group, such as an
+    instance of a Python subclass of `torch.distributed.ProcessGroup`.
+    """
+    extension.register_backend(name, factory)
+
+
+def adopt(pg: torch.distributed.ProcessGroup, name: str) -> ProcessGroup:
+    """Gives a torch.distributed group a name here. Destroying the name leaves `pg` running."""
+    if pg is torch.distributed.GroupMember.NON_GROUP_MEMBER:
+        return extension.inert_group(name)
+    known = pg in _c10d._world.pg_group_ranks
+    ranks = torch.distributed.get_process_group_ranks(pg) if known else []
+    extension.adopt(pg, name, ranks, known)
+    return ProcessGroup(name)
+
+
+def to_torch(group: Group = None) -> torch.distributed.ProcessGroup:
+    """A view of the group that torch.distributed's functions, DDP and FSDP take as theirs."""
+    view = extension.to_torch(group)
+    # torch.distributed translates ranks, and finds names and devices, through tables of its own.
+    tables = _c10d._world
+    ranks = get_process_group_ranks(group)
+    tables.pg_group_ranks[view] = {rank: position for position, rank in enumerate(ranks)}
+    tables.pg_map.setdefault(view, ("dist_c10d", None))
+    tables.pg_names.setdefault(view, view.group_name)
+    tables.pg_backend_config.setdefault(view, "cpu:dist_c10d,cuda:dist_c10d")
+    return view
+
+
+def _create_torch_backend(options: Any, _backend_options: object) -> object:
+    return extension.new_torch_backend(
+        options.store,
+        options.group_rank,
+        list(options.global_ranks_in_group) or list(range(options.group_size)),
+        f"torch:{options.group_id}",
+        to_milliseconds(options.timeout),
+    )
+
+
+torch.distributed.Backend.register_backend(
+    "dist_c10d", _create_torch_backend, extended_api=True, devices=["cpu", "cuda"]
+)

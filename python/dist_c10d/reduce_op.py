@@ -1,0 +1,10 @@
+"""`dist_c10d.ReduceOp`. It is a module of strings because TorchScript can compile those."""
+
+SUM = "sum"
+AVG = "avg"
+PRODUCT = "product"
+MIN = "min"
+MAX = "max"
+BAND = "band"
+BOR = "bor"
+BXOR = "bxor"
