@@ -1,0 +1,68 @@
+"""Gives every test a deadline, and holds back the tests that run only on request.
+
+pytest puts this folder on sys.path, which is what makes `support` importable.
+"""
+
+import faulthandler
+import math
+import os
+import signal
+import sys
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+DEFAULT_DEADLINE_SECONDS = 120
+# How long a test gets to unwind after its deadline, before the whole run is ended.
+GRACE_SECONDS = 30
+
+terminal = pytest.StashKey[int]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on-request", action="store_true", help="also run the slow and memory-hungry tests"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "deadline(seconds): fail the test once it has run this long")
+    config.addinivalue_line("markers", "on_request: run the test only with --on-request")
+    # While a test runs, descriptor 2 is a capture file that nobody reads after an _exit.
+    config.stash[terminal] = os.dup(sys.__stderr__.fileno())
+    config.add_cleanup(lambda: os.close(config.stash[terminal]))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--on-request"):
+        return
+    for item in items:
+        if item.get_closest_marker("on_request"):
+            item.add_marker(pytest.mark.skip(reason="runs only with --on-request"))
+
+
+@pytest.hookimpl(wrapper=True)
+def _within_deadline(item):
+    marker = item.get_closest_marker("deadline")
+    seconds = math.ceil(marker.args[0]) if marker else DEFAULT_DEADLINE_SECONDS
+
+    def expire(_signal, _frame):
+        faulthandler.dump_traceback(sys.__stderr__)
+        pytest.fail(f"still running at its deadline of {seconds} s")
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    # Python runs no signal handler while it is stuck in native code.
+    faulthandler.dump_traceback_later(
+        seconds + GRACE_SECONDS, exit=True, file=item.config.stash[terminal]
+    )
+    try:
+        return (yield)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = _within_deadline
