@@ -94,6 +94,8 @@ _define(
     lambda x, group: x.clone(),
     lambda grad, group: _ops.reduce_from_group(grad, group),
 )
+# These two get their input under a leading dimension of 1. Otherwise the compiler would merge them
+# with an all_reduce or all_gather of the same tensor, and give both results one adjoint.
 _define(
     "reduce_from_group(Tensor x, str group)",
     lambda x, group: _stock("all_reduce", x, "sum", group),
@@ -102,7 +104,7 @@ _define(
 _define(
     "gather_from_group(Tensor x, int rank, int size, str group)",
     lambda x, rank, size, group: _stock("all_gather_into_tensor", x, size, group),
-    lambda grad, rank, size, group: grad.unflatten(0, (size, grad.size(0) // size))[rank],
+    lambda grad, rank, size, group: grad.narrow(0, rank, 1),
 )
 
 
@@ -209,7 +211,7 @@ def copy_to_group(x: Tensor, group: str | None = None) -> Any:
 
 
 def reduce_from_group(x: Tensor, group: str | None = None) -> Any:
-    return _ops.reduce_from_group(x, _find(group)[0])
+    return _ops.reduce_from_group(x[None], _find(group)[0])[0]
 
 
 def gather_from_group(
@@ -217,6 +219,8 @@ def gather_from_group(
 ) -> Any:
     name, rank, ranks = _find(group)
     size = len(ranks)
-    return _gather(
-        lambda rows: _ops.gather_from_group(rows, rank, size, name), x, dim, sizes, rank, size
-    )
+
+    def equal(rows: Tensor) -> Any:
+        return _ops.gather_from_group(rows[None], rank, size, name).flatten(0, 1)
+
+    return _gather(equal, x, dim, sizes, rank, size)
