@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "conformance")
 
 DEFAULT_DEADLINE_SECONDS = 120
 # How long a test gets to unwind after its deadline, before the whole run is ended.
@@ -66,3 +66,9 @@ def _within_deadline(item):
 
 
 pytest_runtest_setup = pytest_runtest_call = pytest_runtest_teardown = _within_deadline
+
+
+@pytest.fixture(params=["gloo", "shm"])
+def backend(request):
+    """Each backend on which every promise about values and failure holds."""
+    return request.param

@@ -1,0 +1,115 @@
+"""Point-to-point messages: matching, order and independence from collectives."""
+
+import torch
+
+import dist_c10d as dist
+
+from .member import Promise
+from .registry import check
+
+# Small and large messages may travel by different routes, and must not overtake each other.
+LENGTHS = [1, 70_001, 0, 5, 600_011, 2]
+
+
+def _message(member, sender, index):
+    return torch.arange(LENGTHS[index], device=member.device) + 10 * sender + index
+
+
+def _buffer(member, index):
+    return member.full((LENGTHS[index],), -1, dtype=torch.int64)
+
+
+@check(world_sizes=(3,))
+def blocking_messages_pass_down_a_chain(member):
+    for index in range(len(LENGTHS)):
+        if member.rank > 0:
+            x = _buffer(member, index)
+            sender = member.ranks[member.previous]
+            assert dist.recv(x, sender, member.group) == sender
+            assert torch.equal(x, _message(member, member.previous, index))
+        if member.next > 0:
+            dist.send(_message(member, member.rank, index), member.ranks[member.next], member.group)
+
+
+def _send_all_to_next(member, tags):
+    return [
+        dist.isend(_message(member, member.rank, i), None, member.group, tag, member.next)
+        for i, tag in enumerate(tags)
+    ]
+
+
+@check(Promise.ORDER)
+def messages_with_one_tag_keep_their_order(member):
+    buffers = [_buffer(member, index) for index in range(len(LENGTHS))]
+    receives = [dist.irecv(x, group=member.group, group_src=member.previous) for x in buffers]
+    dist.wait_all(receives[::-1] + _send_all_to_next(member, [0] * len(LENGTHS)))
+    for index, x in enumerate(buffers):
+        assert torch.equal(x, _message(member, member.previous, index))
+
+
+@check(Promise.TAGS)
+def tags_are_received_in_any_order(member):
+    tags = [3, 0, 1, 32_000, 7, 2]
+    sends = _send_all_to_next(member, tags)
+    for index in reversed(range(len(tags))):
+        x = _buffer(member, index)
+        dist.recv(x, group=member.group, tag=tags[index], group_src=member.previous)
+        assert torch.equal(x, _message(member, member.previous, index))
+    dist.wait_all(sends)
+
+
+@check(Promise.ANY_SOURCE, world_sizes=(4,))
+def any_source_receives_name_the_sender(member):
+    for index in (0, 1):
+        if member.rank == 0:
+            senders = []
+            for turn in range(1, member.size):
+                x = _buffer(member, index)
+                if turn % 2:
+                    senders.append(dist.recv(x, group=member.group))
+                else:
+                    senders.append(dist.irecv(x, group=member.group).source_rank())
+                assert torch.equal(x, _message(member, member.ranks.index(senders[-1]), index))
+            assert sorted(senders) == sorted(member.ranks[1:])
+        else:
+            dist.send(_message(member, member.rank, index), group=member.group, group_dst=0)
+        dist.barrier(member.group)
+
+
+@check(Promise.ANY_SOURCE | Promise.TAGS)
+def an_any_source_receive_takes_only_its_tag(member):
+    sends = _send_all_to_next(member, [1, 2])
+    for index in (1, 0):
+        x = _buffer(member, index)
+        assert dist.recv(x, group=member.group, tag=index + 1) == member.ranks[member.previous]
+        assert torch.equal(x, _message(member, member.previous, index))
+    dist.wait_all(sends)
+
+
+@check(Promise.ORDER)
+def unmatched_messages_hold_up_no_collective(member):
+    sends = _send_all_to_next(member, [0] * len(LENGTHS))
+    member.assert_in_step()
+    for index in range(len(LENGTHS)):
+        dist.recv(_buffer(member, index), group=member.group, group_src=member.previous)
+    dist.wait_all(sends)
+
+    x = _buffer(member, 0)
+    receive = dist.irecv(x, group=member.group, group_src=member.previous)
+    member.assert_in_step()
+    dist.wait_all([receive, *_send_all_to_next(member, [0])])
+    assert torch.equal(x, _message(member, member.previous, 0))
+
+
+@check(Promise.ORDER)
+def a_pending_collective_holds_up_no_message(member):
+    x = member.tensor([member.rank])
+    if member.rank == 0:
+        barrier = dist.barrier(member.group, async_op=True)
+        dist.send(x, group=member.group, group_dst=1)
+        barrier.wait()
+        return
+    if member.rank == 1:
+        dist.recv(x, group=member.group, group_src=0)
+        assert x.item() == 0
+    dist.barrier(member.group)
