@@ -1,0 +1,132 @@
+"""Two hosts, made of network namespaces that end with the ranks: 0 and 1 on one, 2 on the other."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+
+import pytest
+import torch
+from remote_ranks import join, me, processes_of, state, total, within
+
+import dist_c10d as dist
+
+CLONE_NEWNET = 0x40000000
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]
+
+
+def ip(arguments):
+    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
+
+
+def libc(function, *arguments):
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
+
+
+def move_to_a_new_host():
+    libc("unshare", CLONE_NEWNET)
+    ip("link set lo up")
+
+
+def move_to_the_host_of(pid):
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        libc("setns", namespace.fileno(), CLONE_NEWNET)
+
+
+def plug_in(address):
+    ip(f"address add {address}/24 dev wire")
+    ip("link set wire up")
+
+
+def connect_hosts(ranks):
+    ranks.without(1).run(move_to_a_new_host)
+    ranks[1].run(move_to_the_host_of, ranks[0].pid)
+    ranks[0].run(ip, f"link add name wire type veth peer name wire netns {ranks[2].pid}")
+    for rank, address in zip(ranks.without(1), ADDRESSES, strict=True):
+        rank.run(plug_in, address)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _needs_namespaces():
+    def probe():
+        move_to_a_new_host()
+        ip("link add name near type veth peer name far")
+
+    with processes_of(1) as (rank,):
+        if (outcome := rank.start(probe).outcome()).kind:
+            pytest.skip(f"network namespaces cannot be made here: {outcome.message}")
+
+
+@contextlib.contextmanager
+def two_hosts(**env):
+    env = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": None, **env}
+    with processes_of(3, env | {"LOCAL_RANK": None, "LOCAL_WORLD_SIZE": None}) as ranks:
+        connect_hosts(ranks)
+        yield ranks
+
+
+def test_auto_picks_gloo_between_hosts_and_shm_within_one():
+    with two_hosts() as ranks:
+        ranks.run(join, None)
+        assert ranks.run(dist.get_backend) == ["cpu:gloo,cuda:nccl"] * 3
+        assert ranks.run(lambda: dist.world_info()[2:4]) == [(0, 2), (1, 2), (0, 1)]
+        assert ranks.run(total) == [111] * 3
+
+        ranks[:2].run(dist.new_group, [0, 1], name="near")
+        assert ranks[:2].run(dist.get_backend, "near") == ["cpu:shm,cuda:nccl"] * 2
+        assert ranks[:2].run(total, "near") == [11, 11]
+
+
+def test_shm_between_hosts_is_unavailable():
+    with two_hosts() as ranks:
+        ranks.start(join, "shm").fail_with("Unavailable", "host")
+        ranks.run(join, "gloo")
+        ranks.start(dist.new_group, backend="shm").fail_with("Unavailable", "host")
+        assert ranks.run(total) == [111] * 3
+
+
+@pytest.mark.parametrize("through", ["the store's route", "GLOO_SOCKET_IFNAME"])
+def test_values_cross_between_hosts(through, tmp_path):
+    def talk():
+        from_left, gathered = torch.empty(300_000), torch.empty(3, dtype=torch.int64)
+        mine = torch.full_like(from_left, me.rank)
+        dist.send_recv(mine, (me.rank + 1) % 3, from_left, (me.rank - 1) % 3)
+        dist.all_gather_into_tensor(gathered, torch.tensor([me.rank + 5]))
+        return from_left.unique().tolist(), gathered.tolist(), total(count=1_000_000)
+
+    by_name = through == "GLOO_SOCKET_IFNAME"
+    with two_hosts(GLOO_SOCKET_IFNAME="wire" if by_name else None) as ranks:
+        ranks.run(join, "gloo", init_method=f"file://{tmp_path}/store" if by_name else None)
+        assert ranks.run(talk) == [([left], [5, 6, 7], 111) for left in (2, 0, 1)]
+
+
+def test_a_death_on_another_host_is_noticed_within_a_second():
+    def attempt():
+        with two_hosts() as ranks:
+            ranks.run(join, None)
+            # Holds the host, and so its end of the wire, beyond its rank's death.
+            with open(f"/proc/{ranks[2].pid}/ns/net"):
+                calls = ranks[:2].start(total).blocked()
+                killed_at = ranks[2].kill()
+                errors = calls.fail_with("PeerLost", ranks[2].label)
+            return max(error.ended for error in errors) - killed_at
+
+    within(1.0, attempt)
+
+
+def test_a_cut_link_gives_a_timeout_on_both_sides_in_time():
+    def attempt():
+        with two_hosts() as ranks:
+            ranks.run(join, None)
+            assert ranks.run(total) == [111] * 3
+            ranks[2].run(ip, "link set wire down")
+            errors = ranks.start(total, timeout_ms=500).fail_with("Timeout")
+            assert ranks.run(state) == [("Timeout", [2]), ("Timeout", [2]), ("Timeout", [0, 1])]
+
+            ranks[2].run(ip, "link set wire up")
+            ranks.run(lambda: dist.ProcessGroup("world").rebuild())
+            assert ranks.run(total) == [111] * 3
+            return max(error.seconds for error in errors)
+
+    within(1.0, attempt)

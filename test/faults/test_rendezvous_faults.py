@@ -1,0 +1,148 @@
+"""Rendezvous is safe to repeat, and neither it nor a store outstays its timeout."""
+
+import signal
+import socket
+import time
+from datetime import timedelta
+
+import proc_files
+import pytest
+from remote_ranks import group_of, join, me, on_both_backends, processes_of, total, within
+
+import dist_c10d as dist
+
+BRIEF = timedelta(milliseconds=300)
+
+
+def serve_store():
+    me.store = dist.TCPStore("127.0.0.1", 0, -1, True)
+    return me.store.port()
+
+
+def open_store(port, timeout_ms=0):
+    me.store = dist.TCPStore("127.0.0.1", port, -1, False, timeout_ms)
+
+
+@on_both_backends
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_job_starts_on_the_store_file_of_a_crashed_one(backend, late, tmp_path):
+    url = f"file://{tmp_path}/store"
+    with group_of(2, backend, init_method=url) as crashed:
+        crashed.run(dist.new_group, name="tp")
+    assert (tmp_path / "store").exists()
+
+    with processes_of(2) as ranks:
+        early = ranks.without(late).start(join, backend, init_method=url).blocked(0.5)
+        ranks[late].run(join, backend, init_method=url)
+        early.values()
+        ranks.run(dist.new_group, name="tp")
+        assert ranks.run(total) == ranks.run(total, "tp") == [11, 11]
+
+
+@on_both_backends
+@pytest.mark.parametrize("crashed", [0, 1])
+def test_a_job_starts_on_the_keys_of_one_that_crashed_in_rendezvous(backend, crashed, tmp_path):
+    url = f"file://{tmp_path}/store"
+    with processes_of(3) as ranks:
+        ranks[crashed : crashed + 1].start(join, backend, init_method=url).blocked(0.1)
+    with group_of(2, backend, init_method=url) as ranks:
+        assert ranks.run(total) == [11, 11]
+
+
+@on_both_backends
+@pytest.mark.parametrize("through", ["a store object", "env://", "file://"])
+def test_initialise_destroy_and_initialise_again(backend, through, tmp_path):
+    def cycle():
+        options = {"init_method": f"file://{tmp_path}/store" if through == "file://" else through}
+        if through == "a store object":
+            options = {"store": me.store, "rank": me.rank, "world_size": 3}
+        sums = []
+        for turn in range(6):
+            time.sleep(0.02 * (turn % 3 == me.rank))
+            join(backend, **options)
+            sums.append(total())
+            dist.destroy_process_group()
+        return sums
+
+    with processes_of(3) as ranks:
+        ranks[1:].run(open_store, ranks[0].run(serve_store))
+        assert ranks.run(cycle) == [[111] * 6] * 3
+
+
+@on_both_backends
+def test_a_member_that_never_comes_is_named_and_a_second_try_works(backend):
+    with processes_of(3) as ranks:
+        calls = ranks[:2].start(join, backend, timeout=timedelta(seconds=1))
+        calls.fail_with("StoreError")
+        calls[0].fail_with("StoreError", "rank 2")
+        assert ranks.run(dist.is_initialized) == [False] * 3
+        ranks.run(join, backend)
+        assert ranks.run(total) == [111] * 3
+
+
+@on_both_backends
+def test_a_failed_new_group_leaves_the_name_free_and_the_world_working(backend):
+    with group_of(2, backend) as ranks:
+        ranks[0].start(dist.new_group, timeout=BRIEF, name="tp").fail_with("StoreError", "rank 1")
+        assert ranks.run(total) == [11, 11]
+        ranks.run(dist.new_group, name="tp")
+        assert ranks.run(total, "tp") == [11, 11]
+
+
+def test_a_server_that_never_comes_is_named_on_time():
+    # Bound but not listening: the port is this test's, and refuses connections.
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        with processes_of(2, {"MASTER_PORT": port}) as ranks:
+
+            def attempt():
+                call = ranks[1].start(join, None, timeout=BRIEF)
+                return call.fail_with("StoreError", "127.0.0.1", str(port)).seconds
+
+            within(0.8, attempt)
+
+
+def test_a_file_store_in_a_missing_directory_names_it(tmp_path):
+    missing = tmp_path / "missing"
+    with processes_of(1) as ranks:
+        ranks.start(lambda: dist.FileStore(f"{missing}/store")).fail_with(
+            "StoreError", f"{missing}"
+        )
+        calls = ranks.start(join, None, init_method=f"file://{missing}/store")
+        calls.fail_with("StoreError", f"{missing}")
+
+
+def test_a_frozen_server_gives_an_error_after_the_timeout():
+    with processes_of(2) as (server, client):
+        port = server.run(serve_store)
+        client.run(open_store, port, 1000)
+        client.run(lambda: me.store.set("key", "value"))
+        server.stop()
+
+        def attempt(call):
+            seconds = client.start(call).fail_with("StoreError").seconds
+            assert seconds >= 1
+            return seconds
+
+        within(1.5, lambda: attempt(lambda: me.store.get("key")))
+        within(
+            1.5,
+            lambda: attempt(lambda: dist.TCPStore("127.0.0.1", port, -1, False, 1000).add("n", 1)),
+        )
+        server.signal(signal.SIGCONT)
+        assert client.run(lambda: me.store.get("key")) == "value"
+
+
+def test_a_dead_server_ends_a_wait():
+    with processes_of(2) as ranks:
+        ranks[1].run(open_store, ranks[0].run(serve_store))
+        waiting = ranks[1:].start(lambda: me.store.get("key")).blocked()
+        ranks[0].kill()
+        waiting.fail_with("StoreError")
+
+
+def test_a_master_listens_only_on_the_address_it_was_given():
+    with processes_of(1) as (rank,):
+        port = rank.run(serve_store)
+        assert [address for *_, address in proc_files.listeners(rank.pid)] == [("127.0.0.1", port)]
