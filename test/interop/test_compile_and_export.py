@@ -1,0 +1,265 @@
+"""Functional calls keep their values and gradients in compiled and exported graphs."""
+
+import io
+import sys
+
+import pytest
+import torch
+import warm_ranks
+from torch.testing import assert_close
+
+import dist_c10d as dist
+from dist_c10d import functional
+from support import processes
+from support.errors import raises
+
+pytestmark = pytest.mark.deadline(600)
+
+# "tp" leaves out rank 0 of three, so that global and group ranks differ.
+MEMBERS = [1, 2]
+
+
+def join(rank):
+    dist.init_process_group()
+    dist.new_group(MEMBERS, name="tp")
+
+
+ranks = warm_ranks.fixture(3, join)
+
+
+class EveryCall(torch.nn.Module):
+    def __init__(self, me):
+        super().__init__()
+        self.me = me
+
+    def forward(self, x):
+        uneven = x[:, : 1 + 2 * self.me]
+        return (
+            functional.all_reduce(x, group="tp"),
+            functional.all_reduce(x.t(), "AVG", "tp"),
+            functional.all_reduce(x.detach(), "max", "tp"),
+            functional.all_gather(x, -1, "tp"),
+            functional.all_gather(uneven, 1, "tp", [1, 3]),
+            functional.reduce_scatter(x, "avg", 0, "tp"),
+            functional.reduce_scatter(x, "sum", 1, "tp", [1, 3]),
+            functional.broadcast(x, 1, "tp"),
+            functional.broadcast(x, group="tp", group_src=1),
+            functional.all_to_all_single(x, group="tp"),
+            functional.all_to_all_single(x[:4], [[1, 1], [3, 3]][self.me], [1, 3], "tp"),
+            functional.shard_dim_all_to_all(x, 0, 1, "tp"),
+            functional.copy_to_group(x, "tp"),
+            functional.reduce_from_group(x, "tp"),
+            functional.gather_from_group(x, -1, "tp"),
+            functional.gather_from_group(uneven, 1, "tp", [1, 3]),
+        )
+
+
+def every_call_unsharded(xs, me):
+    """What member `me` gets, from both inputs. Detaching gives the tensor-parallel adjoints."""
+    a, b = xs
+    only_mine = [x if member == me else x.detach() for member, x in enumerate(xs)]
+    return (
+        a + b,
+        (a + b).t() / 2,
+        torch.maximum(a, b).detach(),
+        torch.cat(xs, 1),
+        torch.cat([a[:, :1], b[:, :3]], 1),
+        ((a + b) / 2).chunk(2)[me],
+        (a + b).split([1, 3], 1)[me],
+        a,
+        b,
+        torch.cat([x.chunk(2)[me] for x in xs]),
+        torch.cat([x[:4].split([1, 3])[me] for x in xs]),
+        torch.cat(xs).chunk(2, 1)[me],
+        xs[me].detach() + (a - a.detach()) + (b - b.detach()),
+        sum(only_mine),
+        torch.cat(only_mine, 1),
+        torch.cat([only_mine[0][:, :1], only_mine[1][:, :3]], 1),
+    )
+
+
+def random(seed, shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def loss(outputs, me):
+    return sum((y * random(100 * me + i, y.shape)).sum() for i, y in enumerate(outputs))
+
+
+def assert_is_every_call(module, me, rows):
+    xs = [random(-member, (rows, 4)).requires_grad_() for member in range(2)]
+    sum(loss(every_call_unsharded(xs, member), member) for member in range(2)).backward()
+
+    x = xs[me].detach().clone().requires_grad_()
+    outputs = module(x)
+    loss(outputs, me).backward()
+    assert_close(outputs, every_call_unsharded(xs, me))
+    assert_close(x.grad, xs[me].grad)
+    assert torch.equal(x, xs[me])
+
+
+def exported(module, strict):
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(module, (random(0, (6, 4)),), strict=strict), file)
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+FORMS = {
+    "eager": lambda module: module,
+    "export": lambda module: exported(module, strict=False),
+    "strict export": lambda module: exported(module, strict=True),
+    "compile": lambda module: torch.compile(module, fullgraph=True, backend="aot_eager"),
+    "inductor": lambda module: torch.compile(module, fullgraph=True),
+}
+
+
+def every_call(rank, form):
+    if rank in MEMBERS:
+        torch.compiler.reset()
+        me = MEMBERS.index(rank)
+        module = FORMS[form](EveryCall(me))
+        # A second shape makes Dynamo compile again, with a symbolic size.
+        for rows in (6, 8) if form == "compile" else (6,):
+            assert_is_every_call(module, me, rows)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_values_and_gradients(ranks, form):
+    ranks.check(every_call, form)
+
+
+def only_stock_ops(rank):
+    if rank in MEMBERS:
+        program = torch.export.export(EveryCall(MEMBERS.index(rank)), (random(0, (6, 4)),))
+        targets = [node.target for node in program.run_decompositions().graph.nodes]
+        namespaces = {target.namespace for target in targets if hasattr(target, "namespace")}
+        assert namespaces == {"aten", "_c10d_functional"}, namespaces
+
+
+def test_a_decomposed_program_holds_only_torchs_own_ops(ranks):
+    ranks.check(only_stock_ops)
+
+
+def compiled(fn, fullgraph=True):
+    return torch.compile(fn, fullgraph=fullgraph, backend="aot_eager")
+
+
+def unused_result(rank):
+    @compiled
+    def step(x):
+        summed = functional.all_reduce(x)
+        return summed if rank == 0 else x + 1
+
+    assert step(torch.ones(1)).item() == (3 if rank == 0 else 2)
+
+
+def test_a_call_runs_on_a_member_that_ignores_its_result(ranks):
+    ranks.check(unused_result)
+
+
+def emptied_registry(rank):
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    torch.distributed.destroy_process_group()
+    gathered = compiled(lambda x: functional.all_gather(x))(torch.tensor([rank]))
+    assert gathered.tolist() == [0, 1, 2]
+
+
+def test_groups_are_found_after_torch_distributed_has_shut_down(ranks):
+    ranks.check(emptied_registry)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def bad_arguments(rank):
+    for kind, fn in [
+        ("GroupNotFound", lambda x: functional.all_reduce(x, group="absent")),
+        ("InvalidArgument", lambda x: functional.broadcast(x, 7)),
+        ("InvalidArgument", lambda x: functional.broadcast(x)),
+        ("InvalidArgument", lambda x: functional.reduce_scatter(x)),
+        ("InvalidArgument", lambda x: functional.all_gather(x, sizes=[4, 4])),
+        ("InvalidArgument", lambda x: functional.all_gather(x, sizes=[1, 1, 1])),
+    ]:
+        with raises(kind):
+            torch.export.export(Calling(fn), (torch.ones(4),))
+
+    maximum = torch.export.export(
+        Calling(lambda x: functional.all_reduce(x, "max")), (torch.ones(1),)
+    )
+    with raises("InvalidArgument", "max"):
+        maximum.module()(torch.ones(1, requires_grad=True)).backward()
+
+
+def test_bad_arguments_are_refused(ranks):
+    ranks.check(bad_arguments)
+
+
+def in_place(x, group):
+    y = x * 2
+    dist.all_reduce(y, group=group)
+    return y + 1
+
+
+def asynchronous(x, group):
+    y = x * 2
+    dist.all_reduce(y, group=group, async_op=True).wait()
+    return y + 1
+
+
+def method(x, group):
+    y = x * 2
+    group.allreduce([y]).wait()
+    return y + 1
+
+
+def frontend_method(x, group):
+    y = x * 2
+    dist.frontend().all_reduce(y, "sum", group)
+    return y + 1
+
+
+def functional_with_a_handle(x, group):
+    return functional.all_reduce(x * 2, group=group) + 1
+
+
+def right_or_refused(rank, fn, form):
+    torch.compiler.reset()
+    group, x = dist.ProcessGroup("world"), torch.tensor([10.0**rank])
+    module = Calling(lambda x: fn(x, group))
+    try:
+        if form == "export":
+            module = torch.export.export(module, (x,)).run_decompositions().module()
+        else:
+            module = compiled(module, fullgraph=form == "fullgraph")
+        results = [module(x * scale).item() for scale in (1, 2)]
+    except Exception:
+        # Where a graph may be broken, the package's functions must simply run.
+        if form == "compile" and fn not in (method, frontend_method):
+            raise
+    else:
+        assert results == [223, 445], results
+    assert functional.all_reduce(x).item() == 111
+
+
+@pytest.mark.parametrize("form", ["compile", "fullgraph", "export"])
+@pytest.mark.parametrize(
+    "fn", [in_place, asynchronous, method, frontend_method, functional_with_a_handle]
+)
+def test_other_calls_never_miscompile(ranks, fn, form):
+    ranks.check(right_or_refused, fn, form)
+
+
+def imports_dynamo(_rank):
+    dist.all_reduce(functional.all_reduce(torch.ones(1)))
+    return "torch._dynamo" in sys.modules
+
+
+def test_eager_use_does_not_import_dynamo():
+    assert processes.run(imports_dynamo, 1) == [False]

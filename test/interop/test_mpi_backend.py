@@ -1,0 +1,69 @@
+"""The "mpi" backend under Open MPI's mpirun. Each rank runs this file as a program."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import dist_c10d as dist
+from conformance.member import Backend, Promise
+from conformance.suite import conform
+from support.models import RowParallel, assert_is_the_whole_layer
+
+MPIRUN = shutil.which("mpirun.openmpi")
+ON_THIS_HOST_ONLY = {
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_pml": "ob1",
+}
+
+
+def subgroups(rank):
+    assert (dist.get_backend(), dist.get_world_size()) == ("mpi", 3)
+    assert rank == int(os.environ["OMPI_COMM_WORLD_RANK"])
+    # Only members call new_group.
+    for members in [1, 2], [0, 2], [1, 2]:
+        if rank in members:
+            group = dist.new_group(members, name="tp")
+            assert dist.get_backend(group) == "mpi"
+            assert_is_the_whole_layer(torch.jit.script(RowParallel(members.index(rank))))
+            x = torch.tensor([rank])
+            dist.broadcast(x, members[0], group)
+            assert x.item() == members[0]
+            dist.destroy_process_group(group)
+
+    backwards = dist.ProcessGroup("world").split(0, -rank)
+    assert dist.functional.all_gather(torch.tensor([rank]), 0, backwards).tolist() == [2, 1, 0]
+    shared = dist.new_group(backend="shm")
+    assert dist.functional.all_reduce(torch.tensor(10**rank), group=shared).item() == 111
+
+
+def conformance(rank):
+    conform(rank, Backend("mpi", exempt=Promise.ARITHMETIC))
+
+
+@pytest.mark.parametrize("check", [subgroups, conformance])
+def test_under_mpirun(check):
+    if not MPIRUN or "mpi" not in dist.available_backends():
+        pytest.skip("needs Open MPI, and a build that found it")
+    command = [MPIRUN, "--allow-run-as-root", "--oversubscribe", "-n", "3"]
+    command += [sys.executable, __file__, check.__name__]
+    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    env = {**os.environ, **ON_THIS_HOST_ONLY, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as mpirun:
+        try:
+            output, _ = mpirun.communicate(timeout=110)
+        finally:
+            mpirun.terminate()  # which, unlike a kill, takes the ranks along
+    assert (mpirun.returncode, output.count("passed")) == (0, 3)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("mpi")
+    globals()[sys.argv[1]](dist.get_rank())
+    dist.destroy_process_group()
+    print("passed")
