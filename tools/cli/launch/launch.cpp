@@ -1,0 +1,197 @@
+#include "cli/launch/launch.h"
+
+#include <arpa/inet.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+
+#include "cli/launch/cores.h"
+#include "cli/launch/relay.h"
+#include "cli/launch/supervisor.h"
+
+namespace dist_c10d::cli {
+namespace {
+
+constexpr const char* kDescription =
+    R"(usage: dist-c10d launch -n N [OPTIONS] [--] COMMAND [ARGUMENTS...]
+
+Runs N copies of COMMAND on this host, with the variables that torchrun sets:
+RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT and so on.
+
+Each rank is pinned to a share of the cores that the launcher may use, and gets an
+OMP_NUM_THREADS to match unless you have set one. Ranks are not pinned if their
+threads outnumber the cores. Rank 0 gets the standard input. Signals are passed on.
+
+Once a rank has failed, or a signal has asked them all to stop, the ranks have a grace
+period to end by themselves. Then they get SIGTERM, and after another one SIGKILL.
+Nothing that they started outlives the launcher. Its exit status is that of the first
+rank to fail, with 128 + N for signal N.)";
+
+struct Settings {
+  Arguments command;
+  int ranks = 0;
+  int port = 0;
+  double grace = 3;
+  bool divide_cores = true;
+  bool label = true;
+};
+
+Settings parse_settings(const Arguments& arguments) {
+  Settings settings;
+  settings.command = parse_options(
+      arguments, kDescription,
+      {{"ranks", 'n', "N", "how many ranks to start",
+        [&](auto& text) { settings.ranks = parse_integer(text, 1, 65536); }},
+       {"port", 0, "PORT", "where rank 0 serves the store (default: a free loopback port)",
+        [&](auto& text) { settings.port = parse_integer(text, 1, 65535); }},
+       {"grace", 0, "SECONDS", "the grace period (default: 3)",
+        [&](auto& text) { settings.grace = parse_seconds(text); }},
+       {"no-pin", 0, "", "leave the CPU affinity and OMP_NUM_THREADS alone",
+        [&](auto&) { settings.divide_cores = false; }},
+       {"no-label", 0, "", "let the ranks write directly, without \"[rank] \" before each line",
+        [&](auto&) { settings.label = false; }}});
+  if (settings.ranks == 0) throw UsageError("say how many ranks to start, with -n");
+  if (settings.command.empty()) throw UsageError("expected a command to run");
+  return settings;
+}
+
+int find_free_port() {
+  constexpr const char* kPurpose = "cannot find a free loopback port";
+  const Descriptor probe(checked(::socket(AF_INET, SOCK_STREAM, 0), kPurpose));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t length = sizeof address;
+  checked(::bind(probe.get(), reinterpret_cast<sockaddr*>(&address), length), kPurpose);
+  checked(::getsockname(probe.get(), reinterpret_cast<sockaddr*>(&address), &length), kPurpose);
+  return ntohs(address.sin_port);
+}
+
+std::map<std::string, std::string> torchrun_variables(int rank, int size, int port) {
+  const std::string position = std::to_string(rank);
+  const std::string count = std::to_string(size);
+  return {
+      {"RANK", position},
+      {"LOCAL_RANK", position},
+      {"ROLE_RANK", position},
+      {"WORLD_SIZE", count},
+      {"LOCAL_WORLD_SIZE", count},
+      {"ROLE_WORLD_SIZE", count},
+      {"GROUP_RANK", "0"},
+      {"GROUP_WORLD_SIZE", "1"},
+      {"ROLE_NAME", "default"},
+      {"MASTER_ADDR", "127.0.0.1"},
+      {"MASTER_PORT", std::to_string(port)},
+      {"TORCHELASTIC_RUN_ID", "dist-c10d-" + std::to_string(::getpid())},
+      {"TORCHELASTIC_RESTART_COUNT", "0"},
+      {"TORCHELASTIC_MAX_RESTARTS", "0"},
+      // There is no agent: rank 0 serves the store.
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+  };
+}
+
+void assign_cores(std::vector<RankPlan>& plans) {
+  const char* chosen = std::getenv("OMP_NUM_THREADS");
+  const long chosen_threads = chosen ? std::strtol(chosen, nullptr, 10) : 0;
+  const std::vector<CoreShare> shares = divide_cores(static_cast<int>(plans.size()));
+  for (size_t rank = 0; rank < plans.size(); ++rank) {
+    const CoreShare& share = shares[rank];
+    if (chosen_threads <= 0)
+      plans[rank].variables["OMP_NUM_THREADS"] = std::to_string(share.threads);
+    // The first share is the smallest.
+    if (chosen_threads <= std::ssize(shares.front().cpus)) plans[rank].cpus = share.cpus;
+  }
+}
+
+Descriptor relay_to(int stream, const std::string& label, std::vector<Relay>& relays) {
+  Pipe pipe;
+  relays.emplace_back(std::move(pipe.reader), stream, label);
+  return std::move(pipe.writer);
+}
+
+std::vector<RankPlan> plan_ranks(const Settings& settings, std::vector<Relay>& relays) {
+  const int port = settings.port != 0 ? settings.port : find_free_port();
+  std::vector<RankPlan> plans(settings.ranks);
+  for (int rank = 0; rank < settings.ranks; ++rank) {
+    RankPlan& plan = plans[rank];
+    plan.command = settings.command;
+    plan.variables = torchrun_variables(rank, settings.ranks, port);
+    plan.reads_input = rank == 0;
+    if (settings.label) {
+      const std::string label = '[' + std::to_string(rank) + "] ";
+      plan.output = relay_to(STDOUT_FILENO, label, relays);
+      plan.error = relay_to(STDERR_FILENO, label, relays);
+      // Python holds its output back when that goes to a pipe.
+      if (!std::getenv("PYTHONUNBUFFERED")) plan.variables["PYTHONUNBUFFERED"] = "1";
+    }
+  }
+  if (settings.divide_cores) assign_cores(plans);
+  return plans;
+}
+
+/// A standard stream that is closed would give its number to one of our pipes.
+void occupy_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) checked(::open("/dev/null", O_RDWR), "cannot open /dev/null");
+  }
+}
+
+/// Returns the mask that held before.
+sigset_t block_forwarded_signals() {
+  sigset_t forwarded;
+  sigset_t before;
+  ::sigemptyset(&forwarded);
+  for (const int signal : kForwardedSignals) ::sigaddset(&forwarded, signal);
+  ::sigprocmask(SIG_BLOCK, &forwarded, &before);
+  return before;
+}
+
+void forward_signals(int notices) {
+  static int destination = notices;
+  struct sigaction forward{};
+  forward.sa_flags = SA_SIGINFO | SA_RESTART;
+  forward.sa_sigaction = [](int signal, siginfo_t* origin, void*) {
+    // A hang-up comes from the kernel too, but may go to the session's leader alone.
+    const SignalNotice notice{signal, origin->si_code == SI_KERNEL && signal != SIGHUP};
+    const int interrupted_errno = errno;
+    [[maybe_unused]] const ssize_t written = ::write(destination, &notice, sizeof notice);
+    errno = interrupted_errno;
+  };
+  for (const int signal : kForwardedSignals) {
+    struct sigaction inherited{};
+    ::sigaction(signal, nullptr, &inherited);
+    if (inherited.sa_handler != SIG_IGN) ::sigaction(signal, &forward, nullptr);  // Mind nohup.
+  }
+}
+
+}  // namespace
+
+int launch(const Arguments& arguments) {
+  const Settings settings = parse_settings(arguments);
+  occupy_standard_streams();
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the kernel would discard exit statuses.
+
+  std::vector<Relay> relays;
+  Job job{.ranks = plan_ranks(settings, relays),
+          .grace = std::chrono::duration<double>(settings.grace),
+          .signal_mask = block_forwarded_signals()};
+  Descriptor reports = relay_to(STDERR_FILENO, "dist-c10d launch: ", relays);
+  Pipe notices;
+
+  const pid_t supervisor = checked(::fork(), "cannot start the supervisor");
+  if (supervisor == 0) {
+    relays.clear();
+    notices.writer.close();
+    ::_exit(supervise(std::move(job), std::move(notices.reader), std::move(reports)));
+  }
+  job.ranks.clear();
+  reports.close();
+  forward_signals(notices.writer.get());
+  ::sigprocmask(SIG_SETMASK, &job.signal_mask, nullptr);
+
+  run_relays(relays);
+  int wait_status = 0;
+  checked(::waitpid(supervisor, &wait_status, 0), "cannot wait for the supervisor");
+  return to_exit_status(wait_status);
+}
+
+}  // namespace dist_c10d::cli

@@ -1,0 +1,44 @@
+// dist-c10d. The commands that need libtorch are programs of their own, so that `launch` starts at
+// once, and no OpenMP runtime has narrowed its affinity by the time it divides the cores.
+#include <iostream>
+#include <string_view>
+
+#include "cli/command_line.h"
+#include "cli/launch/launch.h"
+
+namespace dist_c10d::cli {
+namespace {
+
+constexpr const char* kDescription = R"(usage: dist-c10d COMMAND [ARGUMENTS...]
+
+commands, each with a --help of its own:
+  launch   run a program as several ranks on this host
+  info     show the versions, and which backends can run here
+  bench    measure the latency and bandwidth of the collectives)";
+
+void print_version(const std::string& /*value*/) {
+  std::cout << "dist-c10d " DIST_C10D_VERSION "\n";
+  std::exit(0);
+}
+
+int dispatch(const Arguments& arguments) {
+  const Arguments rest = parse_options(arguments, kDescription,
+                                       {{"version", 0, "", "show the version", print_version}});
+  if (rest.empty()) throw UsageError("expected a command: launch, info or bench");
+  const std::string& command = rest.front();
+  if (command != "info" && command != "bench") {
+    throw UsageError("unknown command \"" + command + "\"; there are launch, info and bench");
+  }
+  exec_sibling("dist-c10d-" + command, {rest.begin() + 1, rest.end()});
+}
+
+}  // namespace
+}  // namespace dist_c10d::cli
+
+int main(int argc, char** argv) {
+  namespace cli = dist_c10d::cli;
+  if (argc > 1 && std::string_view(argv[1]) == "launch") {
+    return cli::run_command("dist-c10d launch", {argv + 2, argv + argc}, cli::launch);
+  }
+  return cli::run_command("dist-c10d", {argv + 1, argv + argc}, cli::dispatch);
+}
