@@ -16,7 +16,7 @@ namespace dist = dist_c10d;
 /// Rank 0 has 0, 1, 2, 3; rank 1 has 10, 11, 12, 13.
 at::Tensor input() { return at::arange(4, at::kFloat).add(10 * dist::get_rank()); }
 
-void print(const at::Tensor& tensor) {
+void report(const at::Tensor& tensor) {
   const at::Tensor values = tensor.flatten();
   for (int64_t i = 0; i < values.numel(); ++i) std::cout << values[i].item<double>() << ' ';
   std::cout << '\n';
@@ -26,16 +26,16 @@ void talk() {
   const int peer = 1 - dist::get_rank();
   const at::Tensor x = input();
   dist::all_reduce(x, dist::ReduceOp::Sum, {.group = "tp"});
-  print(x);
-  print(dist::share(std::nullopt, peer));
-  print(dist::functional::all_gather(input(), 0, "tp"));
+  report(x);
+  report(dist::share(std::nullopt, peer));
+  report(dist::functional::all_gather(input(), 0, "tp"));
   dist::send_recv(input(), peer, x, peer);
-  print(x);
+  report(x);
   try {
     dist::all_reduce(x, dist::ReduceOp::Max, {.group = "tp"});
   } catch (const dist::Mismatch&) {
     dist::ProcessGroup("tp").rebuild();
-    print(dist::functional::all_reduce(input(), dist::ReduceOp::Max, "tp"));
+    report(dist::functional::all_reduce(input(), dist::ReduceOp::Max, "tp"));
   }
 }
 
@@ -46,10 +46,10 @@ void run(const std::vector<std::string>& arguments) {
   if (mode == "talk") {
     talk();
   } else if (mode == "script") {
-    print(dist::load(arguments.at(1)).forward({input()}).toTensor());
+    report(dist::load(arguments.at(1)).forward({input()}).toTensor());
   } else {
     torch::inductor::AOTIModelPackageLoader package(arguments.at(1));
-    for (const at::Tensor& output : package.run({input()})) print(output);
+    for (const at::Tensor& output : package.run({input()})) report(output);
   }
   dist::destroy_process_group();
 }

@@ -1,0 +1,2 @@
+add_executable(interop_rank interop_rank.cpp)
+target_link_libraries(interop_rank PRIVATE dist_c10d)
