@@ -1,0 +1,20 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+namespace dist_c10d {
+
+inline constexpr int64_t kMaxWorldSize = 65536;
+inline constexpr int kMaxShmSize = 512;
+inline constexpr size_t kMaxNameBytes = 255;
+inline constexpr size_t kMaxStoreKeyBytes = 4096;
+// libtorch's TCPStore drops a connection that sends more than 8 MiB at once.
+inline constexpr size_t kMaxStoreValueBytes = size_t{7} << 20;
+
+inline constexpr std::chrono::minutes kStandardTimeout{10};
+// Stands for "no limit" wherever a number is needed, and overflows no clock.
+inline constexpr std::chrono::hours kLongestTimeout{24 * 365 * 10};
+
+}  // namespace dist_c10d

@@ -1,0 +1,42 @@
+// What the members of a live group tell each other over their links.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "dist_c10d/errors.h"
+
+namespace dist_c10d {
+
+/// Why a group failed.
+struct Cause {
+  ErrorKind kind = ErrorKind::Aborted;
+  std::string detail;
+  /// Global ranks.
+  std::vector<int> culprits;
+
+  static void fields(auto& self, auto& visit) { visit(self.kind, self.detail, self.culprits); }
+};
+
+struct Notice {
+  enum class Type : uint8_t {
+    Failure,      ///< The group has failed, for `cause`.
+    Goodbye,      ///< The sender is leaving cleanly.
+    WhereAreYou,  ///< The sender's time is up, and it wants to know who is missing.
+    HereIAm,
+  };
+
+  Type type = Type::Failure;
+  /// The number of the last collective that the sender entered.
+  int64_t reached = 0;
+  Cause cause;
+
+  /// Throws `StoreError` unless the frame is a well-formed notice.
+  static Notice parse(std::string_view frame);
+
+  static void fields(auto& self, auto& visit) { visit(self.type, self.reached, self.cause); }
+};
+
+}  // namespace dist_c10d

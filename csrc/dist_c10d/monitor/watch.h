@@ -1,0 +1,134 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "dist_c10d/base/member.h"
+#include "dist_c10d/monitor/notice.h"
+#include "dist_c10d/rendezvous/link.h"
+
+namespace dist_c10d {
+
+inline constexpr int kAnyPeer = -1;
+
+/// What a call is waiting for: the other members in a collective, or one end of a message.
+struct Awaited {
+  int64_t collective = 0;  ///< Its number; 0 for a message.
+  int peer = kAnyPeer;
+};
+
+/// One group's health: who is still there, which deadlines run, and the first cause of its failure,
+/// which every member comes to share.
+class Watch : public std::enable_shared_from_this<Watch> {
+ public:
+  /// Backends from others have no `links`, and then only this member's own troubles are seen.
+  Watch(Members members, int rank, std::vector<Link> links);
+
+  /// `on_failure` runs once, on the thread that finds the failure, and must not block. A host
+  /// that is silent for `timeout` counts as lost.
+  void start(Duration timeout, std::function<void()> on_failure);
+  /// From here on, this member's failures are its own affair.
+  void begin_leaving() { leaving_ = true; }
+  /// Tells the others that this member is leaving, and makes later calls fail. Returns whether the
+  /// group had failed before.
+  bool say_goodbye();
+  /// Gives the others up to `linger` to leave as well, and closes the links.
+  void stop(Duration linger);
+
+  bool has_failed() const { return failed_.load(std::memory_order_acquire); }
+  /// Records `cause` and tells the others, unless there is an earlier one. Returns the first.
+  Cause fail(Cause cause);
+  std::optional<Cause> cause() const;
+  /// A transport lost its connection to `peer`, which is only ever the echo of something else.
+  /// Waits briefly to learn what, and fails the group.
+  Cause fail_for_disconnection(int peer, const std::string& symptom);
+  std::vector<int> failed_ranks() const;
+  /// Throws `PeerLost` if the process of one of these global ranks has died.
+  void check_alive(const std::vector<int>& global_ranks) const;
+
+  /// The collective in progress. These cost a store or two: the monitor does the timing.
+  void enter(int64_t number, Duration timeout) {
+    running_timeout_.store(timeout, std::memory_order_relaxed);
+    reached_.store(number, std::memory_order_release);
+  }
+  void finish(int64_t number) { finished_.store(number, std::memory_order_release); }
+
+  /// Any other deadline. The group fails with `Timeout` unless the alarm is cancelled in time.
+  uint64_t set_alarm(Awaited awaited, Duration timeout);
+  void cancel_alarm(uint64_t alarm);
+
+  const Members& members() const { return members_; }
+  const Member& self() const { return members_[rank_]; }
+
+  // For the monitor.
+  uint32_t id() const { return id_; }
+  void read_link(int peer);
+  void tick(Clock::time_point now);
+
+ private:
+  struct Peer {
+    enum class State : uint8_t { Present, Left, Dead, Silent };
+
+    Link link;
+    State state = State::Present;
+    Clock::time_point lost_at;
+    int64_t reached = 0;
+    bool answered = false;
+  };
+
+  struct Alarm {
+    uint64_t id = 0;
+    Awaited awaited;
+    Duration timeout{};
+    Clock::time_point due;
+  };
+
+  // These expect `mutex_` to be held.
+  void tell_peers(Notice notice);
+  std::optional<Cause> handle(int peer, std::string_view frame);
+  Cause cause_of_loss(int peer) const;
+  std::optional<Cause> find_loss(Clock::time_point now) const;
+  std::optional<Alarm> find_expired(Clock::time_point now);
+  std::optional<Cause> find_timeout(Clock::time_point now);
+  Cause name_the_missing(const Alarm& alarm) const;
+
+  const Members members_;
+  const int rank_;
+  const uint32_t id_;
+
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> leaving_ = false;
+  std::atomic<int64_t> reached_ = 0;
+  std::atomic<int64_t> finished_ = 0;
+  std::atomic<Duration> running_timeout_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable news_;
+  std::function<void()> on_failure_;
+  std::optional<Cause> cause_;
+  std::vector<Peer> peers_;  ///< By group rank, or empty.
+  std::vector<Alarm> alarms_;
+  uint64_t last_alarm_ = 0;
+  Alarm running_;  ///< For the collective in progress, from when the monitor first saw it.
+  std::optional<Clock::time_point> asked_at_;
+};
+
+/// Cancels an alarm at the end of a scope.
+class ScopedAlarm {
+ public:
+  ScopedAlarm(Watch& watch, Awaited awaited, Duration timeout)
+      : watch_(watch), alarm_(watch.set_alarm(awaited, timeout)) {}
+  ScopedAlarm(const ScopedAlarm&) = delete;
+  ScopedAlarm& operator=(const ScopedAlarm&) = delete;
+  ~ScopedAlarm() { watch_.cancel_alarm(alarm_); }
+
+ private:
+  Watch& watch_;
+  uint64_t alarm_;
+};
+
+}  // namespace dist_c10d

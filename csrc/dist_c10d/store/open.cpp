@@ -1,0 +1,134 @@
+// The constructors of the stores.
+#include <fcntl.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "dist_c10d/base/background.h"
+#include "dist_c10d/base/limits.h"
+#include "dist_c10d/base/process.h"
+#include "dist_c10d/base/socket.h"
+#include "dist_c10d/base/text.h"
+#include "dist_c10d/errors.h"
+#include "dist_c10d/store/c10d_store.h"
+
+namespace dist_c10d {
+namespace {
+
+std::shared_ptr<StoreConnection> open_file(const std::string& path, int64_t num_workers) {
+  if (path.empty()) throw InvalidArgument("a FileStore needs a path");
+  if (num_workers < -1 || num_workers > kMaxWorldSize) {
+    throw InvalidArgument("num_workers must be from -1 to ", kMaxWorldSize, ", not ", num_workers);
+  }
+  const std::string description = "the store file " + quote(path);
+  // libtorch would keep trying a missing folder.
+  if (!Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644))) {
+    throw StoreError(system_error_text("cannot open " + description));
+  }
+  try {
+    const std::string absolute = std::filesystem::absolute(path);
+    return connection_to(c10::make_intrusive<c10d::FileStore>(absolute, num_workers), description);
+  } catch (const std::exception& error) {
+    throw StoreError("cannot use ", description, ": ", message_of(error));
+  }
+}
+
+/// The first of the addresses on which this host can listen.
+Descriptor listen_on_any(const std::vector<Address>& addresses, const std::string& description) {
+  for (const Address& address : addresses) {
+    if (Descriptor listener = listen_on(address)) return listener;
+    if (errno == EADDRINUSE) {
+      throw StoreError("cannot serve ", description, ": the port is already in use");
+    }
+  }
+  throw StoreError(system_error_text("cannot serve " + description));
+}
+
+/// libtorch's own retries are a second apart, fill the log and ignore Ctrl-C.
+Address wait_for_server(const std::vector<Address>& addresses, const std::string& description,
+                        const Patience& patience) {
+  auto reached = addresses.end();
+  std::string failure;
+  const bool is_up = patience.poll_until([&] {
+    reached = std::ranges::find_if(addresses, [&](const Address& address) {
+      const Descriptor probe = connect_to(address, patience);
+      if (!probe) failure = system_error_text("");
+      // While nothing listens, the kernel may pick the same port for our end, and connect it to
+      // itself.
+      return probe && Address::of(probe).port() != address.port();
+    });
+    return reached != addresses.end();
+  });
+  if (!is_up) {
+    throw StoreError("could not reach ", description, " within ", describe(patience.timeout()),
+                     failure);
+  }
+  return *reached;
+}
+
+std::shared_ptr<StoreConnection> open_tcp(const std::string& host, int64_t port,
+                                          const TCPStoreOptions& options) {
+  if (host.empty()) throw InvalidArgument("a TCPStore needs a host");
+  if (port < (options.is_master ? 0 : 1) || port > UINT16_MAX) {
+    throw InvalidArgument("a port must be from 1 to 65535, not ", port);
+  }
+  const Patience patience(resolve_timeout(options.timeout, kStandardTimeout));
+  const auto description = [&] { return c10::str("the store at ", host, ":", port); };
+  const auto addresses = call_abandonably(patience, [=] { return Address::resolve(host, port); });
+  if (!addresses || addresses->empty()) {
+    throw StoreError("cannot find the host ", quote(host), " of the store");
+  }
+  survive_broken_pipes();
+
+  // A client counts itself in, for which a master made by torch.distributed waits. Ours does not.
+  c10d::TCPStoreOptions settings{
+      .isServer = options.is_master,
+      .numWorkers = 1,
+      .waitWorkers = !options.is_master,
+      .timeout = std::min<Duration>(patience.timeout(), std::chrono::days(1))};
+  Address address;
+  if (options.is_master) {
+    // Left to itself, libtorch listens on every interface.
+    Descriptor listener = listen_on_any(*addresses, description());
+    address = Address::of(listener);
+    port = address.port();
+    settings.masterListenFd = listener.release();
+  } else {
+    address = wait_for_server(*addresses, description(), patience);
+  }
+  settings.port = port;
+
+  std::optional<c10::intrusive_ptr<c10d::TCPStore>> store;
+  try {
+    store = call_abandonably(patience, [server = address.numeric_host(), settings] {
+      return c10::make_intrusive<c10d::TCPStore>(server, settings);
+    });
+  } catch (const std::exception& error) {
+    throw StoreError("cannot connect to ", description(), ": ", message_of(error));
+  }
+  if (!store) {
+    throw StoreError(description(), " did not answer within ", describe(patience.timeout()));
+  }
+  return connection_to(*std::move(store), description(),
+                       Endpoint{host, static_cast<int>(port), options.is_master});
+}
+
+}  // namespace
+
+HashStore::HashStore()
+    : Store(connection_to(c10::make_intrusive<c10d::HashStore>(), "the in-process store")) {}
+
+FileStore::FileStore(const std::string& path, int64_t num_workers)
+    : Store(open_file(path, num_workers)) {}
+
+TCPStore::TCPStore(const std::string& host, int64_t port, const TCPStoreOptions& options)
+    : Store(Store(open_tcp(std::string(trim(host)), port, options)).with_timeout(options.timeout)) {
+}
+
+int TCPStore::port() const { return connection().endpoint()->port; }
+
+}  // namespace dist_c10d
