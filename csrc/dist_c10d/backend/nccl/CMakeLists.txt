@@ -1,0 +1,43 @@
+# Needs CUDA's headers and the nccl.h that libtorch was built with, but neither nvcc nor a GPU.
+set(torch_lib ${DIST_C10D_TORCH_LIBRARY_DIR})
+set(site ${torch_lib}/../..)
+file(GLOB wheel_includes ${site}/nvidia/*/include)
+file(GLOB wheel_libraries ${site}/nvidia/*/lib)
+file(GLOB conda_includes ${torch_lib}/../targets/*/include)
+set(toolkit_includes ${conda_includes} $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+
+# Options embeds ncclConfig_t, whose size changes with NCCL's version, so the toolkit's will not do.
+find_path(DIST_C10D_NCCL_INCLUDE_DIR nccl.h NO_DEFAULT_PATH
+          HINTS ${site}/nvidia/nccl/include ${DIST_C10D_TORCH_INCLUDE_DIR})
+find_path(DIST_C10D_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${wheel_includes} ${toolkit_includes})
+# The CUDA 13 wheels leave these headers to a package that torch does not need. Triton has them.
+find_path(DIST_C10D_CUDA_CRT_DIR crt/host_defines.h
+          HINTS ${wheel_includes} ${site}/triton/backends/nvidia/include ${toolkit_includes})
+find_library(DIST_C10D_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart
+             HINTS ${wheel_libraries} ${torch_lib} $ENV{CUDA_HOME}/lib64 /usr/local/cuda/lib64)
+
+if(NOT DIST_C10D_NCCL)
+  set(missing "it was turned off with DIST_C10D_NCCL")
+elseif(NOT EXISTS ${torch_lib}/libtorch_cuda.so)
+  set(missing "this libtorch has no CUDA")
+elseif(NOT DIST_C10D_NCCL_INCLUDE_DIR)
+  set(missing "libtorch's nccl.h was not found (set DIST_C10D_NCCL_INCLUDE_DIR)")
+elseif(NOT DIST_C10D_CUDA_INCLUDE_DIR OR NOT DIST_C10D_CUDA_CRT_DIR OR NOT DIST_C10D_CUDART)
+  set(missing "CUDA's headers or runtime were not found (set CUDA_HOME)")
+endif()
+if(missing)
+  message(STATUS "dist_c10d: leaving NCCL out: ${missing}")
+  set(NCCL_LEFT_OUT_BECAUSE "${missing}" PARENT_SCOPE)
+  return()
+endif()
+
+add_library(dist_c10d_nccl MODULE plugin.cpp)
+target_compile_definitions(dist_c10d_nccl PRIVATE USE_C10D_NCCL)
+target_include_directories(dist_c10d_nccl PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+target_include_directories(dist_c10d_nccl SYSTEM PRIVATE ${DIST_C10D_NCCL_INCLUDE_DIR}
+                           ${DIST_C10D_CUDA_INCLUDE_DIR} ${wheel_includes} ${DIST_C10D_CUDA_CRT_DIR})
+target_link_libraries(dist_c10d_nccl PRIVATE dist_c10d::torch ${torch_lib}/libtorch_cuda.so
+                      ${torch_lib}/libc10_cuda.so ${DIST_C10D_CUDART})
+target_link_options(dist_c10d_nccl PRIVATE LINKER:--no-undefined)
+add_dependencies(product dist_c10d_nccl)
+install(TARGETS dist_c10d_nccl DESTINATION lib)

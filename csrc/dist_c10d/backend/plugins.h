@@ -1,0 +1,16 @@
+// The backends that live in libraries of their own, beside this one.
+#pragma once
+
+#include <string>
+
+#include "dist_c10d/backend/nccl/plugin.h"
+
+namespace dist_c10d {
+
+/// Throws `Unavailable`, with the reason, unless NCCL can run.
+const NcclPlugin& nccl_plugin();
+
+/// Loads the library that registers "mpi". Throws `Unavailable`, with the reason.
+void load_mpi_plugin();
+
+}  // namespace dist_c10d

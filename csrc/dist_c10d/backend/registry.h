@@ -1,0 +1,44 @@
+// Backends by name.
+#pragma once
+
+#include <string>
+
+#include "dist_c10d/backend/backend.h"
+#include "dist_c10d/base/member.h"
+#include "dist_c10d/rendezvous/link.h"
+#include "dist_c10d/store.h"
+
+namespace dist_c10d {
+
+/// All that is needed to connect a group, and to connect it again.
+struct GroupSpec {
+  std::string name;
+  /// As `canonical_backend` gives it.
+  std::string backend;
+  int rank = 0;
+  /// By group rank.
+  std::vector<int> global_ranks;
+  Duration timeout{};
+  bool high_priority_stream = false;
+  bool check_calls = false;
+  /// The job's part of the store. Adopted groups have none.
+  std::optional<Store> store;
+};
+
+struct Connection {
+  Backends backends;
+  uint64_t id = 0;
+  int rank = 0;
+  Members members;
+  /// None for backends from others.
+  std::vector<Link> links;
+};
+
+/// The name in its usual spelling. Throws `InvalidArgument` if it is unknown, and `Unavailable` if
+/// the backend cannot run here.
+std::string canonical_backend(std::string_view name);
+
+/// Meets the other members under `meeting`, a part of the store that only they use at this time.
+Connection connect(const GroupSpec& spec, const Store& meeting, const Patience& patience);
+
+}  // namespace dist_c10d

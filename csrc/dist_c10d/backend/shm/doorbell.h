@@ -1,0 +1,46 @@
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <ctime>
+
+namespace dist_c10d {
+
+/// Lets processes sleep until something in shared memory changes. Whoever changes it calls `ring`,
+/// which makes a system call only if somebody sleeps.
+///
+/// Each side writes, fences, and then reads what the other writes: the sleeper its mark and then
+/// the condition, the ringer the condition and then the mark. So at least one sees the other.
+class Doorbell {
+ public:
+  void ring() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    uint32_t seen = word_.load(std::memory_order_relaxed);
+    // Adding one clears the mark and changes the count, so a sleeper on its way in turns back.
+    if ((seen & kSleeperMark) != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
+      syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    }
+  }
+
+  /// May return early, or for no reason.
+  template <class Condition>
+  void sleep_unless(Condition condition, std::chrono::milliseconds limit) {
+    const uint32_t marked = word_.fetch_or(kSleeperMark) | kSleeperMark;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (condition()) return;
+    const timespec timeout{limit.count() / 1000, limit.count() % 1000 * 1'000'000};
+    syscall(SYS_futex, &word_, FUTEX_WAIT, marked, &timeout, nullptr, 0);
+  }
+
+ private:
+  static constexpr uint32_t kSleeperMark = 1;
+  std::atomic<uint32_t> word_;
+};
+
+}  // namespace dist_c10d

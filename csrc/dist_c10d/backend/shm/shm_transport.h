@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+
+#include "dist_c10d/backend/cpu/transport.h"
+#include "dist_c10d/backend/shm/layout.h"
+#include "dist_c10d/backend/shm/segment.h"
+
+namespace dist_c10d {
+
+/// Moves bytes through a segment that all members have mapped.
+class ShmTransport final : public Transport {
+ public:
+  struct Options {
+    /// There are more members than cores, so spinning would only keep the awaited one from running.
+    bool crowded = false;
+    /// Called now and then during a long wait, which it may end by throwing.
+    void (*while_asleep)() = [] {};
+  };
+
+  /// `segment` has `Layout(size).total_bytes()`.
+  ShmTransport(Segment segment, int rank, int size, Options options);
+
+  Traits traits() const override;
+  Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override;
+  void step(std::span<Parcel> parcels) override;
+  void write(int peer, ConstBytes bytes) override;
+  void read(int peer, Bytes bytes) override;
+  void interrupt() override;
+  void close() override;
+
+ private:
+  void publish(const Header& header, std::span<const Parcel> parcels);
+  Ticks collect(std::span<Parcel> parcels);
+  /// Waits for `peer` to make `ready` true. Returns the time waited, if that was not brief.
+  template <class Ready>
+  Ticks await(int peer, Doorbell& bell, Ready ready);
+  void ring_all_bells();
+
+  Segment segment_;
+  const Layout layout_;
+  const int rank_;
+  const int size_;
+  const Options options_;
+  uint32_t step_ = 0;
+  std::atomic<bool> interrupted_ = false;
+};
+
+}  // namespace dist_c10d
