@@ -8,6 +8,11 @@
 
 #include "dist_c10d/export.h"
 
+namespace dist_c10d {
+class Error;
+class ProcessGroup;
+}  // namespace dist_c10d
+
 namespace dist_c10d::embedding {
 
 /// Declares that a host runs this process, and that the thread whose id is the process id should
@@ -28,5 +33,10 @@ DIST_C10D_API void prepare_for_exit();
 DIST_C10D_API void load_checked(const std::string& source,
                                 const std::map<std::string, std::string>& renames,
                                 const std::function<void()>& load);
+
+/// For a binding that could not convert a collective's arguments: leaves a refusal in the call's
+/// place in the group's order, and throws `error`.
+[[noreturn]] DIST_C10D_API void refuse_collective(const char* name, const ProcessGroup& group,
+                                                  const Error& error);
 
 }  // namespace dist_c10d::embedding

@@ -3,7 +3,7 @@
 
 #include <functional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-#include <variant>
+#include <type_traits>
 
 #include "dist_c10d/process_group.h"
 #include "dist_c10d/store.h"
@@ -11,8 +11,23 @@
 namespace dist_c10d {
 
 /// Either form in which c10d offers collectives.
-using TorchGroup =
-    std::variant<c10::intrusive_ptr<c10d::Backend>, c10::intrusive_ptr<c10d::ProcessGroup>>;
+struct TorchGroup {
+  /// From a pointer to a `c10d::Backend`, to a `c10d::ProcessGroup`, or to a subclass of either.
+  template <class T>
+  TorchGroup(c10::intrusive_ptr<T> target, std::shared_ptr<void> keep_alive = {})
+      : owner(std::move(keep_alive)) {
+    if constexpr (std::is_base_of_v<c10d::Backend, T>) {
+      backend = std::move(target);
+    } else {
+      group = std::move(target);
+    }
+  }
+
+  /// Anything that must live for as long as the target is used.
+  std::shared_ptr<void> owner;
+  c10::intrusive_ptr<c10d::Backend> backend;
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+};
 
 /// Makes one member of a group. `store` is the group's own.
 using BackendFactory = std::function<TorchGroup(const c10::intrusive_ptr<c10d::Store>& store,

@@ -22,27 +22,40 @@ def all_reduce(x: Tensor, op: str = "sum", group: Group = None) -> Tensor:
 
 
 @compiled_as(_traceable.all_gather)
-def all_gather(x: Tensor, dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None) -> Tensor:
+def all_gather(
+    x: Tensor, dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None
+) -> Tensor:
     """The members' tensors, concatenated along `dim`."""
     return torch.ops.dist_c10d.functional_all_gather(x, dim, group, sizes)
 
 
 @compiled_as(_traceable.reduce_scatter)
-def reduce_scatter(x: Tensor, op: str = "sum", dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None) -> Tensor:
+def reduce_scatter(
+    x: Tensor, op: str = "sum", dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None
+) -> Tensor:
     """This member's part, along `dim`, of the reduction."""
     return torch.ops.dist_c10d.functional_reduce_scatter(x, op, dim, group, sizes)
 
 
 @compiled_as(_traceable.broadcast)
-def broadcast(x: Tensor, src: Optional[int] = None, group: Group = None, group_src: Optional[int] = None) -> Tensor:
+def broadcast(
+    x: Tensor, src: Optional[int] = None, group: Group = None, group_src: Optional[int] = None
+) -> Tensor:
     """The source's tensor. The others' give only the shape and dtype."""
     return torch.ops.dist_c10d.functional_broadcast(x, src, group, group_src)
 
 
 @compiled_as(_traceable.all_to_all_single)
-def all_to_all_single(x: Tensor, output_split_sizes: Optional[list[int]] = None, input_split_sizes: Optional[list[int]] = None, group: Group = None) -> Tensor:
+def all_to_all_single(
+    x: Tensor,
+    output_split_sizes: Optional[list[int]] = None,
+    input_split_sizes: Optional[list[int]] = None,
+    group: Group = None,
+) -> Tensor:
     """The rows that the members hold for this one, in group rank order."""
-    return torch.ops.dist_c10d.functional_all_to_all_single(x, output_split_sizes, input_split_sizes, group)
+    return torch.ops.dist_c10d.functional_all_to_all_single(
+        x, output_split_sizes, input_split_sizes, group
+    )
 
 
 @compiled_as(_traceable.shard_dim_all_to_all)
@@ -64,6 +77,8 @@ def reduce_from_group(x: Tensor, group: Group = None) -> Tensor:
 
 
 @compiled_as(_traceable.gather_from_group)
-def gather_from_group(x: Tensor, dim: int = -1, group: Group = None, sizes: Optional[list[int]] = None) -> Tensor:
+def gather_from_group(
+    x: Tensor, dim: int = -1, group: Group = None, sizes: Optional[list[int]] = None
+) -> Tensor:
     """Leaves a tensor-parallel region: a gather, which slices in backward."""
     return torch.ops.dist_c10d.functional_gather_from_group(x, dim, group, sizes)

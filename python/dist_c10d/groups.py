@@ -31,6 +31,14 @@ def to_milliseconds(timeout: timedelta | None) -> int:
     return math.ceil(timeout / timedelta(milliseconds=1))
 
 
+def name_of(group: Group) -> str:
+    """The name by which the extension finds a live group. Checks what a handle expects."""
+    if group is None or isinstance(group, str):
+        return "world" if group is None else group
+    frontend().get_name_of_process_group(group)
+    return group.name()
+
+
 def init_process_group(
     backend: str | None = None,
     init_method: str | None = None,
@@ -45,10 +53,14 @@ def init_process_group(
     The processes meet through `init_method` ("env://", the default, "tcp://host:port" or
     "file:///path") or through `store`. The timeout is ten minutes by default.
     """
+    timeout_ms = to_milliseconds(timeout)
     if isinstance(store, torch.distributed.Store):
-        store = extension.adopt_store(store)
+        extension.init_on_store(
+            backend or "", init_method or "", timeout_ms, world_size, rank, store, group_name
+        )
+        return ProcessGroup(group_name or "world")
     return frontend().init_process_group(
-        backend, init_method, to_milliseconds(timeout), world_size, rank, store, group_name
+        backend, init_method, timeout_ms, world_size, rank, store, group_name
     )
 
 

@@ -8,7 +8,7 @@ import torch.distributed
 
 from ._classes import Group, ProcessGroup
 from ._native import extension
-from .groups import to_milliseconds
+from .groups import name_of
 from .ranks import get_process_group_ranks
 
 _c10d: Any = torch.distributed.distributed_c10d
@@ -28,16 +28,18 @@ def register_backend(
 def adopt(pg: torch.distributed.ProcessGroup, name: str) -> ProcessGroup:
     """Gives a torch.distributed group a name here. Destroying the name leaves `pg` running."""
     if pg is torch.distributed.GroupMember.NON_GROUP_MEMBER:
-        return extension.inert_group(name)
+        inert: Any = ProcessGroup(name)
+        inert._get_method("__setstate__")([name, "v1", "inert"])
+        return inert
     known = pg in _c10d._world.pg_group_ranks
     ranks = torch.distributed.get_process_group_ranks(pg) if known else []
-    extension.adopt(pg, name, ranks, known)
+    extension.adopt(pg, name, ranks)
     return ProcessGroup(name)
 
 
 def to_torch(group: Group = None) -> torch.distributed.ProcessGroup:
     """A view of the group that torch.distributed's functions, DDP and FSDP take as theirs."""
-    view = extension.to_torch(group)
+    view = extension.to_torch(name_of(group))
     # torch.distributed translates ranks, and finds names and devices, through tables of its own.
     tables = _c10d._world
     ranks = get_process_group_ranks(group)
@@ -54,7 +56,7 @@ def _create_torch_backend(options: Any, _backend_options: object) -> object:
         options.group_rank,
         list(options.global_ranks_in_group) or list(range(options.group_size)),
         f"torch:{options.group_id}",
-        to_milliseconds(options.timeout),
+        options.timeout,
     )
 
 

@@ -13,33 +13,73 @@ from ._compiler import outside_graphs
 
 
 @outside_graphs
-def send(tensor: Tensor, dst: Optional[int] = None, group: Group = None, tag: int = 0, group_dst: Optional[int] = None, timeout_ms: int = 0) -> None:
+def send(
+    tensor: Tensor,
+    dst: Optional[int] = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: Optional[int] = None,
+    timeout_ms: int = 0,
+) -> None:
     """Sends a tensor. It may block until the tensor is received."""
     torch.ops.dist_c10d.send(tensor, dst, group, tag, group_dst, timeout_ms)
 
 
 @outside_graphs
-def recv(tensor: Tensor, src: Optional[int] = None, group: Group = None, tag: int = 0, group_src: Optional[int] = None, timeout_ms: int = 0) -> int:
+def recv(
+    tensor: Tensor,
+    src: Optional[int] = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: Optional[int] = None,
+    timeout_ms: int = 0,
+) -> int:
     """Receives, from anyone if no source is given. Returns the sender's global rank."""
     return torch.ops.dist_c10d.recv(tensor, src, group, tag, group_src, timeout_ms)
 
 
 @outside_graphs
-def isend(tensor: Tensor, dst: Optional[int] = None, group: Group = None, tag: int = 0, group_dst: Optional[int] = None, timeout_ms: int = 0) -> Work:
+def isend(
+    tensor: Tensor,
+    dst: Optional[int] = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: Optional[int] = None,
+    timeout_ms: int = 0,
+) -> Work:
     """Starts a send, which completes whether or not the Work is kept."""
     return torch.ops.dist_c10d.isend(tensor, dst, group, tag, group_dst, timeout_ms)
 
 
 @outside_graphs
-def irecv(tensor: Tensor, src: Optional[int] = None, group: Group = None, tag: int = 0, group_src: Optional[int] = None, timeout_ms: int = 0) -> Work:
+def irecv(
+    tensor: Tensor,
+    src: Optional[int] = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: Optional[int] = None,
+    timeout_ms: int = 0,
+) -> Work:
     """Starts a receive. The Work's `source_rank()` is the sender's global rank."""
     return torch.ops.dist_c10d.irecv(tensor, src, group, tag, group_src, timeout_ms)
 
 
 @outside_graphs
-def send_recv(send_tensor: Tensor, dst: Optional[int], recv_tensor: Tensor, src: Optional[int] = None, group: Group = None, tag: int = 0, group_dst: Optional[int] = None, group_src: Optional[int] = None, timeout_ms: int = 0) -> None:
+def send_recv(
+    send_tensor: Tensor,
+    dst: Optional[int],
+    recv_tensor: Tensor,
+    src: Optional[int] = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: Optional[int] = None,
+    group_src: Optional[int] = None,
+    timeout_ms: int = 0,
+) -> None:
     """Sends and receives at once, so that a ring of members cannot deadlock."""
-    torch.ops.dist_c10d.send_recv(send_tensor, dst, recv_tensor, src, group, tag, group_dst, group_src, timeout_ms)
+    torch.ops.dist_c10d.send_recv(
+        send_tensor, dst, recv_tensor, src, group, tag, group_dst, group_src, timeout_ms
+    )
 
 
 @outside_graphs

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ._classes import Group
 from ._native import extension
+from .groups import name_of
 
 
 class CompletedCall(NamedTuple):
@@ -24,7 +25,7 @@ def on_completion(group: Group, fn: Callable[[CompletedCall], object]) -> Callab
 
     It runs on the thread that ended the call, and must not use the group.
     """
-    return extension.on_completion(group, lambda *fields: fn(CompletedCall(*fields)))
+    return extension.on_completion(name_of(group), lambda *fields: fn(CompletedCall(*fields)))
 
 
 def dump_trace(path: str | os.PathLike[str]) -> None:

@@ -1,0 +1,234 @@
+#include "dist_c10d/collectives/call.h"
+
+#include <algorithm>
+
+#include "dist_c10d/backend/cpu/reduce.h"
+#include "dist_c10d/collectives/overlap.h"
+#include "dist_c10d/embedding.h"
+#include "dist_c10d/frontend/frontend.h"
+#include "dist_c10d/group/streams.h"
+#include "dist_c10d/trace/profiler.h"
+
+namespace dist_c10d {
+namespace {
+
+using c10::DispatchKey;
+
+// Tensors that have no plain memory of their own.
+constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
+                                         DispatchKey::FuncTorchBatched,
+                                         DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                         DispatchKey::ZeroTensor});
+
+void check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
+  if (!tensor.defined()) throw InvalidArgument("a tensor is undefined");
+  if (tensor.key_set().has_any(kWrappers)) {
+    throw InvalidArgument(
+        "a tensor subclass, or a tensor that is being compiled or transformed, cannot take part; "
+        "under torch.compile and torch.export, use dist_c10d.functional with a group's name");
+  }
+  if (!tensor.is_cpu() && !tensor.is_cuda())
+    throw InvalidArgument("tensors on ", tensor.device(), " cannot take part");
+  if (tensor.is_sparse() && allows_sparse) return;
+  if (tensor.layout() != at::kStrided) {
+    throw InvalidArgument(
+        "a ", tensor.layout(),
+        " tensor cannot take part: only all_reduce with sum takes sparse ones, in COO form");
+  }
+  if (tensor.is_nested() || tensor.is_quantized())
+    throw InvalidArgument("a nested or quantized tensor cannot take part");
+  const int64_t end = tensor.storage_offset() * tensor.element_size() + span_in_bytes(tensor);
+  if (tensor.numel() != 0 &&
+      end > static_cast<int64_t>(tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes())) {
+    throw InvalidArgument("a tensor's storage has been freed or shrunk");
+  }
+}
+
+Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, const Group& group,
+              const CallInfo& info) {
+  Stage stage(backend, !group.is_on_stream(info.device), info, group.rank(), group.size());
+  job(stage);
+  stage.commit();
+  return stage.waited();
+}
+
+}  // namespace
+
+void Call::begin(const ProcessGroup& handle, Duration timeout) {
+  group_.check_expected(handle);
+  info_.timeout = timeout == kDefaultTimeout ? group_.spec().timeout : resolve_timeout(timeout, {});
+}
+
+int Call::root(Rank member) {
+  const int64_t position = member.is_global ? group_.group_rank(member.value) : member.value;
+  info_.root = group_.global_rank(position);
+  return static_cast<int>(position);
+}
+
+int64_t Call::add(const at::Tensor& tensor) {
+  check_has_memory(tensor, allows_sparse_);
+  if (tensors_.empty()) {
+    info_.device = tensor.device();
+    info_.dtype = tensor.scalar_type();
+  } else if (tensor.scalar_type() != info_.dtype && !allows_mixed_dtypes_) {
+    throw InvalidArgument("the tensors must have one dtype, not ", info_.dtype, " and ",
+                          tensor.scalar_type());
+  } else if (tensor.device() != info_.device &&
+             !(allows_mixed_devices_ && tensor.device().type() == info_.device.type())) {
+    throw InvalidArgument("the tensors must be on one device, not ", info_.device, " and ",
+                          tensor.device());
+  }
+  tensors_.push_back(&tensor);
+  return (tensor.is_sparse() ? tensor._values().numel() : tensor.numel()) * tensor.element_size();
+}
+
+void Call::reads(const at::Tensor& tensor) { bytes_read_ += add(tensor); }
+
+void Call::reads_and_returns(const at::Tensor& tensor) {
+  reads(tensor);
+  returned_.push_back(&tensor);
+}
+
+void Call::writes(const at::Tensor& tensor) {
+  bytes_written_ += add(tensor);
+  if (tensor.requires_grad() && c10::GradMode::is_enabled() && !tensor.is_leaf()) {
+    throw InvalidArgument(
+        "autograd cannot see in-place calls, so this one would give a tensor that requires grad a "
+        "wrong gradient; pass tensor.detach(), or use dist_c10d.functional");
+  }
+  written_.push_back(&tensor);
+  returned_.push_back(&tensor);
+}
+
+void Call::reads(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) reads(tensor);
+}
+
+void Call::writes(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) writes(tensor);
+}
+
+void Call::reduces_with(ReduceOp op) {
+  if (op > ReduceOp::BitXor) throw InvalidArgument("there is no op ", static_cast<int>(op));
+  for (const at::Tensor* tensor : tensors_) {
+    if (!is_defined(op, tensor->scalar_type())) {
+      throw InvalidArgument(to_string(op), " is not defined for ", tensor->scalar_type());
+    }
+  }
+  info_.op = op;
+}
+
+void Call::expect_count(const char* what, size_t count, size_t expected) const {
+  if (count != expected)
+    throw InvalidArgument(what, " has ", count, " items, but needs ", expected);
+}
+
+void Call::expect_elements(const char* what, const at::Tensor& tensor, int64_t expected) const {
+  if (tensor.numel() != expected) {
+    throw InvalidArgument(what, " has ", tensor.numel(), " elements, but needs ", expected);
+  }
+}
+
+void Call::expect_whole(const at::Tensor& whole, const at::Tensor& part) const {
+  if (whole.numel() == part.numel() * size()) {
+    if (whole.dim() <= 1 || part.dim() <= 1 || whole.numel() == 0) return;
+    const at::IntArrayRef row = whole.sizes().slice(1);
+    const bool is_by_member = whole.size(0) == size();
+    if (is_by_member || row == part.sizes().slice(1)) return;
+  }
+  throw InvalidArgument("a tensor of shape ", whole.sizes(), " is not ", size(),
+                        " tensors of shape ", part.sizes(),
+                        ", concatenated or stacked along dimension 0");
+}
+
+c10::SmallVector<int64_t, 8> Call::parts_of(int64_t total, at::IntArrayRef given,
+                                            const char* what) const {
+  if (given.empty()) {
+    if (total % size() != 0)
+      throw InvalidArgument(total, " does not divide among ", size(), " ranks; give ", what);
+    return c10::SmallVector<int64_t, 8>(size(), total / size());
+  }
+  expect_count(what, given.size(), size());
+  int64_t left = total;
+  for (const int64_t part : given) left = part < 0 || left < 0 ? -1 : left - part;
+  if (left != 0)
+    throw InvalidArgument(what, " ", given, " must not be negative, and must add up to ", total);
+  return {given.begin(), given.end()};
+}
+
+void Call::accept() {
+  if (tensors_.empty()) info_.device = group_.control_device();
+  const bool is_plain =
+      written_.empty() || (written_.size() == 1 && !allows_sparse_ && written_[0]->is_contiguous());
+  if (!is_plain && elements_overlap(written_)) {
+    throw InvalidArgument(
+        written_.size() == 1
+            ? "the output overlaps itself, as an expanded tensor does; pass a clone"
+            : "the outputs overlap in memory");
+  }
+  group_.check_serves(info_.device);
+  was_accepted_ = true;
+  info_.bytes = std::max(bytes_read_, bytes_written_);
+  for (const at::Tensor* tensor : written_) {
+    if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
+  }
+  // Another thread, with other streams, may be the one to copy these to the host.
+  if (!info_.device.is_cpu() && !group_.is_on_stream(info_.device)) {
+    for (const at::Tensor* tensor : tensors_) current_stream(tensor->device()).synchronize();
+  }
+}
+
+std::optional<Work> Call::try_run_here(c10::function_ref<void(Stage&)> job) {
+  accept();
+  const auto on_backend = [&](Backend& backend) { return perform(job, backend, group_, info_); };
+  if (group_.is_on_stream(info_.device)) {
+    return group_.launch(info_, on_backend, tensors_,
+                         is_async_ ? std::optional(results()) : std::nullopt);
+  }
+  if (!is_async_ && group_.try_run(info_, on_backend)) return Work();
+  return std::nullopt;
+}
+
+Work Call::enqueue(std::function<void(Stage&)> job) {
+  const auto on_backend = [job = std::move(job), &group = group_, info = info_](Backend& backend) {
+    return perform(job, backend, group, info);
+  };
+  Work work = group_.enqueue(info_, on_backend, is_async_ ? results() : Tensors());
+  if (is_async_) return work;
+  work.wait();
+  return {};
+}
+
+Tensors Call::results() const {
+  Tensors results;
+  for (const at::Tensor* tensor : returned_) results.push_back(*tensor);
+  return results;
+}
+
+void Call::raise(const Error& error) const {
+  throw_error(error.kind(), info_.error_prefix(group_.name()) + error.detail());
+}
+
+Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body) {
+  if (options.group.is_inert()) return {};
+  const ProfiledScope profiled(name);
+  const auto group = Frontend::current().get(options.group.name());
+  Call call(*group, name, options.async_op);
+  group->check_healthy(call.info());
+  try {
+    call.begin(options.group, options.timeout);
+    return body(call);
+  } catch (const Error& error) {
+    if (call.was_accepted()) throw;
+    if (error.kind() != ErrorKind::Unavailable) group->refuse(call.info(), error.detail());
+    call.raise(error);
+  }
+}
+
+void embedding::refuse_collective(const char* name, const ProcessGroup& group, const Error& error) {
+  collective(name, {.group = group},
+             [&](Call&) -> Work { throw_error(error.kind(), error.detail()); });
+  throw_error(error.kind(), error.detail());
+}
+
+}  // namespace dist_c10d

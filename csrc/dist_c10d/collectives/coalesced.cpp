@@ -1,0 +1,124 @@
+// Many independent calls as one: the tensors of each dtype are packed, and travel together.
+#include <algorithm>
+
+#include "dist_c10d/collectives/call.h"
+#include "dist_c10d/collectives/packing.h"
+
+namespace dist_c10d {
+namespace {
+
+/// In order of appearance. Makes the members agree on every tensor, so that a mismatch in any of
+/// them shows in the first primitive, before anything is written.
+std::vector<at::ScalarType> agreed_dtypes(Stage& stage, const Tensors& tensors) {
+  std::vector<at::ScalarType> dtypes;
+  for (const at::Tensor& tensor : tensors) {
+    stage.agree_on(tensor);
+    if (std::ranges::count(dtypes, tensor.scalar_type()) == 0)
+      dtypes.push_back(tensor.scalar_type());
+  }
+  return dtypes;
+}
+
+Tensors only(at::ScalarType dtype, Tensors tensors) {
+  std::erase_if(tensors, [&](const at::Tensor& tensor) { return tensor.scalar_type() != dtype; });
+  return tensors;
+}
+
+void expect_some(Call& call, const Tensors& tensors) {
+  if (tensors.empty()) throw InvalidArgument("the list of tensors is empty");
+  call.allow_mixed_dtypes();
+}
+
+void expect_pairs(const Call& call, const Tensors& outputs, const Tensors& inputs) {
+  call.expect_count("a list of outputs", outputs.size(), inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (outputs[i].scalar_type() != inputs[i].scalar_type()) {
+      throw InvalidArgument("output ", i, " is ", outputs[i].scalar_type(), ", but its input is ",
+                            inputs[i].scalar_type());
+    }
+  }
+}
+
+}  // namespace
+
+Work all_reduce_coalesced(const Tensors& tensors, ReduceOp op, const CallOptions& options) {
+  return collective("all_reduce_coalesced", options, [&](Call& call) {
+    expect_some(call, tensors);
+    call.writes(tensors);
+    call.reduces_with(op);
+    const auto job = [](Stage& stage, const Tensors& tensors) {
+      for (const at::ScalarType dtype : agreed_dtypes(stage, tensors)) {
+        const Tensors batch = only(dtype, tensors);
+        const at::Tensor& packed = pack(stage, batch);
+        stage.all_reduce(stage.write(packed), stage.read(packed));
+        unpack(packed, batch);
+      }
+    };
+    return call.run(job, tensors);
+  });
+}
+
+Work all_gather_coalesced(const std::vector<Tensors>& output_lists, const Tensors& inputs,
+                          const CallOptions& options) {
+  return collective("all_gather_coalesced", options, [&](Call& call) {
+    expect_some(call, inputs);
+    call.reads(inputs);
+    call.expect_count("the list of output lists", output_lists.size(), call.size());
+    for (const Tensors& outputs : output_lists) {
+      call.writes(outputs);
+      expect_pairs(call, outputs, inputs);
+      for (size_t i = 0; i < inputs.size(); ++i)
+        call.expect_elements("an output", outputs[i], inputs[i].numel());
+    }
+    const auto job = [](Stage& stage, const std::vector<Tensors>& output_lists,
+                        const Tensors& inputs) {
+      for (const at::ScalarType dtype : agreed_dtypes(stage, inputs)) {
+        const at::Tensor& all = gather_packed(stage, only(dtype, inputs));
+        for (int member = 0; member < stage.size(); ++member) {
+          unpack(all.narrow(0, member, 1), only(dtype, output_lists[member]));
+        }
+      }
+    };
+    return call.run(job, output_lists, inputs);
+  });
+}
+
+Work all_gather_into_tensor_coalesced(const Tensors& outputs, const Tensors& inputs,
+                                      const CallOptions& options) {
+  return collective("all_gather_into_tensor_coalesced", options, [&](Call& call) {
+    expect_some(call, inputs);
+    call.reads(inputs);
+    call.writes(outputs);
+    expect_pairs(call, outputs, inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) call.expect_whole(outputs[i], inputs[i]);
+    const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
+      for (const at::ScalarType dtype : agreed_dtypes(stage, inputs)) {
+        unpack(gather_packed(stage, only(dtype, inputs)), only(dtype, outputs));
+      }
+    };
+    return call.run(job, outputs, inputs);
+  });
+}
+
+Work reduce_scatter_tensor_coalesced(const Tensors& outputs, const Tensors& inputs, ReduceOp op,
+                                     const CallOptions& options) {
+  return collective("reduce_scatter_tensor_coalesced", options, [&](Call& call) {
+    expect_some(call, inputs);
+    call.reads(inputs);
+    call.writes(outputs);
+    call.reduces_with(op);
+    expect_pairs(call, outputs, inputs);
+    for (size_t i = 0; i < inputs.size(); ++i) call.expect_whole(inputs[i], outputs[i]);
+    const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
+      for (const at::ScalarType dtype : agreed_dtypes(stage, outputs)) {
+        const at::Tensor& all = pack(stage, only(dtype, inputs), stage.size());
+        const at::Tensor& own = stage.scratch(all, {1, all.size(1)});
+        stage.reduce_scatter(stage.write(own), stage.split(stage.read(all)));
+        unpack(own, only(dtype, outputs));
+      }
+    };
+    return call.run(job, outputs, inputs);
+  });
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace dist_c10d {
+
+/// Whether two of the tensors' elements share memory, within one tensor or across them. Exact:
+/// views that interleave, such as a matrix's columns, do not overlap.
+bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors);
+
+/// The bytes from a strided tensor's first element to the end of its last.
+int64_t span_in_bytes(const at::Tensor& tensor);
+
+}  // namespace dist_c10d

@@ -1,0 +1,174 @@
+#include "dist_c10d/collectives/stage.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "dist_c10d/backend/block_view.h"
+
+namespace dist_c10d {
+namespace {
+
+bool overlap(const Block& a, const Block& b) {
+  const std::less<> before;
+  return a.size() != 0 && b.size() != 0 && before(a.bytes.data(), b.bytes.data() + b.size()) &&
+         before(b.bytes.data(), a.bytes.data() + a.size());
+}
+
+}  // namespace
+
+Blocks Staging::read(const Tensors& tensors) {
+  Blocks blocks;
+  for (const at::Tensor& tensor : tensors) blocks.push_back(read(tensor));
+  return blocks;
+}
+
+Blocks Staging::write(const Tensors& tensors) {
+  Blocks blocks;
+  for (const at::Tensor& tensor : tensors) blocks.push_back(write(tensor));
+  return blocks;
+}
+
+const at::Tensor& Staging::scratch(const at::Tensor& like, at::IntArrayRef sizes) {
+  return keep(
+      at::empty(sizes, at::dtype(like.scalar_type()).device(on_host_ ? at::kCPU : like.device())));
+}
+
+Block Staging::stand_in(const at::Tensor& tensor, bool is_read, bool is_written) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  const at::Tensor& dense = scratch(tensor, tensor.sizes());
+  if (is_written) kept_.front().second = tensor;
+  if (is_read) dense.copy_(tensor);
+  return writable(dense);
+}
+
+void Staging::copy_back() {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (const auto& [dense, original] : kept_) {
+    if (original.defined()) original.copy_(dense);
+  }
+}
+
+void Stage::agree_on(at::IntArrayRef sizes, at::ScalarType dtype) {
+  shapes_.append(sizes.begin(), sizes.end());
+  shapes_.push_back(~static_cast<int64_t>(dtype));
+}
+
+Blocks Stage::split(const Block& whole) const {
+  const size_t part = whole.size() / size_;
+  Blocks parts;
+  for (int member = 0; member < size_; ++member) parts.push_back(whole.part(member * part, part));
+  return parts;
+}
+
+Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
+  Blocks parts;
+  size_t offset = 0;
+  for (const int64_t count : counts) {
+    parts.push_back(whole.part(offset, count * unit));
+    offset += count * unit;
+  }
+  return parts;
+}
+
+Collective Stage::begin(Primitive primitive, const Block& typical, int root) const {
+  // Field by field: an initialiser would also clear the lists' unused room.
+  Collective collective;
+  collective.primitive = primitive;
+  if (is_reduction(primitive)) collective.op = op_;
+  if (typical.tensor != nullptr) collective.dtype = typical.tensor->scalar_type();
+  collective.root = root;
+  collective.sends.resize(size_);
+  collective.receives.resize(size_);
+  collective.shapes = shapes_;
+  collective.name = call_.name;
+  collective.timeout = call_.timeout;
+  return collective;
+}
+
+void Stage::run(Collective& collective) {
+  copy_sends_that_are_overwritten(collective);
+  waited_ += backend_.run(collective);
+}
+
+void Stage::copy_sends_that_are_overwritten(Collective& collective) {
+  // A block that is this member's own send and receive is safe: each part goes before it changes.
+  const Block own = collective.sends[rank_];
+  const bool own_is_in_place = own.is(collective.receives[rank_]);
+  Block original;
+  Block copy;
+  for (Block& send : collective.sends) {
+    if (own_is_in_place && send.is(own)) continue;
+    const auto overlaps_send = [&](const Block& receive) { return overlap(send, receive); };
+    if (std::ranges::none_of(collective.receives, overlaps_send)) continue;
+    if (!send.is(original)) {
+      original = send;
+      copy = read(keep(view_of(send).clone()));
+    }
+    send = copy;
+  }
+}
+
+void Stage::barrier() {
+  Collective collective = begin(Primitive::Barrier, {});
+  run(collective);
+}
+
+void Stage::broadcast(const Block& block, int root) {
+  Collective collective = begin(Primitive::Broadcast, block, root);
+  if (rank_ == root) std::ranges::fill(collective.sends, block);
+  collective.receives[root] = block;
+  run(collective);
+}
+
+void Stage::all_gather(const Blocks& outputs, const Block& input) {
+  Collective collective = begin(Primitive::AllGather, input);
+  std::ranges::fill(collective.sends, input);
+  collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::gather(const Blocks& outputs, const Block& input, int root) {
+  Collective collective = begin(Primitive::Gather, input, root);
+  collective.sends[root] = input;
+  if (rank_ == root) collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::scatter(const Block& output, const Blocks& inputs, int root) {
+  Collective collective = begin(Primitive::Scatter, output, root);
+  if (rank_ == root) collective.sends = inputs;
+  collective.receives[root] = output;
+  run(collective);
+}
+
+void Stage::all_to_all(const Blocks& outputs, const Blocks& inputs) {
+  Collective collective = begin(Primitive::AllToAll, inputs[0]);
+  collective.sends = inputs;
+  collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::all_reduce(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllReduce, input);
+  std::ranges::fill(collective.sends, input);
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+void Stage::reduce(const Block& block, int root) {
+  Collective collective = begin(Primitive::Reduce, block, root);
+  collective.sends[root] = block;
+  if (rank_ == root) std::ranges::fill(collective.receives, block);
+  run(collective);
+}
+
+void Stage::reduce_scatter(const Block& output, const Blocks& inputs) {
+  Collective collective = begin(Primitive::ReduceScatter, output);
+  collective.sends = inputs;
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <forward_list>
+
+#include "dist_c10d/backend/backend.h"
+#include "dist_c10d/trace/call_info.h"
+#include "dist_c10d/work.h"
+
+namespace dist_c10d {
+
+/// Gives backends dense blocks of logical values. A tensor that already is one is used where it
+/// lies, and must outlive this. Any other is copied, and if it is written, copied back by `commit`.
+class Staging {
+ public:
+  /// With `on_host`, GPU tensors are copied too.
+  explicit Staging(bool on_host) : on_host_(on_host) {}
+
+  Block read(const at::Tensor& tensor) {
+    return is_dense(tensor) ? whole(tensor) : stand_in(tensor, true, false);
+  }
+  Block write(const at::Tensor& tensor) {
+    return is_dense(tensor) ? writable(tensor) : stand_in(tensor, false, true);
+  }
+  Block update(const at::Tensor& tensor) {
+    return is_dense(tensor) ? writable(tensor) : stand_in(tensor, true, true);
+  }
+  Blocks read(const Tensors& tensors);
+  Blocks write(const Tensors& tensors);
+
+  /// A reference that lasts as long as this does.
+  const at::Tensor& keep(at::Tensor tensor) {
+    return kept_.emplace_front(std::move(tensor), at::Tensor()).first;
+  }
+  /// An uninitialised dense tensor with the dtype of `like`, where the backend wants it.
+  const at::Tensor& scratch(const at::Tensor& like, at::IntArrayRef sizes);
+
+  void commit() {
+    if (!kept_.empty()) copy_back();
+  }
+
+ private:
+  bool is_dense(const at::Tensor& tensor) const {
+    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+           (!on_host_ || tensor.is_cpu());
+  }
+  static Block whole(const at::Tensor& tensor) {
+    // Through the const pointer, so that reading a copy-on-write tensor does not copy it.
+    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+    return {&tensor, {const_cast<std::byte*>(data), tensor.numel() * tensor.itemsize()}};
+  }
+  static Block writable(const at::Tensor& tensor) {
+    return {
+        &tensor,
+        {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.numel() * tensor.itemsize()}};
+  }
+  Block stand_in(const at::Tensor& tensor, bool is_read, bool is_written);
+  void copy_back();
+
+  bool on_host_;
+  /// Each with the tensor that it is to be copied back to, if any.
+  std::forward_list<std::pair<at::Tensor, at::Tensor>> kept_;
+};
+
+/// What a collective's job works with when its turn has come: staging, and the primitives.
+class Stage : public Staging {
+ public:
+  Stage(Backend& backend, bool on_host, const CallInfo& call, int rank, int size)
+      : Staging(on_host),
+        op_(call.op.value_or(ReduceOp::Sum)),
+        backend_(backend),
+        call_(call),
+        rank_(rank),
+        size_(size) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Ticks waited() const { return waited_; }
+  ReduceOp op() const { return op_; }
+  void set_op(ReduceOp op) { op_ = op; }
+
+  /// Makes it a `Mismatch` unless all members give the same shapes, in the same order.
+  void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
+  void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
+
+  /// One equal part for each member.
+  Blocks split(const Block& whole) const;
+  /// Parts of `counts[i] * unit` bytes.
+  static Blocks split(const Block& whole, at::IntArrayRef counts, size_t unit);
+
+  // Lists have a block for each member. Inputs may overlap outputs.
+  void barrier();
+  void broadcast(const Block& block, int root);
+  void all_gather(const Blocks& outputs, const Block& input);
+  void gather(const Blocks& outputs, const Block& input, int root);
+  void scatter(const Block& output, const Blocks& inputs, int root);
+  void all_to_all(const Blocks& outputs, const Blocks& inputs);
+  void all_reduce(const Block& output, const Block& input);
+  void reduce(const Block& block, int root);
+  void reduce_scatter(const Block& output, const Blocks& inputs);
+
+ private:
+  /// With every block empty.
+  Collective begin(Primitive primitive, const Block& typical, int root = 0) const;
+  void run(Collective& collective);
+  void copy_sends_that_are_overwritten(Collective& collective);
+
+  ReduceOp op_;
+  Backend& backend_;
+  const CallInfo& call_;
+  int rank_;
+  int size_;
+  c10::SmallVector<int64_t, 16> shapes_;
+  Ticks waited_ = 0;
+};
+
+}  // namespace dist_c10d

@@ -1,0 +1,201 @@
+// Groups that are made from other groups.
+#include "dist_c10d/frontend/subgroup.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "dist_c10d/base/hash.h"
+#include "dist_c10d/base/limits.h"
+#include "dist_c10d/base/process.h"
+#include "dist_c10d/base/wire.h"
+#include "dist_c10d/collectives.h"
+
+namespace dist_c10d {
+namespace {
+
+const Store& store_of(const GroupSpec& spec) {
+  if (!spec.store) throw Unavailable(quote(spec.name), " was adopted, and has no store to meet on");
+  return *spec.store;
+}
+
+void check_distinct(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
+    throw InvalidArgument("rank ", *twice, " is listed twice");
+  }
+}
+
+/// The ranks that have come to a merge so far. The nonce makes each version of the list unique.
+struct Gathering {
+  uint64_t nonce = random_id();
+  std::vector<int> ranks;
+
+  static void fields(auto& self, auto& visit) { visit(self.nonce, self.ranks); }
+};
+
+/// Changes the list atomically.
+void amend_gathering(const Store& store, const std::function<void(std::vector<int>&)>& amend) {
+  const std::string key = "gathering";
+  for (std::string seen = store.compare_set(key, "", encode(Gathering()));;) {
+    Gathering next{.ranks = decode<Gathering>(seen).ranks};
+    amend(next.ranks);
+    const std::string desired = encode(next);
+    seen = store.compare_set(key, seen, desired);
+    if (seen == desired) return;
+  }
+}
+
+/// Each group's first member adds its ranks to a list. Whoever fills the list tells everyone.
+std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size) {
+  const std::vector<int>& ours = group.spec().global_ranks;
+  const auto remove_ours = [&](std::vector<int>& ranks) {
+    std::erase_if(ranks, [&](int rank) { return std::ranges::count(ours, rank) != 0; });
+  };
+  if (group.rank() == 0) {
+    std::vector<int> complete;
+    amend_gathering(store, [&](std::vector<int>& ranks) {
+      ranks.insert(ranks.end(), ours.begin(), ours.end());
+      complete = ranks.size() >= size ? std::exchange(ranks, {}) : std::vector<int>();
+    });
+    for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
+  }
+  const std::string key = std::to_string(group.global_rank(group.rank()));
+  try {
+    const auto ranks = decode<std::vector<int>>(store.get(key));
+    store.delete_key(key);
+    return ranks;
+  } catch (const StoreError& error) {
+    if (group.rank() == 0) amend_gathering(store, remove_ours);
+    throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
+                     " processes came: ", error.detail());
+  }
+}
+
+}  // namespace
+
+Connection connect_in_job(GroupSpec& spec, const Patience& patience) {
+  const PrefixStore meeting(spec.name + "@" + hex(digest(spec.global_ranks)), store_of(spec));
+  return connect(spec, meeting.with_timeout(spec.timeout), patience);
+}
+
+ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global_ranks,
+                             const GroupOptions& options) {
+  Frontend& frontend = Frontend::current();
+  // An adopted group has no store or backend of ours to pass on.
+  const auto world = parent.spec().store ? nullptr : frontend.find(kWorld);
+  const GroupSpec& inherited = world ? world->spec() : parent.spec();
+  GroupSpec spec{
+      .backend = options.backend.empty() ? inherited.backend : canonical_backend(options.backend),
+      .global_ranks = global_ranks,
+      .timeout = resolve_timeout(options.timeout, inherited.timeout),
+      .high_priority_stream = options.high_priority_stream,
+      .check_calls = options.check_calls,
+      .store = store_of(inherited)};
+  check_distinct(global_ranks);
+  spec.name = options.name ? *options.name : frontend.take_name(global_ranks);
+  const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));
+  if (self == global_ranks.end()) return ProcessGroup::inert(spec.name);
+  spec.rank = static_cast<int>(self - global_ranks.begin());
+  return frontend.create(std::move(spec), /*is_world=*/false, connect_in_job);
+}
+
+ProcessGroup new_group(std::vector<int> ranks, const GroupOptions& options) {
+  const auto world = Frontend::current().get(kWorld);
+  if (ranks.empty()) throw InvalidArgument("a group needs at least one rank");
+  for (const int rank : ranks) world->group_rank(rank);
+  std::ranges::sort(ranks);
+  return create_subgroup(*world, ranks, options);
+}
+
+std::map<std::string, ProcessGroup> new_mesh(
+    const std::vector<std::pair<std::string, int64_t>>& axes) {
+  const Frontend& frontend = Frontend::current();
+  const auto world = frontend.get(kWorld);
+  std::map<std::string, ProcessGroup> groups;
+  int64_t volume = 1;
+  for (const auto& [name, extent] : axes) {
+    if (extent < 1 || extent > kMaxWorldSize)
+      throw InvalidArgument("the axis ", quote(name), " has size ", extent);
+    if (frontend.find(name) || !groups.emplace(name, name).second) {
+      throw InvalidArgument("a group named ", quote(name), " already exists");
+    }
+    volume = std::min(volume * extent, kMaxWorldSize + 1);
+  }
+  if (axes.empty() || volume != world->size()) {
+    throw InvalidArgument("the mesh has ", axes.empty() ? 0 : volume, " places, but the world has ",
+                          world->size(), " ranks");
+  }
+
+  int64_t stride = volume;
+  for (const auto& [name, extent] : axes) {
+    stride /= extent;
+    const int64_t first = world->rank() - world->rank() / stride % extent * stride;
+    std::vector<int> ranks(extent);
+    for (int64_t i = 0; i < extent; ++i) ranks[i] = world->global_rank(first + i * stride);
+    create_subgroup(*world, ranks, {.name = name});
+  }
+  return groups;
+}
+
+ProcessGroup ProcessGroup::split(int64_t color, int64_t key,
+                                 const std::optional<std::string>& name) const {
+  if (inert_) return inert(name.value_or(name_));
+  const auto group = Frontend::current().get(*this);
+  const at::Tensor own = at::tensor({color, key}, at::kLong).to(group->control_device());
+  const at::Tensor all = own.new_empty({group->size(), 2});
+  all_gather_into_tensor(all, own, {.group = *this});
+  if (color < 0) return inert(name.value_or(name_ + ".split"));
+
+  const at::Tensor on_host = all.cpu();
+  const auto choices = on_host.accessor<int64_t, 2>();
+  std::vector<int> members = all_ranks(group->size());
+  std::erase_if(members, [&](int member) { return choices[member][0] != color; });
+  std::ranges::stable_sort(members, {}, [&](int member) { return choices[member][1]; });
+  for (int& member : members) member = group->global_rank(member);
+  return create_subgroup(*group, members, {.name = name});
+}
+
+ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
+  if (inert_) return inert(name);
+  const Frontend& frontend = Frontend::current();
+  const auto group = frontend.get(*this);
+  if (frontend.find(ProcessGroup(name).name()))
+    throw InvalidArgument("a group named ", quote(name), " already exists");
+  if (size < group->size() || size > kMaxWorldSize) {
+    throw InvalidArgument("cannot merge the ", group->size(), " members of ", quote(name_),
+                          " into a group of ", size);
+  }
+  const PrefixStore meeting(c10::str("merge ", size, " ", name), store_of(group->spec()));
+  auto ranks = gather_for_merge(*group, meeting.with_timeout(group->spec().timeout), size);
+  std::ranges::sort(ranks);
+  if (std::ssize(ranks) != size) {
+    throw InvalidArgument("the groups that merge into ", quote(name), " have ", ranks.size(),
+                          " members, not ", size);
+  }
+  return create_subgroup(*group, ranks, {.name = name});
+}
+
+void ProcessGroup::rebuild() const { shrink({}); }
+
+void ProcessGroup::shrink(const std::vector<int>& exclude_ranks) const {
+  if (inert_) return;
+  Frontend& frontend = Frontend::current();
+  const auto group = frontend.get(*this);
+  GroupSpec spec = group->spec();
+  store_of(spec);
+  const int self = group->global_rank(group->rank());
+  for (const int rank : exclude_ranks) {
+    group->group_rank(rank);
+    if (rank == self)
+      throw InvalidArgument("rank ", rank,
+                            " cannot exclude itself; only those who stay call shrink");
+    std::erase(spec.global_ranks, rank);
+  }
+  spec.rank =
+      static_cast<int>(std::ranges::find(spec.global_ranks, self) - spec.global_ranks.begin());
+  frontend.reconnect(group, std::move(spec), connect_in_job);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "dist_c10d/frontend/frontend.h"
+#include "dist_c10d/setup.h"
+
+namespace dist_c10d {
+
+/// Connects in a part of the job's store that follows from the group's name and ranks.
+Connection connect_in_job(GroupSpec& spec, const Patience& patience);
+
+/// Creates a group of these global ranks, in this order, with the store of `parent`, and with its
+/// backend and timeout unless the options give others. A non-member gets an inert handle.
+ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global_ranks,
+                             const GroupOptions& options);
+
+}  // namespace dist_c10d

@@ -1,0 +1,104 @@
+// The three ways in which a group runs a collective: on the caller's thread, from its queue, and on
+// a GPU stream.
+#include <c10/core/StreamGuard.h>
+
+#include "dist_c10d/base/limits.h"
+#include "dist_c10d/group/group.h"
+#include "dist_c10d/group/pending_call.h"
+#include "dist_c10d/group/streams.h"
+
+namespace dist_c10d {
+
+Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
+  Backend& backend = backend_for(call.device);
+  const Recorder::Ticket ticket = recorder_.begin(call);
+  Outcome outcome;
+  Ticks waited = 0;
+  if (watch_->has_failed()) [[unlikely]] {
+    outcome.error = watch_->cause();
+  } else {
+    watch_->enter(call.number, call.timeout);
+    try {
+      waited = job(backend);
+    } catch (...) {
+      outcome = diagnose(std::current_exception(), backend);
+    }
+    watch_->finish(call.number);
+  }
+  record(ticket, call, waited, outcome);
+  return outcome;
+}
+
+bool Group::try_run(CallInfo& call, JobRef job) {
+  if (!may_block_here(*backends_.host) || !sequencer_.try_take_turn()) return false;
+  call.number = ++issued_;
+  const Outcome outcome = execute(call, job);
+  sequencer_.end_turn();
+  if (outcome.error) [[unlikely]]
+    throw_if_failed(call, outcome);
+  return true;
+}
+
+Work Group::enqueue(CallInfo call, Job job, Tensors results) {
+  call.number = ++issued_;
+  auto pending = make_pending(call, kAnyPeer, std::move(results));
+  // The time in the queue counts too.
+  const uint64_t alarm = watch_->set_alarm({call.number}, call.timeout);
+  sequencer_.enqueue([self = shared_from_this(), job = std::move(job), pending, alarm] {
+    Outcome outcome = self->execute(pending->call(), job);
+    self->watch_->cancel_alarm(alarm);
+    pending->finish(std::move(outcome.error));
+    self->sequencer_.end_turn();
+    pending->complete_future();
+  });
+  return Work(std::move(pending));
+}
+
+Work Group::launch(CallInfo call, JobRef job, TensorRefs tensors, std::optional<Tensors> results) {
+  const c10::Stream stream =
+      results ? branch_stream(call.device, tensors) : current_stream(call.device);
+  const c10::StreamGuard on_stream(stream);
+  // Calls that are queued for the CPU come first; they have deadlines of their own.
+  Patience(kLongestTimeout).poll_until([&] { return sequencer_.try_take_turn(); });
+  call.number = ++issued_;
+  const Outcome outcome = execute(call, [&](Backend& backend) {
+    if (last_branch_) last_branch_->block(stream);
+    const Ticks waited = job(backend);
+    if (results) last_branch_.emplace(stream.device_type()).record(stream);
+    return waited;
+  });
+  sequencer_.end_turn();
+  throw_if_failed(call, outcome);
+  if (!results) return {};
+  auto pending = make_pending(call, kAnyPeer, *std::move(results));
+  pending->finish_at(stream, -1);
+  return Work(std::move(pending));
+}
+
+void Group::refuse(CallInfo call, const std::string& reason) {
+  if (!backends_.host && !backends_.device) return;
+  if (!backends_.host) call.device = control_device();
+  const auto job = [size = size(), timeout = spec_.timeout,
+                    text = c10::str(call.name, " (", reason, ")")](Backend& backend) {
+    return backend.run({.primitive = Primitive::Refusal,
+                        .sends = Blocks(size),
+                        .receives = Blocks(size),
+                        .name = text,
+                        .timeout = timeout});
+  };
+  // Nobody waits for a refusal, so it has no deadline. The calls behind it have theirs.
+  call = {.name = "refusal", .timeout = kLongestTimeout, .device = call.device};
+  if (is_on_stream(call.device)) {
+    launch(call, job, {}, std::nullopt);
+    return;
+  }
+  call.number = ++issued_;
+  ++refusals_;
+  sequencer_.enqueue([self = shared_from_this(), call, job] {
+    self->execute(call, job);
+    --self->refusals_;
+    self->sequencer_.end_turn();
+  });
+}
+
+}  // namespace dist_c10d

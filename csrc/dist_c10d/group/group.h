@@ -1,0 +1,134 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/util/FunctionRef.h>
+
+#include "dist_c10d/backend/registry.h"
+#include "dist_c10d/base/sequencer.h"
+#include "dist_c10d/monitor/watch.h"
+#include "dist_c10d/trace/hooks.h"
+#include "dist_c10d/trace/trace_file.h"
+
+namespace dist_c10d {
+
+class PendingCall;
+
+/// One incarnation of a live group. It puts calls in order, runs them on the right backend and
+/// thread, turns whatever goes wrong into the group's first cause, and keeps the record.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  /// A call's staging and communication. It blocks, and returns the time it waited for others.
+  using Job = std::function<Ticks(Backend&)>;
+  using JobRef = c10::function_ref<Ticks(Backend&)>;
+  using TensorRefs = c10::ArrayRef<const at::Tensor*>;
+
+  Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks);
+  /// `on_failure` must not block.
+  void start(std::function<void()> on_failure);
+
+  const GroupSpec& spec() const { return spec_; }
+  const std::string& name() const { return spec_.name; }
+  const std::string& backend_name() const { return backends_.name; }
+  int rank() const { return spec_.rank; }
+  int size() const { return static_cast<int>(spec_.global_ranks.size()); }
+  int global_rank(int64_t group_rank) const;
+  int group_rank(int64_t global_rank) const;
+  /// Throws `WrongShard` unless this is what the handle expects.
+  void check_expected(const ProcessGroup& handle) const;
+
+  /// Whether a GPU backend takes this device's tensors. If not, they go through the host.
+  bool is_on_stream(c10::Device device) const { return !device.is_cpu() && backends_.device; }
+  /// Where calls that have no tensors of the user's take place.
+  c10::Device control_device() const;
+  /// Throws `Unavailable` if no backend serves the device.
+  void check_serves(c10::Device device) const;
+  /// Throws the first cause, if the group has failed.
+  void check_healthy(const CallInfo& call) const {
+    if (watch_->has_failed()) [[unlikely]]
+      raise(call, *watch_->cause());
+  }
+
+  // Collectives, in collective_runs.cpp. Each takes the next number.
+
+  /// Runs the job on this thread, unless calls are queued or the thread must stay interruptible.
+  bool try_run(CallInfo& call, JobRef job);
+  Work enqueue(CallInfo call, Job job, Tensors results);
+  /// Launches the job on the current stream or, given `results`, on a branch of it.
+  Work launch(CallInfo call, JobRef job, TensorRefs tensors, std::optional<Tensors> results);
+  /// Leaves a refusal in the place of a call that this member would not make.
+  void refuse(CallInfo call, const std::string& reason);
+
+  // Messages, in message_runs.cpp. `deliver` runs once the data is in; they give global ranks.
+
+  std::optional<int> try_transfer(const CallInfo& call, const Message& message,
+                                  c10::function_ref<void()> deliver);
+  Work post(const CallInfo& call, const Message& message, std::function<void()> deliver,
+            Tensors results);
+  /// `transfer` stages the message and returns the group rank at its other end.
+  Work launch_message(const CallInfo& call, Awaited awaited, bool is_send,
+                      c10::function_ref<int(Backend&)> transfer, const at::Tensor& tensor);
+
+  /// Fails the group on every member, and returns once its backends have been told.
+  void abort(const std::string& reason);
+  /// Returns when pending work has ended, or when patience has.
+  void finish_pending_work(const Patience& patience);
+  /// Says goodbye, and lets go of the backends. Work that is still pending fails.
+  void close();
+  /// Ends the links, after giving the other members up to `linger` to leave too.
+  void unlink(Duration linger) { watch_->stop(linger); }
+
+  Watch& watch() const { return *watch_; }
+  const std::shared_ptr<Hooks>& hooks() const { return hooks_; }
+  std::chrono::system_clock::time_point created() const { return created_; }
+  GroupStats stats() const;
+  GroupTrace trace() const;
+
+ private:
+  struct Outcome {
+    std::optional<Cause> error;
+    /// Set if the error is a host's interrupt, which the call's own thread throws on.
+    std::exception_ptr interrupt;
+  };
+
+  Backend& backend_for(c10::Device device) const {
+    return is_on_stream(device) ? *backends_.device : *backends_.host;
+  }
+  bool may_block_here(const Backend& backend) const {
+    return backend.traits().polls_interrupts || !is_interruptible_thread();
+  }
+  /// The caller holds the turn.
+  Outcome execute(const CallInfo& call, JobRef job);
+  /// `attempt` returns false if the message has to be posted instead.
+  void transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
+                     c10::function_ref<bool()> attempt);
+  Outcome diagnose(const std::exception_ptr& error, const Backend& backend);
+  void record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited, const Outcome& outcome);
+  void throw_if_failed(const CallInfo& call, const Outcome& outcome) const;
+  [[noreturn]] void raise(const CallInfo& call, const Cause& cause) const;
+  std::shared_ptr<PendingCall> make_pending(const CallInfo& call, int peer, Tensors results);
+
+  bool is_idle() const { return sequencer_.turns() == 0 && sends_ == 0 && receives_ == 0; }
+  void tell_backends(void (Backend::*what)()) const;
+  void interrupt_backends();
+
+  const GroupSpec spec_;
+  const Backends backends_;
+  const uint64_t id_;
+  const std::chrono::system_clock::time_point created_ = std::chrono::system_clock::now();
+  const std::shared_ptr<Watch> watch_;
+  const std::shared_ptr<Hooks> hooks_;
+  std::unordered_map<int64_t, int> group_ranks_;
+
+  Sequencer sequencer_;
+  std::atomic<int64_t> issued_ = 0;
+  std::atomic<int> refusals_ = 0;
+  std::atomic<int> sends_ = 0;
+  std::atomic<int> receives_ = 0;
+  std::atomic<bool> was_interrupted_ = false;
+  std::atomic<bool> is_closed_ = false;
+  /// The end of the last collective that was launched on a branch. Used by the turn's holder.
+  std::optional<c10::Event> last_branch_;
+  Recorder recorder_;
+};
+
+}  // namespace dist_c10d

@@ -1,0 +1,114 @@
+#include "dist_c10d/interop/c10d_registry.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include "dist_c10d/backend/adapter/adapter.h"
+#include "dist_c10d/backend/adapter/translate.h"
+#include "dist_c10d/base/limits.h"
+#include "dist_c10d/base/process.h"
+#include "dist_c10d/frontend/init.h"
+#include "dist_c10d/interop/torch_backend.h"
+#include "dist_c10d/store/c10d_store.h"
+
+namespace dist_c10d {
+namespace {
+
+using View = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+/// Owns the views, since c10d's registry holds weak references.
+struct Published {
+  std::mutex mutex;
+  std::unordered_map<std::string, View> views;
+};
+
+View make_view(const ProcessGroup& group) {
+  View view = wrap_backend(c10::make_intrusive<TorchBackend>(group, /*owns_group=*/false));
+  view->setGroupName(group.name());
+  return view;
+}
+
+/// Bare numbers are torch.distributed's names. It calls its default group "0", and so do the graphs
+/// exported from it; with no host in the process, ours can answer to that.
+std::vector<std::string> c10d_names(const std::string& name) {
+  if (name == kWorld && !has_host()) return {name, "0"};
+  return parse_integer(name) ? std::vector<std::string>() : std::vector{name};
+}
+
+View registered_as(const std::string& name) {
+  try {
+    return c10d::resolve_process_group(name);
+  } catch (const c10::Error&) {
+    return {};
+  }
+}
+
+View find_published(const std::string& name) {
+  Published& published = process_singleton<Published>();
+  const std::lock_guard lock(published.mutex);
+  const auto found = published.views.find(name);
+  return found == published.views.end() ? View() : found->second;
+}
+
+void register_view(const std::string& name, const View& view) {
+  for (const std::string& c10d_name : c10d_names(name)) {
+    try {
+      c10d::register_process_group(c10d_name, view);
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it is there, or is another's.
+    }
+  }
+}
+
+}  // namespace
+
+void publish_to_c10d(const std::string& name) {
+  const View view = make_view(name);
+  {
+    Published& published = process_singleton<Published>();
+    const std::lock_guard lock(published.mutex);
+    published.views.emplace(name, view);
+  }
+  register_view(name, view);
+}
+
+void withdraw_from_c10d(const std::string& name) {
+  const View view = find_published(name);
+  if (!view) return;
+  for (const std::string& c10d_name : c10d_names(name)) {
+    if (registered_as(c10d_name) == view) c10d::unregister_process_group(c10d_name);
+  }
+  Published& published = process_singleton<Published>();
+  const std::lock_guard lock(published.mutex);
+  published.views.erase(name);
+}
+
+View to_torch(const ProcessGroup& group) {
+  const Frontend& frontend = Frontend::current();
+  frontend.get(group);
+  const View view = frontend.is_local() ? View() : find_published(group.name());
+  if (!view) return make_view(group);
+  register_view(group.name(), view);  // Destroying torch.distributed's groups empties the registry.
+  return view;
+}
+
+ProcessGroup adopt(const TorchGroup& group, const std::string& name, std::vector<int> ranks) {
+  GroupSpec spec{.name = name, .backend = "auto", .timeout = kStandardTimeout};
+  return Frontend::current().create(
+      std::move(spec), name == kWorld,
+      [&](GroupSpec&, const Patience&) { return connect_adopted(group, ranks); });
+}
+
+c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10d::Store>& store,
+                                                    int rank, const std::vector<int>& ranks,
+                                                    const std::string& name, Duration timeout) {
+  const ProcessGroup group =
+      create_on_store(adopt_store(store), rank, std::ssize(ranks), ranks,
+                      {.name = name, .timeout = timeout}, /*is_world=*/false);
+  return c10::make_intrusive<TorchBackend>(group, /*owns_group=*/true);
+}
+
+Store adopt_store(c10::intrusive_ptr<c10d::Store> store) {
+  if (!store) throw InvalidArgument("there is no store");
+  return Store(connection_to(std::move(store), "the c10d store"));
+}
+
+}  // namespace dist_c10d

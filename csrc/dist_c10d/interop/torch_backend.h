@@ -1,0 +1,72 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "dist_c10d/collectives.h"
+
+namespace dist_c10d {
+
+/// One of our groups as a c10d backend. Each method is the in-place call of the same meaning.
+class TorchBackend final : public c10d::Backend {
+ public:
+  using C10dWork = c10::intrusive_ptr<c10d::Work>;
+  using TensorLists = std::vector<Tensors>;
+
+  /// With `owns_group`, shutting down destroys the group.
+  TorchBackend(const ProcessGroup& group, bool owns_group);
+
+  const std::string getBackendName() const override { return "dist_c10d"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override;
+  void setTimeout(Duration timeout) override { timeout_ = timeout; }
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return group_.stats().calls; }
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+
+  C10dWork broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  C10dWork allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  C10dWork allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  C10dWork allreduce_coalesced(Tensors& tensors,
+                               const c10d::AllreduceCoalescedOptions& opts) override;
+  C10dWork reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  C10dWork allgather(TensorLists& outputs, Tensors& inputs,
+                     const c10d::AllgatherOptions& opts) override;
+  C10dWork _allgather_base(at::Tensor& output, at::Tensor& input,
+                           const c10d::AllgatherOptions& opts) override;
+  C10dWork allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                               const c10d::AllgatherOptions& opts) override;
+  C10dWork allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                           const c10d::AllgatherOptions& opts) override;
+  C10dWork gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  C10dWork scatter(Tensors& outputs, TensorLists& inputs,
+                   const c10d::ScatterOptions& opts) override;
+  C10dWork reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                          const c10d::ReduceScatterOptions& opts) override;
+  C10dWork _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                const c10d::ReduceScatterOptions& opts) override;
+  C10dWork reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                           const c10d::ReduceScatterOptions& opts) override;
+  C10dWork alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                         std::vector<int64_t>& input_splits,
+                         const c10d::AllToAllOptions& opts) override;
+  C10dWork alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  C10dWork send(Tensors& tensors, int dst, int tag) override;
+  C10dWork recv(Tensors& tensors, int src, int tag) override;
+  C10dWork recvAnysource(Tensors& tensors, int tag) override;
+  C10dWork barrier(const c10d::BarrierOptions& opts) override;
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
+
+ private:
+  /// Makes a call as c10d's options ask. `results` are what its work and future give.
+  template <class C10dOptions, class MakeCall>
+  C10dWork issue(const C10dOptions& opts, Tensors results, MakeCall make_call) const;
+  template <class MakeCall>
+  C10dWork issue_message(const Tensors& tensors, int tag, MakeCall make_call) const;
+
+  const ProcessGroup group_;
+  const bool owns_group_;
+  Duration timeout_ = kDefaultTimeout;
+};
+
+}  // namespace dist_c10d

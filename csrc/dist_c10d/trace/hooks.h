@@ -1,0 +1,28 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "dist_c10d/observe.h"
+
+namespace dist_c10d {
+
+/// A group's completion hooks. No hook runs, or is destroyed, under the lock.
+class Hooks : public std::enable_shared_from_this<Hooks> {
+ public:
+  /// Returns a function that removes it.
+  std::function<void()> add(CompletionHook hook);
+  bool any() const { return any_.load(std::memory_order_relaxed); }
+  void notify(const CompletedCall& call) const;
+
+ private:
+  using Entry = std::shared_ptr<const CompletionHook>;
+
+  mutable std::mutex mutex_;
+  std::vector<Entry> entries_;
+  std::atomic<bool> any_ = false;
+};
+
+}  // namespace dist_c10d

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "dist_c10d/base/ticks.h"
+#include "dist_c10d/trace/call_info.h"
+
+namespace dist_c10d {
+
+struct CallRecord {
+  enum class State : uint8_t { Running, Done, Failed, Withdrawn };
+
+  CallInfo call;
+  Ticks start = 0;
+  Ticks end = 0;
+  State state = State::Running;
+};
+
+/// A group's totals, and its most recent calls. It is on the path of every call.
+class Recorder {
+ public:
+  struct Totals {
+    int64_t calls = 0;
+    int64_t failed_calls = 0;
+    int64_t bytes = 0;
+    Ticks waiting = 0;
+    Ticks elapsed = 0;
+  };
+  struct Ticket {
+    uint64_t index;
+    Ticks start;
+  };
+
+  Ticket begin(const CallInfo& call) {
+    const Ticks start = ticks_now();
+    const Guard guard(locked_);
+    recent_[begun_ % kCapacity] = {call, start};
+    return {begun_++, start};
+  }
+
+  /// Returns the call's duration.
+  Ticks end(Ticket ticket, int64_t bytes, Ticks waited, bool failed) {
+    const Ticks end = ticks_now();
+    const Guard guard(locked_);
+    if (CallRecord* record = find(ticket)) {
+      record->end = end;
+      record->state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
+    }
+    ++totals_.calls;
+    totals_.failed_calls += failed;
+    totals_.bytes += bytes;
+    totals_.waiting += waited;
+    totals_.elapsed += end - ticket.start;
+    return end - ticket.start;
+  }
+
+  /// For a call that is going to begin again by another way.
+  void withdraw(Ticket ticket) {
+    const Guard guard(locked_);
+    if (CallRecord* record = find(ticket)) record->state = CallRecord::State::Withdrawn;
+  }
+
+  Totals totals() const {
+    const Guard guard(locked_);
+    return totals_;
+  }
+
+  /// Oldest first.
+  std::vector<CallRecord> recent() const {
+    std::vector<CallRecord> records;
+    records.reserve(kCapacity);
+    const Guard guard(locked_);
+    for (uint64_t index = begun_ - std::min(begun_, kCapacity); index < begun_; ++index) {
+      const CallRecord& record = recent_[index % kCapacity];
+      if (record.state != CallRecord::State::Withdrawn) records.push_back(record);
+    }
+    return records;
+  }
+
+ private:
+  static constexpr uint64_t kCapacity = 256;
+
+  /// A spin lock. It is held for a few stores, and takes one atomic operation to a mutex's two.
+  struct Guard {
+    explicit Guard(std::atomic_flag& locked) : locked(locked) {
+      while (locked.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
+    }
+    ~Guard() { locked.clear(std::memory_order_release); }
+    std::atomic_flag& locked;
+  };
+
+  /// Null if it has been overwritten.
+  CallRecord* find(Ticket ticket) {
+    return begun_ - ticket.index <= kCapacity ? &recent_[ticket.index % kCapacity] : nullptr;
+  }
+
+  mutable std::atomic_flag locked_;
+  uint64_t begun_ = 0;
+  Totals totals_;
+  std::array<CallRecord, kCapacity> recent_;
+};
+
+}  // namespace dist_c10d

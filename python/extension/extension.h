@@ -1,0 +1,29 @@
+// The extension holds only what TorchScript cannot: Python callbacks and torch.distributed's types.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/functional.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <memory>
+
+namespace dist_c10d::python {
+
+namespace py = pybind11;
+
+/// For every function that may block, or wait for a thread that needs Python.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// A reference that any thread may copy and drop.
+inline std::shared_ptr<py::object> share_across_threads(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* reference) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete reference;
+          }};
+}
+
+void bind_interop(py::module_& module);
+
+}  // namespace dist_c10d::python

@@ -1,0 +1,65 @@
+#include "dist_c10d/embedding.h"
+#include "dist_c10d/observe.h"
+#include "dist_c10d/run_local.h"
+#include "extension.h"
+
+namespace dist_c10d::python {
+namespace {
+
+void run_signal_handlers() {
+  if (Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void translate_interrupt(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const embedding::Interrupt& interrupt) {
+    std::rethrow_exception(interrupt.cause);  // The next translator restores it.
+  }
+}
+
+py::object load_checked(const std::string& source,
+                        const std::map<std::string, std::string>& renames,
+                        const py::function& load) {
+  py::object model;
+  embedding::load_checked(source, renames, [&] {
+    try {
+      model = load();
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_Exception)) throw;
+      throw embedding::Interrupt{std::current_exception()};
+    }
+  });
+  return model;
+}
+
+py::cpp_function add_hook(const std::string& group, py::function fn) {
+  const auto remove =
+      on_completion(group, [fn = share_across_threads(std::move(fn))](const CompletedCall& call) {
+        const py::gil_scoped_acquire gil;
+        (*fn)(call.name, call.number, call.bytes, call.duration, call.error);
+      });
+  return py::cpp_function(remove);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  embedding::set_interrupt_check(run_signal_handlers);
+  py::register_exception_translator(translate_interrupt);
+
+  module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
+  module.def("load_checked", load_checked);
+  module.def("on_completion", add_hook);
+  module.def("dump_trace", dump_trace, WithoutGil());
+  py::class_<LocalJob>(module, "LocalJob")
+      .def(py::init<int64_t, const std::string&>())
+      .def("run_rank", &LocalJob::run_rank, WithoutGil())
+      .def("abort", &LocalJob::abort, WithoutGil())
+      .def("rethrow_first_error", &LocalJob::rethrow_first_error);
+  bind_interop(module);
+}
+
+}  // namespace dist_c10d::python

@@ -1,0 +1,129 @@
+// Between the interpreter's values and the library's types.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <type_traits>
+#include <utility>
+
+#include "dist_c10d/process_group.h"
+#include "dist_c10d/store.h"
+
+namespace dist_c10d::torchbind {
+
+/// What a torchbind object holds.
+template <class T>
+struct Bound : torch::CustomClassHolder {
+  explicit Bound(T value) : value(std::move(value)) {}
+  T value;
+};
+
+/// Torchbind has no subtyping, so another class that holds a `T` needs a C++ type of its own.
+template <class T, class Tag>
+struct BoundAs : Bound<T> {
+  using Bound<T>::Bound;
+};
+
+template <class T>
+const T& unbind(const c10::IValue& object) {
+  const c10::IValue& holder = object.toObjectRef().getSlot(0);
+  if (!holder.isCapsule())
+    throw InvalidArgument("this ", object.type()->repr_str(), " was never initialised");
+  return static_cast<const Bound<T>*>(
+             static_cast<const c10::intrusive_ptr_target*>(holder.internalToPointer()))
+      ->value;
+}
+
+template <class T>
+struct Convert {
+  static T from(const c10::IValue& value) { return value.to<T>(); }
+  static c10::IValue to(T value) { return c10::IValue(std::move(value)); }
+};
+
+template <class T>
+struct ConvertBound {
+  static const T& from(const c10::IValue& value) { return unbind<T>(value); }
+  static c10::IValue to(T value) { return c10::make_intrusive<Bound<T>>(std::move(value)); }
+};
+
+template <>
+struct Convert<Work> : ConvertBound<Work> {};
+template <>
+struct Convert<Store> : ConvertBound<Store> {};
+
+template <>
+struct Convert<ProcessGroup> : ConvertBound<ProcessGroup> {
+  static ProcessGroup from(const c10::IValue& value) {
+    if (value.isNone()) return {};
+    return value.isString() ? ProcessGroup(value.toStringRef()) : unbind<ProcessGroup>(value);
+  }
+};
+
+template <>
+struct Convert<at::Tensor> {
+  static const at::Tensor& from(const c10::IValue& value) { return value.toTensor(); }
+  static c10::IValue to(at::Tensor value) { return value; }
+};
+
+template <>
+struct Convert<std::string> {
+  static const std::string& from(const c10::IValue& value) { return value.toStringRef(); }
+  static c10::IValue to(std::string value) { return value; }
+};
+
+template <>
+struct Convert<Duration> {
+  static Duration from(const c10::IValue& value) { return Duration(value.toInt()); }
+};
+
+/// Ranks.
+template <>
+struct Convert<int> {
+  static int from(const c10::IValue& value) {
+    if (!std::in_range<int>(value.toInt())) throw InvalidArgument(value.toInt(), " is no rank");
+    return static_cast<int>(value.toInt());
+  }
+  static c10::IValue to(int value) { return value; }
+};
+
+template <class T>
+struct Convert<std::optional<T>> {
+  static std::optional<T> from(const c10::IValue& value) {
+    return value.isNone() ? std::nullopt : std::optional<T>(Convert<T>::from(value));
+  }
+  static c10::IValue to(std::optional<T> value) {
+    return value ? Convert<T>::to(*std::move(value)) : c10::IValue();
+  }
+};
+
+/// An optional list that is None is an empty one.
+template <class T>
+struct Convert<std::vector<T>> {
+  static std::vector<T> from(const c10::IValue& value) {
+    std::vector<T> items;
+    if (value.isNone()) return items;
+    items.reserve(value.toListRef().size());
+    for (const c10::IValue& item : value.toListRef()) items.push_back(Convert<T>::from(item));
+    return items;
+  }
+  static c10::IValue to(const std::vector<T>& items) {
+    using Item = std::conditional_t<std::is_same_v<T, int>, int64_t, T>;
+    return std::vector<Item>(items.begin(), items.end());
+  }
+};
+
+/// The result of an initializer.
+template <class T>
+struct Convert<c10::intrusive_ptr<Bound<T>>> {
+  static c10::IValue to(c10::intrusive_ptr<Bound<T>> holder) {
+    return c10::IValue::make_capsule(std::move(holder));
+  }
+};
+
+template <class Holder, class... Args>
+auto hold(Args&&... args) {
+  using Base = Bound<decltype(Holder::value)>;
+  return c10::intrusive_ptr<Base>(c10::make_intrusive<Holder>(std::forward<Args>(args)...));
+}
+
+}  // namespace dist_c10d::torchbind

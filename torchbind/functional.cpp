@@ -1,0 +1,45 @@
+#include "dist_c10d/functional.h"
+
+#include "torchbind/arguments.h"
+#include "torchbind/classes.h"
+
+namespace dist_c10d::torchbind {
+
+void bind_functional() {
+  using Handle = const ProcessGroup&;
+  using Tensor = const at::Tensor&;
+  using Sizes = const functional::Sizes&;
+  using Text = const std::string&;
+  const auto define = [](const char* schema, auto fn) {
+    define_op(c10::str("functional_", schema, " -> Tensor"), box(fn), /*is_traced=*/true);
+  };
+
+  define("all_reduce(Tensor x, str op='sum', Group group=None)",
+         [](Tensor x, Text op, Handle group) {
+           return functional::all_reduce(x, Arguments("all_reduce", group).op(op), group);
+         });
+  define("reduce_scatter(Tensor x, str op='sum', int dim=0, Group group=None, int[]? sizes=None)",
+         [](Tensor x, Text op, int64_t dim, Handle group, Sizes sizes) {
+           return functional::reduce_scatter(x, Arguments("reduce_scatter", group).op(op), dim,
+                                             group, sizes);
+         });
+  define("broadcast(Tensor x, int? src=None, Group group=None, int? group_src=None)",
+         [](Tensor x, MaybeInt src, Handle group, MaybeInt group_src) {
+           return functional::broadcast(
+               x, Arguments("broadcast", group).root("src", src, group_src), group);
+         });
+  define("all_gather(Tensor x, int dim=0, Group group=None, int[]? sizes=None)",
+         &functional::all_gather);
+  define(
+      "all_to_all_single(Tensor x, int[]? output_split_sizes=None, int[]? input_split_sizes=None, "
+      "Group group=None)",
+      &functional::all_to_all_single);
+  define("shard_dim_all_to_all(Tensor x, int gather_dim, int shard_dim, Group group=None)",
+         &functional::shard_dim_all_to_all);
+  define("copy_to_group(Tensor x, Group group=None)", &functional::copy_to_group);
+  define("reduce_from_group(Tensor x, Group group=None)", &functional::reduce_from_group);
+  define("gather_from_group(Tensor x, int dim=-1, Group group=None, int[]? sizes=None)",
+         &functional::gather_from_group);
+}
+
+}  // namespace dist_c10d::torchbind

@@ -1,0 +1,72 @@
+// Every handle in a file passes through __setstate__, wherever it lies: in an attribute, in a
+// container, or frozen into a graph. So they are collected there, and no walk can miss one.
+#include "dist_c10d/load.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include <utility>
+
+#include "dist_c10d/base/text.h"
+#include "dist_c10d/embedding.h"
+#include "dist_c10d/setup.h"
+#include "torchbind/classes.h"
+
+namespace dist_c10d {
+namespace {
+
+using Handles = std::vector<c10::intrusive_ptr<torchbind::Bound<ProcessGroup>>>;
+
+thread_local Handles* unpickled = nullptr;
+
+Handles collect_handles(const std::function<void()>& load) {
+  Handles handles;
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(unpickled, &handles)] { unpickled = outer; });
+  try {
+    load();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string reason = message_of(error);
+    throw InvalidArgument("it cannot be read as a TorchScript model: ",
+                          reason.substr(0, reason.find("\nAt:")));
+  }
+  return handles;
+}
+
+}  // namespace
+
+void torchbind::note_unpickled(const c10::intrusive_ptr<Bound<ProcessGroup>>& handle) {
+  if (unpickled != nullptr) unpickled->push_back(handle);
+}
+
+void embedding::load_checked(const std::string& source,
+                             const std::map<std::string, std::string>& renames,
+                             const std::function<void()>& load) {
+  try {
+    for (const auto& holder : collect_handles(load)) {
+      ProcessGroup& handle = holder->value;
+      if (const auto renamed = renames.find(handle.name()); renamed != renames.end()) {
+        std::vector<std::string> state = handle.state();
+        state[0] = renamed->second;
+        handle = ProcessGroup::from_state(state);
+      }
+      if (handle.is_inert()) continue;
+      get_name_of_process_group(handle);
+      if (dynamic_cast<torchbind::BoundNccl*>(holder.get()) != nullptr)
+        torchbind::check_is_nccl(handle);
+    }
+  } catch (const Error& error) {
+    throw_error(error.kind(), "loading " + quote(source) + ": " + error.detail());
+  }
+}
+
+torch::jit::Module load(const std::string& path, const LoadOptions& options) {
+  torch::jit::Module module;
+  embedding::load_checked(path, options.groups,
+                          [&] { module = torch::jit::load(path, options.device); });
+  return module;
+}
+
+}  // namespace dist_c10d

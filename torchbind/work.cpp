@@ -1,0 +1,19 @@
+#include "torchbind/classes.h"
+
+namespace dist_c10d::torchbind {
+
+void bind_work(const ClassBinder& work) {
+  work.initializer("__init__() -> NoneType", [] { return hold<Bound<Work>>(Work()); })
+      .method("wait(int timeout_ms=0) -> bool",
+              [](const Work& self, Duration timeout) {
+                self.wait(timeout);
+                return true;
+              })
+      .method("result() -> Tensor[]", [](const Work& self) { return self.result(); })
+      .method("is_completed() -> bool", [](const Work& self) { return self.is_completed(); })
+      .method("source_rank() -> int", [](const Work& self) { return self.source_rank(); })
+      .method("get_future() -> Future(Tensor[])",
+              [](const Work& self) { return self.get_future(); });
+}
+
+}  // namespace dist_c10d::torchbind
