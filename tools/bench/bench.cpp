@@ -1,0 +1,178 @@
+// dist-c10d bench: this library as a contender.
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/full.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <map>
+
+#include "bench/sweep.h"
+#include "dist_c10d/collectives.h"
+#include "dist_c10d/setup.h"
+
+namespace dist_c10d::bench {
+namespace {
+
+constexpr const char* kDescription = R"(usage: dist-c10d bench [OPTIONS]
+
+Times all_reduce, all_gather, reduce_scatter, broadcast and all_to_all, and checks their
+results. It starts ranks on this host; under dist-c10d launch, torchrun, mpirun or srun
+it is one of theirs instead, which is the way to measure between hosts.
+
+The columns are those of nccl-tests. size is that of the larger buffer. time is per call,
+the median of five batches, each timed on its slowest rank. algbw is size / time, and
+busbw scales that to the traffic on the busiest link. Broadcasts take turns at the root.)";
+
+const std::map<std::string, at::ScalarType> kDtypes{
+    {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat},
+    {"float64", at::kDouble},    {"int8", at::kChar},    {"int32", at::kInt},
+    {"int64", at::kLong},        {"uint8", at::kByte}};
+
+struct Settings {
+  Sweep sweep;
+  int ranks = 0;
+  std::string backend = "auto";
+  std::string dtype = "float32";
+  std::string device = "cpu";
+};
+
+Settings parse_settings(const cli::Arguments& arguments) {
+  Settings settings;
+  std::vector<cli::Option> options{
+      {"ranks", 'n', "N", "how many ranks to start (default: 2)",
+       [&](auto& text) { settings.ranks = cli::parse_integer(text, 1, 65536); }},
+      {"backend", 'b', "NAME", "one that dist-c10d info lists (default: auto)",
+       [&](auto& text) { settings.backend = text; }},
+      {"dtype", 0, "NAME", "such as bfloat16 or int32 (default: float32)",
+       [&](auto& text) { settings.dtype = text; }},
+      {"device", 0, "NAME", "cpu, or cuda for a GPU per rank (default: cpu)",
+       [&](auto& text) { settings.device = text; }}};
+  std::ranges::copy(sweep_options(settings.sweep), std::back_inserter(options));
+  cli::expect_no_more(cli::parse_options(arguments, kDescription, options));
+
+  if (!kDtypes.contains(settings.dtype)) {
+    std::string known;
+    for (const auto& [name, dtype] : kDtypes) known += ' ' + name;
+    throw cli::UsageError("--dtype: \"" + settings.dtype + "\" is not one of" + known);
+  }
+  if (settings.device != "cpu" && settings.device != "cuda") {
+    throw cli::UsageError("--device: \"" + settings.device + "\" is neither cpu nor cuda");
+  }
+  return settings;
+}
+
+[[noreturn]] void start_ranks(int ranks, const cli::Arguments& arguments) {
+  cli::Arguments launch{"launch", "-n", std::to_string(ranks), "--no-label",
+                        std::filesystem::read_symlink("/proc/self/exe")};
+  launch.insert(launch.end(), arguments.begin(), arguments.end());
+  cli::exec_sibling("dist-c10d", launch);
+}
+
+int count_gpus() {
+  // Only libtorch's CPU part is linked, so that this program runs where there is no other.
+  if (!::dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL)) {
+    throw Unavailable("--device cuda needs libtorch's CUDA part: ", ::dlerror());
+  }
+  const int gpus = at::detail::getCUDAHooks().deviceCount();
+  if (gpus == 0) throw Unavailable("--device cuda needs a GPU, and none was found");
+  return gpus;
+}
+
+std::function<void(int64_t)> calls_of(const Case& job, const at::Tensor& out,
+                                      const at::Tensor& in) {
+  const CallOptions options;
+  const std::vector<int64_t> equal;
+  switch (job.collective) {
+    case Collective::AllReduce:
+      return repeat(job.ranks, [=](int) { all_reduce(out, ReduceOp::Sum, options); });
+    case Collective::AllGather:
+      return repeat(job.ranks, [=](int) { all_gather_into_tensor(out, in, options); });
+    case Collective::ReduceScatter:
+      return repeat(job.ranks,
+                    [=](int) { reduce_scatter_tensor(out, in, ReduceOp::Sum, options); });
+    case Collective::Broadcast:
+      return repeat(job.ranks, [=](int root) { broadcast(out, root, options); });
+    case Collective::AllToAll:
+      return repeat(job.ranks, [=](int) { all_to_all_single(out, in, equal, equal, options); });
+  }
+  return {};
+}
+
+std::optional<Trial> prepare(const Case& job, Placement placement, const at::TensorOptions& kind) {
+  at::Tensor input;
+  at::Tensor output;
+  if (placement == Placement::InPlace) {
+    const at::Tensor whole = at::empty({job.count}, kind);
+    const auto view = [&](int64_t count) {
+      return count == job.count ? whole : whole.narrow(0, job.rank * count, count);
+    };
+    input = view(job.input_count());
+    output = view(job.output_count());
+  } else if (job.collective == Collective::AllReduce || job.collective == Collective::Broadcast) {
+    return std::nullopt;
+  } else {
+    input = at::empty({job.input_count()}, kind);
+    output = at::empty({job.output_count()}, kind);
+  }
+
+  const auto as_tensor = [](const std::vector<float>& values) {
+    return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)});
+  };
+  return Trial{.load =
+                   [=](const std::vector<float>& values) {
+                     output.fill_(-1);
+                     input.copy_(as_tensor(values));
+                   },
+               .run =
+                   [run = calls_of(job, output, input), device = kind.device()](int64_t calls) {
+                     run(calls);
+                     if (device.is_cpu()) return;
+                     c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+                   },
+               .read = [=](std::vector<float>& values) { as_tensor(values).copy_(output); }};
+}
+
+int bench(const cli::Arguments& arguments) {
+  const Settings settings = parse_settings(arguments);
+  const int gpus = settings.device == "cuda" ? count_gpus() : 0;
+  if (world_info().rank < 0) start_ranks(settings.ranks != 0 ? settings.ranks : 2, arguments);
+
+  const ProcessGroup world = init_process_group({.backend = settings.backend});
+  if (settings.ranks != 0 && settings.ranks != world.size()) {
+    throw cli::UsageError(
+        c10::str("-n is ", settings.ranks, ", but the launcher started ", world.size()));
+  }
+  const c10::Device device =
+      gpus == 0
+          ? at::kCPU
+          : c10::Device(at::kCUDA, static_cast<c10::DeviceIndex>(world_info().local_rank % gpus));
+  const at::TensorOptions kind = at::dtype(kDtypes.at(settings.dtype)).device(device);
+
+  run_sweep(settings.sweep,
+            {.backend = get_backend(),
+             .device = settings.device,
+             .dtype = settings.dtype,
+             .element_size = static_cast<int64_t>(kind.dtype().itemsize()),
+             .rank = world.rank(),
+             .ranks = world.size(),
+             .prepare = [&](const Case& job, Placement where) { return prepare(job, where, kind); },
+             .largest =
+                 [&](double value) {
+                   const at::Tensor values = at::full({1}, value, kind.dtype(at::kDouble));
+                   all_reduce(values, ReduceOp::Max);
+                   return values.item<double>();
+                 }});
+  destroy_process_group();
+  return 0;
+}
+
+}  // namespace
+}  // namespace dist_c10d::bench
+
+int main(int argc, char** argv) {
+  return dist_c10d::cli::run_command("dist-c10d bench", {argv + 1, argv + argc},
+                                     dist_c10d::bench::bench);
+}

@@ -1,0 +1,41 @@
+// One thing to measure, with its buffers' sizes and the values that they must hold.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace dist_c10d::bench {
+
+enum class Collective : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, AllToAll };
+
+/// In the enum's order.
+inline constexpr std::array<std::string_view, 5> kCollectiveNames{
+    "all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"};
+
+struct Case {
+  /// Rounds `bytes`, the size of the larger buffer, down to whole parts, but not to nothing.
+  Case(Collective collective, int64_t bytes, int64_t element_size, int rank, int ranks);
+
+  std::string_view name() const { return kCollectiveNames[static_cast<size_t>(collective)]; }
+  /// Elements in each rank's part of the larger buffer.
+  int64_t part() const { return count / ranks; }
+  int64_t input_count() const { return collective == Collective::AllGather ? part() : count; }
+  int64_t output_count() const { return collective == Collective::ReduceScatter ? part() : count; }
+  /// Bytes over the busiest link per byte of the larger buffer, as nccl-tests reckons it.
+  double bus_factor() const;
+
+  /// Whole numbers, small enough for their sums to be exact in every dtype.
+  void make_input(std::vector<float>& values) const;
+  /// How many elements differ from the sum, or from the broadcast from rank 0.
+  int64_t count_wrong(const std::vector<float>& output) const;
+
+  Collective collective;
+  int rank;
+  int ranks;
+  /// Elements in the larger buffer.
+  int64_t count;
+};
+
+}  // namespace dist_c10d::bench

@@ -1,0 +1,147 @@
+"""How each contender is run, once. Times of collectives are in µs, keyed "all_reduce 4096"."""
+
+import json
+import math
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+Figures = dict[str, float]
+
+HERE = Path(__file__).parent
+DEADLINE_SECONDS = 600
+WAIT_SECONDS = 10
+CROWDED_BYTES = 4096
+# "The best way to share a big job is"
+PROMPT = "464 1266 835 284 2648 257 1263 1693 318\n"
+
+MPIRUN_OPTIONS = {
+    "openmpi": "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 "
+    "--mca btl self,vader --mca oob_tcp_if_include lo",
+    "mpich": "-bind-to none -hosts 127.0.0.1",
+}
+# One thread per rank, and no traffic that leaves the host.
+VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm"}
+
+
+class NotInstalled(Exception):
+    """The contender cannot run on this machine."""
+
+
+def output_of(*command: object, prompts: str = "") -> str:
+    words = [str(word) for word in command]
+    environment = {**os.environ, **VARIABLES}
+    result = subprocess.run(
+        words,
+        input=prompts,
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=DEADLINE_SECONDS,
+    )
+    if result.returncode != 0:
+        raise RuntimeError(f"{' '.join(words)} ended with {result.returncode}:\n{result.stderr}")
+    return result.stdout
+
+
+def launch(*command: object, prompts: str = "") -> str:
+    return output_of("dist-c10d", "launch", "-n", 2, "--no-label", *command, prompts=prompts)
+
+
+def fastest_forms(report: str) -> Figures:
+    """The better of each call's times in place and out of place."""
+    figures: Figures = {}
+    for result in json.loads(report)["results"]:
+        key = f"{result['collective']} {result['bytes']}"
+        figures[key] = min(figures.get(key, math.inf), result["time_us"])
+    return figures
+
+
+def mpi_version(flavor: str) -> str:
+    version = re.search(r"\d+(\.\d+)+", output_of(f"mpirun.{flavor}", "--version"))
+    return version.group() if version else "unknown"
+
+
+@dataclass
+class Contenders:
+    sizes: list[int]
+    seconds: float
+    model: str
+    scratch: Path
+
+    def by_name(self) -> dict[str, Callable[[], Figures]]:
+        """In running order, which keeps those that are compared close in time."""
+        all_reduce = ["--collectives", "all_reduce"]
+        crowded = [*all_reduce, "--sizes", str(CROWDED_BYTES), "--seconds", str(10 * self.seconds)]
+        # Gloo's calls take a thousand times as long, and vary more.
+        gloo_seconds = 5 * self.seconds
+        return {
+            "openmpi": lambda: self.mpi("openmpi"),
+            "mpich": lambda: self.mpi("mpich"),
+            "shm": lambda: self.ours("shm"),
+            "bfloat16": lambda: self.ours("shm", *all_reduce, "--dtype", "bfloat16"),
+            "script": lambda: self.python("script", self.seconds),
+            "stock gloo": lambda: self.python("stock", gloo_seconds, torch_backend="gloo"),
+            "gloo": lambda: self.ours("gloo", *all_reduce, "--seconds", str(gloo_seconds)),
+            "crowded shm": lambda: self.ours("shm", *crowded, ranks=4),
+            "crowded openmpi": lambda: self.mpi("openmpi", *crowded, ranks=4),
+            "demo": lambda: self.decode(self.shards),
+            "demo without collectives": lambda: self.decode(self.stripped_shards),
+            "ddp": lambda: self.python("ddp", 20 * self.seconds, torch_backend="dist_c10d"),
+            "ddp on stock gloo": lambda: self.python(
+                "ddp", 20 * self.seconds, torch_backend="gloo"
+            ),
+            "waiting": lambda: self.python("waiting", WAIT_SECONDS),
+        }
+
+    def sweep(self, *command: object, options: tuple[str, ...]) -> Figures:
+        sizes = ",".join(map(str, self.sizes))
+        return fastest_forms(
+            output_of(*command, "--json", "--sizes", sizes, "--seconds", self.seconds, *options)
+        )
+
+    def ours(self, backend: str, *options: str, ranks: int = 2) -> Figures:
+        return self.sweep("dist-c10d", "bench", "-n", ranks, "--backend", backend, options=options)
+
+    def mpi(self, flavor: str, *options: str, ranks: int = 2) -> Figures:
+        mpirun, program = f"mpirun.{flavor}", shutil.which(f"mpi_bench_{flavor}")
+        if not program or not shutil.which(mpirun):
+            raise NotInstalled(f"it needs {mpirun}, and mpicxx.{flavor} when CMake is run")
+        command = [mpirun, *MPIRUN_OPTIONS[flavor].split(), "-n", ranks]
+        if flavor == "openmpi":
+            # It goes by the machine's cores, and does not see that we have kept only two.
+            command += ["--mca", "mpi_yield_when_idle", int(ranks > len(os.sched_getaffinity(0)))]
+        return self.sweep(*command, program, options=options)
+
+    def python(self, task: str, seconds: float, torch_backend: str | None = None) -> Figures:
+        command = [HERE / "python_rank.py", task, "--seconds", seconds, "--sizes", *self.sizes]
+        if torch_backend:
+            command += ["--torch", torch_backend, f"file://{self.scratch / uuid.uuid4().hex}"]
+        figures: Figures = json.loads(launch(sys.executable, *command))
+        return figures
+
+    def decode(self, shards: Path) -> Figures:
+        replies = launch("gpt2_server", shards, prompts=PROMPT * 6)
+        _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
+        return {"ms per token": statistics.median(map(float, times))}
+
+    @cached_property
+    def shards(self) -> Path:
+        folder = self.scratch / "shards"
+        demo = HERE.parents[1] / "examples/gpt2/demo.py"
+        output_of(sys.executable, demo, "--model", self.model, "--shards", folder, "--tokens", 1)
+        return folder
+
+    @cached_property
+    def stripped_shards(self) -> Path:
+        folder = self.scratch / "stripped"
+        output_of(sys.executable, HERE / "strip_collectives.py", self.shards, folder)
+        return folder

@@ -1,0 +1,95 @@
+// An MPI library as a contender. It is compiled once for each that is installed.
+#include <mpi.h>
+
+#include <algorithm>
+#include <climits>
+#include <memory>
+#include <new>
+
+#include "bench/sweep.h"
+#include "cli/launch/cores.h"
+
+namespace dist_c10d::bench {
+namespace {
+
+constexpr const char* kDescription = R"(usage: mpirun --bind-to none -n N mpi_bench [OPTIONS]
+
+Times MPI's float32 collectives on one host, as dist-c10d bench times ours.)";
+
+/// Aligned as libtorch aligns a tensor.
+std::shared_ptr<float> allocate(int64_t count) {
+  constexpr std::align_val_t kAlignment{64};
+  return {new (kAlignment) float[count], [](float* data) { operator delete[](data, kAlignment); }};
+}
+
+std::function<void(int64_t)> calls_of(const Case& job, float* out, const void* in) {
+  const int count = static_cast<int>(job.count);
+  const int part = static_cast<int>(job.part());
+  const MPI_Comm world = MPI_COMM_WORLD;
+  const MPI_Datatype type = MPI_FLOAT;
+  switch (job.collective) {
+    case Collective::AllReduce:
+      return repeat(job.ranks, [=](int) { MPI_Allreduce(in, out, count, type, MPI_SUM, world); });
+    case Collective::AllGather:
+      return repeat(job.ranks, [=](int) { MPI_Allgather(in, part, type, out, part, type, world); });
+    case Collective::ReduceScatter:
+      return repeat(job.ranks,
+                    [=](int) { MPI_Reduce_scatter_block(in, out, part, type, MPI_SUM, world); });
+    case Collective::Broadcast:
+      return repeat(job.ranks, [=](int root) { MPI_Bcast(out, count, type, root, world); });
+    case Collective::AllToAll:
+      return repeat(job.ranks, [=](int) { MPI_Alltoall(in, part, type, out, part, type, world); });
+  }
+  return {};
+}
+
+std::optional<Trial> prepare(const Case& job, Placement placement) {
+  if (job.count > INT_MAX) throw cli::UsageError("MPI counts elements in an int");
+  const bool in_place = placement == Placement::InPlace;
+  if (!in_place && job.collective == Collective::Broadcast) return std::nullopt;
+
+  const auto output = allocate(in_place ? job.count : job.output_count());
+  const auto input = in_place ? output : allocate(job.input_count());
+  const int64_t input_offset =
+      in_place && job.collective == Collective::AllGather ? job.rank * job.part() : 0;
+  return Trial{.load =
+                   [=](const std::vector<float>& values) {
+                     std::fill_n(output.get(), job.output_count(), -1);
+                     std::ranges::copy(values, input.get() + input_offset);
+                   },
+               .run = calls_of(job, output.get(), in_place ? MPI_IN_PLACE : input.get()),
+               .read =
+                   [=](std::vector<float>& values) {
+                     std::copy_n(output.get(), values.size(), values.begin());
+                   }};
+}
+
+double largest(double value) {
+  MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return value;
+}
+
+int bench(const cli::Arguments& arguments) {
+  Sweep sweep;
+  cli::expect_no_more(cli::parse_options(arguments, kDescription, sweep_options(sweep)));
+  Contender mpi{.backend = MPI_FLAVOR,
+                .device = "cpu",
+                .dtype = "float32",
+                .element_size = sizeof(float),
+                .prepare = prepare,
+                .largest = largest};
+  MPI_Init(nullptr, nullptr);
+  MPI_Comm_rank(MPI_COMM_WORLD, &mpi.rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &mpi.ranks);
+  cli::pin_to(cli::divide_cores(mpi.ranks)[mpi.rank].cpus);  // As dist-c10d launch would.
+  run_sweep(sweep, mpi);
+  MPI_Finalize();
+  return 0;
+}
+
+}  // namespace
+}  // namespace dist_c10d::bench
+
+int main(int argc, char** argv) {
+  return dist_c10d::cli::run_command("mpi_bench", {argv + 1, argv + argc}, dist_c10d::bench::bench);
+}

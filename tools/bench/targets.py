@@ -1,0 +1,153 @@
+"""What the contenders' figures are held to."""
+
+# ruff: noqa: RUF001 - the table uses the multiplication sign
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from contenders import CROWDED_BYTES, WAIT_SECONDS, Figures
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Row(NamedTuple):
+    measure: str
+    figure: str
+    target: str
+    met: bool | None
+
+
+class Measure(NamedTuple):
+    contenders: list[str]
+    rows: Callable[..., Iterator[Row]]
+    """Takes the figures of `contenders`, in that order."""
+
+
+def size_of(key: str) -> int:
+    return int(key.split()[1])
+
+
+def size_label(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size / unit:g} {name}"
+
+
+def ratios(top: Figures, bottom: Figures, least: int = 0, most: float = math.inf) -> Figures:
+    """For the calls that both have, at sizes from `least` to `most`."""
+    return {
+        key: top[key] / bottom[key]
+        for key in top
+        if key in bottom and least <= size_of(key) <= most
+    }
+
+
+def faster_of(first: Figures, second: Figures) -> Figures:
+    return {key: min(first[key], second[key]) for key in first}
+
+
+def worst_ratio(measure: str, by_call: Figures, limit: float) -> Iterator[Row]:
+    if by_call:
+        key = max(by_call, key=by_call.__getitem__)
+        figure = f"{by_call[key]:.2f}× at worst ({key.split()[0]}, {size_label(size_of(key))})"
+        yield Row(measure, figure, f"at most {limit}×", by_call[key] <= limit)
+
+
+def ratio(measure: str, ours: float, theirs: float, unit: str, limit: float | None) -> Row:
+    figure = f"{ours / theirs:.2f}× ({ours:.1f} against {theirs:.1f} {unit})"
+    if limit is None:
+        return Row(measure, figure, "none", None)
+    return Row(measure, figure, f"at most {limit}×", ours / theirs <= limit)
+
+
+def script_against_gloo(script: Figures, stock: Figures) -> Iterator[Row]:
+    for sizes, least, most, target in [
+        ("to 4 KiB", 0, 4 * KIB, 100),
+        ("at 64 KiB", 64 * KIB, 64 * KIB, 50),
+        ("at 1 to 4 MiB", MIB, 4 * MIB, 5),
+        ("at 16 to 64 MiB", 16 * MIB, 64 * MIB, 3),
+    ]:
+        if speed_ups := ratios(stock, script, least, most).values():
+            worst = min(speed_ups)
+            measure = f"all-reduce from script against stock Gloo, {sizes}"
+            yield Row(
+                measure, f"{worst:.1f}× faster at worst", f"{target}× faster", worst >= target
+            )
+
+
+def against_mpi(ours: Figures, openmpi: Figures, mpich: Figures) -> Iterator[Row]:
+    by_call = ratios(ours, faster_of(openmpi, mpich))
+    measure = "time of five collectives from C++ over the faster MPI's"
+    mean = statistics.geometric_mean(by_call.values())
+    yield Row(f"{measure}, geometric mean", f"{mean:.2f}×", "at most 0.9×", mean <= 0.9)
+    yield from worst_ratio(f"{measure}, any size", by_call, 1.5)
+
+
+def bfloat16(halves: Figures, floats: Figures) -> Iterator[Row]:
+    yield from worst_ratio(
+        "time of a bfloat16 all-reduce over float32's", ratios(halves, floats), 1.5
+    )
+
+
+def crowded(ours: Figures, openmpi: Figures) -> Iterator[Row]:
+    key = f"all_reduce {CROWDED_BYTES}"
+    measure = "4 ranks on 2 cores: time of a 4 KiB all-reduce over Open MPI's"
+    yield ratio(measure, ours[key], openmpi[key], "µs", 2)
+
+
+def script_overhead(script: Figures, cpp: Figures) -> Iterator[Row]:
+    key = min(script, key=size_of)
+    extra = script[key] - cpp[key]
+    figure = f"{extra:+.2f} µs ({script[key]:.2f} against {cpp[key]:.2f} µs)"
+    yield Row(
+        "a call from script over the same call from C++", figure, "at most +0.5 µs", extra <= 0.5
+    )
+
+
+def gloo_against_stock(ours: Figures, stock: Figures) -> Iterator[Row]:
+    measure = "time of an all-reduce on our `gloo` over stock Gloo's"
+    yield from worst_ratio(f"{measure}, any size", ratios(ours, stock), 1.5)
+    yield from worst_ratio(f"{measure}, from 16 MiB", ratios(ours, stock, 16 * MIB), 1.1)
+
+
+def demo(whole: Figures, stripped: Figures) -> Iterator[Row]:
+    measure = "the demo's time per token over that with the collectives left out"
+    yield ratio(measure, whole["ms per token"], stripped["ms per token"], "ms", 1.1)
+
+
+def waiting(ours: Figures) -> Iterator[Row]:
+    percent = ours["percent of a core"]
+    yield Row(
+        f"a rank that waits for {WAIT_SECONDS} s",
+        f"{percent:.2f}% of a core",
+        "under 1%",
+        percent < 1,
+    )
+
+
+def ddp(ours: Figures, stock: Figures) -> Iterator[Row]:
+    measure = "time of a DDP step with 16 MiB of gradients over stock Gloo's"
+    yield ratio(measure, ours["ms per step"], stock["ms per step"], "ms", None)
+
+
+MEASURES = {
+    "script": Measure(["script", "stock gloo"], script_against_gloo),
+    "mpi": Measure(["shm", "openmpi", "mpich"], against_mpi),
+    "bfloat16": Measure(["bfloat16", "shm"], bfloat16),
+    "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
+    "overhead": Measure(["script", "shm"], script_overhead),
+    "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),
+    "demo": Measure(["demo", "demo without collectives"], demo),
+    "waiting": Measure(["waiting"], waiting),
+    "ddp": Measure(["ddp", "ddp on stock gloo"], ddp),
+}
+
+
+def judge(names: list[str], medians: dict[str, Figures]) -> Iterator[Row]:
+    for name in names:
+        contenders, rows = MEASURES[name]
+        if missing := [contender for contender in contenders if contender not in medians]:
+            yield Row(name, f"not measured: no figures for {', '.join(missing)}", "", None)
+        else:
+            yield from rows(*(medians[contender] for contender in contenders))
