@@ -1,0 +1,251 @@
+"""The demo: the real weights against transformers, and the server's manners on a tiny model."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from programs import ROOT, Lines, output_of, process_stat, run, started
+
+transformers = pytest.importorskip("transformers", reason="the demo needs transformers")
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT / "examples/gpt2")
+    patch.syspath_prepend(ROOT / "tools/bench")
+    from sharded_gpt2 import save_shards
+    from strip_collectives import strip_collectives
+
+DEMO = [sys.executable, ROOT / "examples/gpt2/demo.py"]
+MODEL = "distilbert/distilgpt2"
+PROMPT = "The best way to share a big job is"
+TINY_CONTEXT = 4096
+
+
+def greedy(gpt2, prompt, count):
+    tokens = torch.tensor([prompt])
+    mask = torch.ones_like(tokens)
+    end = gpt2.config.eos_token_id
+    output = gpt2.generate(
+        tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, pad_token_id=end
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def as_line(prompt):
+    return " ".join(map(str, prompt)) + "\n"
+
+
+def read_answer(lines):
+    """The tokens up to the next "done", whether or not the lines are labelled."""
+    tokens = []
+    for line in lines:
+        kind, *details = line.removeprefix("[0] ").split()
+        if kind == "done":
+            return tokens
+        if kind != "ready":
+            assert kind == "token", line
+            tokens.append(int(details[0]))
+    raise AssertionError("the server ended in the middle of an answer")
+
+
+def launch(folder, ranks, tokens):
+    return ["dist-c10d", "launch", "-n", ranks, "gpt2_server", folder, tokens]
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The model, its tokenizer and its 32 tokens after PROMPT."""
+    try:
+        gpt2 = transformers.GPT2LMHeadModel.from_pretrained(MODEL)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    except OSError as error:
+        pytest.skip(f"{MODEL} could not be fetched: {error}")
+    return gpt2, tokenizer, greedy(gpt2, tokenizer.encode(PROMPT), 32)
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    """Random weights, in sizes that 3 ranks divide nowhere. It never ends a text by itself."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 101, "n_embd": 40, "n_head": 5, "n_inner": 50, "n_layer": 2}
+    config = transformers.GPT2Config(
+        **sizes, n_positions=TINY_CONTEXT, bos_token_id=0, eos_token_id=101
+    )
+    gpt2 = transformers.GPT2LMHeadModel(config).eval()
+    for parameter in gpt2.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return gpt2
+
+
+@pytest.fixture(scope="module")
+def tiny_shards(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    save_shards(tiny, 3, folder)
+    return folder
+
+
+@pytest.fixture
+def large_folder(tmp_path):
+    """pytest would keep the real shards, hundreds of megabytes, for several runs."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+class Servers:
+    def __init__(self, launcher):
+        self.launcher = launcher
+        self.lines = Lines(launcher.stdout)
+        ids = dict(next(self.lines).split() for _ in range(3))
+        self.pids = [int(ids[f"[{rank}]"]) for rank in range(3)]
+        assert next(self.lines) == "[0] ready"
+
+    def send(self, text):
+        self.launcher.stdin.write(text)
+        self.launcher.stdin.flush()
+
+    def end(self):
+        """The launcher's status and error output."""
+        return self.launcher.wait(30), self.launcher.stderr.read()
+
+
+@contextlib.contextmanager
+def serving(shards, tokens=8):
+    script = f'echo $$; exec gpt2_server "$0" {tokens}'
+    with started("dist-c10d", "launch", "-n", 3, "--grace", 20, "sh", "-c", script, shards) as job:
+        yield Servers(job)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_32_greedy_tokens_equal_those_of_transformers(real, ranks, large_folder):
+    gpt2, tokenizer, expected = real
+    save_shards(gpt2, ranks, large_folder)
+    output = output_of(*launch(large_folder, ranks, 32), input=as_line(tokenizer.encode(PROMPT)))
+    assert len(expected) == 32
+    assert read_answer(output.splitlines()) == expected
+
+
+def test_the_demo_prints_text_and_speed(real):
+    gpt2, tokenizer, expected = real
+    other = "猫と犬と猫と犬と"
+    output = output_of(*DEMO, "-", input=f"{PROMPT}\n\n{other}\n", deadline=110)
+    assert output.startswith(f"{PROMPT}{tokenizer.decode(expected)}\n[done: 32 tokens, ")
+    assert "[refused: " in output
+    assert other + tokenizer.decode(greedy(gpt2, tokenizer.encode(other), 32)) in output
+    assert output.endswith(" ms per token]\n")
+
+
+def test_more_ranks_than_heads_are_refused(tiny, tmp_path):
+    with pytest.raises(ValueError, match="1 to 5 ranks, not 6"):
+        save_shards(tiny, 6, tmp_path)
+
+
+def test_torchrun_starts_the_server(tiny, tiny_shards):
+    # Every rank inherits the input, and only rank 0 may read it.
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=3"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    output = output_of(*torchrun, *loopback, "gpt2_server", tiny_shards, 8, input="1 2 3\n")
+    assert read_answer(output.splitlines()) == greedy(tiny, [1, 2, 3], 8)
+
+
+@pytest.mark.parametrize(
+    "mpirun",
+    [
+        "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo",
+        "mpirun.mpich -hosts 127.0.0.1",
+    ],
+    ids=["openmpi", "mpich"],
+)
+def test_mpirun_starts_the_server(tiny, tiny_shards, mpirun):
+    program, *options = mpirun.split()
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not installed")
+    output = output_of(program, *options, "-n", 3, "gpt2_server", tiny_shards, 8, input="1 2 3\n")
+    assert read_answer(output.splitlines()) == greedy(tiny, [1, 2, 3], 8)
+
+
+def test_prompts_are_served_one_after_another_with_no_python(tiny, tiny_shards):
+    with serving(tiny_shards) as servers:
+        for prompt in [[5], [100, 0, 33, 34, 67, 68], [5]]:
+            servers.send(as_line(prompt))
+            assert read_answer(servers.lines) == greedy(tiny, prompt, 8)
+        for pid in servers.pids:
+            maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
+            mapped = {Path(line.split()[-1]).name for line in maps}
+            assert "libtorch_cpu.so" in mapped
+            assert not [name for name in mapped if "python" in name]
+        servers.launcher.stdin.close()
+        assert servers.end() == (0, "")
+
+
+def test_bad_prompts_are_refused_and_the_context_is_kept_to(tiny, tiny_shards):
+    with serving(tiny_shards) as servers:
+        for bad in ["", "hello", "1 2x", "1 -", "101", "-1", "9" * 30, "1 " * TINY_CONTEXT]:
+            servers.send(bad + "\n")
+            assert next(servers.lines).startswith("[0] refused a prompt is 1 to 4095 token ids")
+        servers.send("1 " * (TINY_CONTEXT - 2) + "\r\n")
+        assert read_answer(servers.lines) == greedy(tiny, [1] * (TINY_CONTEXT - 2), 2)
+
+
+def test_idle_servers_sleep(tiny_shards):
+    def processor_seconds(pid):
+        return sum(map(int, process_stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    with serving(tiny_shards) as servers:
+        before = sum(map(processor_seconds, servers.pids))
+        time.sleep(1)
+        assert sum(map(processor_seconds, servers.pids)) - before < 0.25
+
+
+def make_busy(servers):
+    servers.send("1\n" * 100)
+    assert next(servers.lines).startswith("[0] token")
+
+
+@pytest.mark.parametrize(
+    ("target", "busy"), [("launcher", False), ("launcher", True), (0, False), (2, False), (1, True)]
+)
+def test_sigterm_stops_every_rank_cleanly(tiny_shards, target, busy):
+    with serving(tiny_shards, tokens=TINY_CONTEXT) as servers:
+        if busy:
+            make_busy(servers)
+        pid = servers.launcher.pid if target == "launcher" else servers.pids[target]
+        os.kill(pid, signal.SIGTERM)
+        assert servers.end() == (0, "")
+
+
+@pytest.mark.parametrize(("victim", "busy"), [(0, False), (2, False), (1, True)])
+def test_every_survivor_reports_a_lost_rank(tiny_shards, victim, busy):
+    with serving(tiny_shards, tokens=TINY_CONTEXT) as servers:
+        if busy:
+            make_busy(servers)
+        os.kill(servers.pids[victim], signal.SIGKILL)
+        status, errors = servers.end()
+        assert status == 128 + signal.SIGKILL
+        for survivor in {0, 1, 2} - {victim}:
+            [report] = [line for line in errors.splitlines() if line.startswith(f"[{survivor}]")]
+            assert "gpt2_server: [dist_c10d:PeerLost]" in report
+            assert f"rank {victim} (pid {servers.pids[victim]}" in report
+
+
+def test_shards_for_another_number_of_ranks_are_refused(tiny_shards):
+    result = run(*launch(tiny_shards, 2, 8), input="1\n")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "[dist_c10d:WrongShard]" in result.stderr
+
+
+def test_the_benchmarks_shards_lack_only_the_collectives(tiny, tmp_path):
+    save_shards(tiny, 1, tmp_path)
+    strip_collectives(tmp_path / "shard0.pt", tmp_path / "stripped.pt")
+    # With one rank the collectives change nothing; and with no group here, any that stayed raises.
+    model, tokens = torch.jit.load(tmp_path / "stripped.pt"), torch.tensor([1, 2, 3])
+    with torch.no_grad():
+        torch.testing.assert_close(
+            model(tokens, model.new_cache(), 0),
+            tiny(tokens[None]).logits[0, -1],
+            atol=1e-4,
+            rtol=1e-4,
+        )
