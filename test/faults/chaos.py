@@ -83,7 +83,9 @@ def serve_store():
 
 def join_job(plan, place):
     timeout = timedelta(milliseconds=SHORT_TIMEOUT_MS) if plan.in_rendezvous else LONG_TIMEOUT
-    url = f"tcp://127.0.0.1:{place}" if plan.store == "tcp" else f"file://{place}"
+    url = None if plan.store == "tcp" else f"file://{place}"
+    if plan.store == "tcp":
+        os.environ["MASTER_PORT"] = str(place)
     join(plan.backend, init_method=url, timeout=timeout)
 
 

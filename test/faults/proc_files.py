@@ -46,7 +46,8 @@ def shared_mappings(pid):
     mappings = []
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
         span, permissions, _, _, _, *name = line.split()
-        if permissions.startswith("rw") and permissions.endswith("s"):
+        # The TCP store's event loop maps rings that it shares only with the kernel.
+        if permissions == "rw-s" and name != ["anon_inode:[io_uring]"]:
             start, end = (int(address, 16) for address in span.split("-"))
             mappings.append((" ".join(name), end - start))
     return mappings

@@ -235,3 +235,8 @@ def total(group=None, count=4, **options):
 def state(group="world"):
     handle = dist.ProcessGroup(group)
     return handle.error(), handle.failed_ranks()
+
+
+def hear_of_a_failure(group="world"):
+    """News takes a moment, in which a member may still finish a call that the others gave up."""
+    wait_until(dist.ProcessGroup(group).error, PATIENCE_SECONDS / 2, "the group to fail")

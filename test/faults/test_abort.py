@@ -6,7 +6,17 @@ import time
 
 import pytest
 import torch
-from remote_ranks import group_of, join, me, on_both_backends, processes_of, state, total, within
+from remote_ranks import (
+    group_of,
+    hear_of_a_failure,
+    join,
+    me,
+    on_both_backends,
+    processes_of,
+    state,
+    total,
+    within,
+)
 
 import dist_c10d as dist
 
@@ -114,6 +124,7 @@ def test_ctrl_c_ends_a_call_within_200_ms_and_aborts_the_group(backend, wait):
         with group_of(2, backend) as ranks:
             ranks[0].run(prepare, WAITS[wait])
             delay = interrupt(ranks[0], lambda: me.wait())
+            ranks[1].run(hear_of_a_failure)
             ranks.start(total).fail_with("Aborted", ranks[0].label)
             return delay
 

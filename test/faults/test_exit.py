@@ -95,5 +95,6 @@ def test_exit_gives_up_on_work_that_cannot_end(rank):
         assert program.returncode == 7
         for name in BACKENDS:
             for call in others.start(total, name):
-                assert call.outcome().kind in ("PeerLost", "Aborted")
+                # Its last call, a barrier, may have got through before it left.
+                assert call.outcome().kind in ("PeerLost", "Mismatch")
                 assert f"rank {rank} (pid {program.pid} on " in call.outcome().message

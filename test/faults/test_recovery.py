@@ -137,10 +137,10 @@ def test_messages_from_before_a_rebuild_are_not_delivered_after_it(backend):
 
 def test_a_rebuild_that_lacks_a_member_fails_and_shrink_still_works(backend):
     with group_of(3, backend) as ranks:
-        ranks.run(dist.new_group, timeout=timedelta(seconds=1), name="tp")
+        ranks.run(dist.new_group, name="tp")
         ranks[2].kill()
         ranks[:2].start(total, "tp").fail_with("PeerLost")
-        ranks[:2].start(rebuild, "tp").fail_with("StoreError", "2")
+        ranks[:2].start(rebuild, "tp").fail_with("PeerLost", ranks[2].label)
         ranks[:2].run(shrink, [2], "tp")
         assert ranks[:2].run(total, "tp") == [11, 11]
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import proc_files
 import pytest
 import torch
-from remote_ranks import group_of, me, on_both_backends, state, total, within
+from remote_ranks import group_of, hear_of_a_failure, me, on_both_backends, state, total, within
 
 import dist_c10d as dist
 
@@ -33,6 +33,7 @@ def test_a_stopped_rank_is_named_on_time(backend, victim):
             assert max(error.seconds for error in errors) >= 0.4
 
             ranks[victim].signal(signal.SIGCONT)
+            ranks[victim].run(hear_of_a_failure)
             ranks[victim].start(total).fail_with("Timeout")
             return max(error.seconds for error in errors)
 
@@ -75,7 +76,8 @@ def test_nothing_is_written_after_a_wait_has_expired(backend):
     with group_of(2, backend) as ranks:
         ranks[0].run(start_all_reduce)
         ranks[0].start(lambda: me.work.wait(100)).fail_with("Timeout", ranks[1].label)
-        ranks[1].start(lambda: dist.all_reduce(torch.ones(4))).fail_with("Timeout")
+        late = ranks[1].start(lambda: dist.all_reduce(torch.ones(4)))
+        assert late.outcome().kind in (None, "Timeout")
         time.sleep(0.1)
         assert ranks[0].run(lambda: (me.x.tolist(), me.work.is_completed())) == ([1] * 4, True)
         ranks[0].start(lambda: me.work.wait()).fail_with("Timeout", ranks[1].label)
