@@ -29,6 +29,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "deadline(seconds): fail the test once it has run this long")
     config.addinivalue_line("markers", "on_request: run the test only with --on-request")
+    config.addinivalue_line("filterwarnings", r"ignore:`torch\.jit\.\w+` is deprecated")
+    config.addinivalue_line("filterwarnings", "ignore:ComplexHalf support is experimental")
     # While a test runs, descriptor 2 is a capture file that nobody reads after an _exit.
     config.stash[terminal] = os.dup(sys.__stderr__.fileno())
     config.add_cleanup(lambda: os.close(config.stash[terminal]))

@@ -154,7 +154,7 @@ def _root_participant(t):
 
 
 def _reduced_over(t, participants, *key):
-    return oracle.reduce(t.case.op, [t.value(p, *key) for p in participants])
+    return oracle.reduce(t.case.op, [t.value(p, *key) for p in participants], TENSORS_PER_MEMBER)
 
 
 @moves

@@ -54,7 +54,7 @@ class Member:
 
     def __init__(self, backend, group=None):
         self.backend = backend
-        self.group = group or backend.group
+        self.group = backend.group if group is None else group
         self.rank = dist.get_rank(self.group)
         self.size = dist.get_world_size(self.group)
         self.ranks = dist.get_process_group_ranks(self.group)

@@ -85,15 +85,19 @@ def draw(seed, shape, dtype, *, any_order=False):
     return torch.tensor(bits).to(carrier(dtype)).view(dtype)
 
 
-def reduce(op, values):
-    """Folds from the left. Floats narrower than 32 bits accumulate in float32, and round once."""
+def reduce(op, values, per_member=1):
+    """Folds each member's own values from the left, and then the members' results.
+
+    Floats narrower than 32 bits accumulate in float32, and round once.
+    """
     dtype = values[0].dtype
     if dtype in COMPLEX:
-        return _as_complex(reduce(op, [torch.view_as_real(v) for v in values]))
+        return _as_complex(reduce(op, [torch.view_as_real(v) for v in values], per_member))
     is_narrow = dtype in FLOATS and dtype.itemsize < 4
     arrays = [(value.float() if is_narrow else value).numpy() for value in values]
     with np.errstate(all="ignore"):
-        total = functools.reduce(_COMBINE[op], arrays)
+        fold = functools.partial(functools.reduce, _COMBINE[op])
+        total = fold(fold(arrays[i : i + per_member]) for i in range(0, len(arrays), per_member))
         if op == "avg":
             total = total / total.dtype.type(len(values))
     return torch.from_numpy(np.array(total)).to(dtype)

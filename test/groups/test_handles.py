@@ -120,7 +120,7 @@ def test_a_malformed_state_is_refused(state):
 
 
 def test_a_state_from_a_newer_format_says_so():
-    with raises("InvalidArgument", "v2", "newer"):
+    with raises("InvalidArgument", "format 2", "newer"):
         handle_from_state("ProcessGroup", ["tp", "v2", "rank=0"])
 
 

@@ -58,7 +58,7 @@ LAUNCHERS = {
     "Open MPI": "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE"
     " OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPICH": "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
-    "Slurm": "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID SLURM_TASKS_PER_NODE",
+    "Slurm": "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID SLURM_NTASKS_PER_NODE",
 }
 
 
@@ -99,7 +99,7 @@ def refuse_then_initialise(_rank):
         ({"rank": 1, "world_size": 1}, "rank"),
         ({"rank": 0, "world_size": 0}, "size"),
         ({"rank": 0, "world_size": 2**32 + 1}, "size"),
-        ({"group_name": ""}, "name"),
+        ({"group_name": "x" * 256}, "name"),
     ]:
         with raises("InvalidArgument", fragment):
             dist.init_process_group(**arguments)

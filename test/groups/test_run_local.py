@@ -37,20 +37,35 @@ def test_sixty_four_ranks():
     ]
 
 
-def sum_and_rank(x: torch.Tensor, group: str) -> torch.Tensor:
-    return 100 * functional.all_reduce(x, group=group) + dist.get_rank()
+def start_a_sum(x: torch.Tensor) -> dist.Work:
+    return dist.ProcessGroup("world").allreduce([x + dist.get_rank()])
 
 
 def test_forked_tasks_share_their_ranks_frontend(backend):
     @torch.jit.script
-    def in_a_task(x: torch.Tensor) -> torch.Tensor:
-        first = torch.jit.wait(torch.jit.fork(sum_and_rank, x, "world"))
+    def in_a_task(x: torch.Tensor) -> tuple[int, int]:
+        work = torch.jit.wait(torch.jit.fork(start_a_sum, x))
+        total = torch.jit.wait(work.get_future())[0]
         # What follows a wait may resume on yet another thread.
-        return torch.stack([first, sum_and_rank(x, "world")])
+        return int(total), dist.get_rank()
 
-    # More ranks than torch has threads for tasks, on a small machine.
-    results = dist.run_local(lambda rank: in_a_task(torch.tensor(rank)).tolist(), 4, backend)
-    assert results == [[600 + rank] * 2 for rank in range(4)]
+    results = dist.run_local(lambda _: in_a_task(torch.tensor(100)), 4, backend)
+    assert results == [(406, rank) for rank in range(4)]
+
+
+def block_in_tasks(_rank, world_size):
+    @torch.jit.script
+    def in_a_task(x: torch.Tensor) -> torch.Tensor:
+        return torch.jit.wait(torch.jit.fork(functional.all_reduce, x))
+
+    return dist.run_local(lambda _: in_a_task(torch.tensor(1)).item(), world_size)
+
+
+def test_every_rank_blocks_in_a_forked_task_at_once():
+    """That takes a thread of torch's pool for each, and only a new process can size the pool."""
+    world_size = torch.get_num_interop_threads() + 2
+    with processes.Job(1) as job:
+        assert job.start(0, block_in_tasks, world_size).result(20) == [world_size] * world_size
 
 
 def test_backward_and_its_hooks_share_their_ranks_frontend(backend):

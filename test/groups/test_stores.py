@@ -126,9 +126,10 @@ def test_a_script_makes_and_uses_every_store(tmp_path):
             store.add("n", 41)
             store.wait(["n"])
             seen.append(store.compare_set("n", "41", "42"))
-        return seen
+        return seen + [server.get("key")]  # noqa: RUF005 - a script frees it after its last use
 
-    assert torch.jit.script(use_stores)(str(tmp_path / "store")) == ["over TCP", "42", "42", "42"]
+    seen = torch.jit.script(use_stores)(str(tmp_path / "store"))
+    assert seen == ["over TCP", "42", "42", "42", "over TCP"]
 
 
 def take_tickets(rank, path):

@@ -18,7 +18,7 @@ class RowParallel(torch.nn.Module):
         self.tp = dist.ProcessGroup(group, rank=rank, size=size)
 
     def forward(self, x):
-        mine = x.chunk(self.tp.size())[self.tp.rank()]
+        mine = x.chunk(dist.get_world_size(self.tp))[dist.get_rank(self.tp)]
         return dist.functional.reduce_from_group(mine @ self.weight, self.tp)
 
 
