@@ -192,10 +192,10 @@ def overrides(_rank):
         def __init__(self, *_arguments):
             super().__init__(None, 0, 1, None)
 
-        def rank(self):
+        def getRank(self):
             return 1
 
-        def size(self):
+        def getSize(self):
             return 3
 
         def getBackendName(self):
@@ -278,7 +278,8 @@ def _forward(method, gloo_method):
     setattr(OverGloo, method, call)
 
 
-for _method in ["allgather", "allreduce", "alltoall_base", "barrier", "broadcast", "recv", "send"]:
+_COLLECTIVES = ["allgather", "allreduce", "alltoall_base", "broadcast", "reduce", "reduce_scatter"]
+for _method in [*_COLLECTIVES, "barrier", "recv", "send"]:
     _forward(_method, _method)
 _forward("all_to_all_single", "alltoall_base")  # its name since torch 2.14
 
