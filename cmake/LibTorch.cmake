@@ -43,3 +43,6 @@ target_link_libraries(dist_c10d::torch INTERFACE ${DIST_C10D_TORCH_LIBRARY_DIR}/
                       ${DIST_C10D_TORCH_LIBRARY_DIR}/libc10.so)
 # conda's libtorch needs the newer libstdc++ that lies beside it.
 target_link_directories(dist_c10d::torch INTERFACE ${DIST_C10D_TORCH_LIBRARY_DIR})
+# An AOTInductor package needs libtorch.so. It is found through a program's RPATH, not its RUNPATH.
+target_link_options(dist_c10d::torch INTERFACE
+                    "$<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:LINKER:--disable-new-dtags>")

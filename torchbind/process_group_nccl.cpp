@@ -38,8 +38,7 @@ void bind_process_group_nccl(const ClassBinder& group, const ClassBinder& option
              const std::string& name) {
             const GroupOptions settings{name, "nccl", options.timeout,
                                         options.is_high_priority_stream};
-            return hold<BoundNccl>(
-                create_on_store(store, rank, size, {}, settings, /*is_world=*/false));
+            return hold<BoundNccl>(create_on_store(store, rank, size, {}, settings, Role::Plain));
           })
       .method("__getstate__() -> str[]", [](Self self) { return self.state(); })
       .initializer("__setstate__(str[] state) -> NoneType",

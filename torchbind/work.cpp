@@ -9,6 +9,8 @@ void bind_work(const ClassBinder& work) {
                 self.wait(timeout);
                 return true;
               })
+      // Python objects of torchbind take their truth from this, and programs write `if work:`.
+      .method("__len__() -> int", [](const Work&) { return 1; })
       .method("result() -> Tensor[]", [](const Work& self) { return self.result(); })
       .method("is_completed() -> bool", [](const Work& self) { return self.is_completed(); })
       .method("source_rank() -> int", [](const Work& self) { return self.source_rank(); })

@@ -14,8 +14,12 @@ namespace dist_c10d {
 struct TorchGroup {
   /// From a pointer to a `c10d::Backend`, to a `c10d::ProcessGroup`, or to a subclass of either.
   template <class T>
-  TorchGroup(c10::intrusive_ptr<T> target, std::shared_ptr<void> keep_alive = {})
-      : owner(std::move(keep_alive)) {
+  TorchGroup(c10::intrusive_ptr<T> target) {
+    if (!target) throw InvalidArgument("there is no c10d group");
+    rank = target->getRank();
+    size = target->getSize();
+    name = [target] { return std::string(target->getBackendName()); };
+    shutdown = [target] { target->shutdown(); };
     if constexpr (std::is_base_of_v<c10d::Backend, T>) {
       backend = std::move(target);
     } else {
@@ -23,10 +27,15 @@ struct TorchGroup {
     }
   }
 
-  /// Anything that must live for as long as the target is used.
-  std::shared_ptr<void> owner;
   c10::intrusive_ptr<c10d::Backend> backend;
   c10::intrusive_ptr<c10d::ProcessGroup> group;
+
+  // The target's own, unless a language binding replaces them with a subclass's. The functions are
+  // kept for as long as the target is used.
+  int rank = 0;
+  int size = 0;
+  std::function<std::string()> name;
+  std::function<void()> shutdown;
 };
 
 /// Makes one member of a group. `store` is the group's own.

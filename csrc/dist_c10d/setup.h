@@ -56,7 +56,7 @@ DIST_C10D_API ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
 
 /// Finishes the group's pending work and frees its name. Does nothing if there is no such group.
 DIST_C10D_API void destroy_process_group(const ProcessGroup& group);
-/// Destroys every group.
+/// Destroys every group, except those that serve torch.distributed's.
 DIST_C10D_API void destroy_process_group();
 
 /// Throws `GroupNotFound` unless the group is live.

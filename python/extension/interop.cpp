@@ -10,17 +10,31 @@ namespace {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-/// The C++ half of a Python subclass loses its overrides if the Python half goes, so the result
-/// keeps the object.
-TorchGroup to_torch_group(const py::object& object) {
-  if (py::isinstance<c10d::ProcessGroup>(object)) {
-    return {object.cast<c10::intrusive_ptr<c10d::ProcessGroup>>(), share_across_threads(object)};
-  }
-  if (py::isinstance<c10d::Backend>(object)) {
-    return {object.cast<c10::intrusive_ptr<c10d::Backend>>(), share_across_threads(object)};
-  }
+TorchGroup cast_to_torch_group(const py::object& object) {
+  if (py::isinstance<c10d::ProcessGroup>(object))
+    return object.cast<c10::intrusive_ptr<c10d::ProcessGroup>>();
+  if (py::isinstance<c10d::Backend>(object))
+    return object.cast<c10::intrusive_ptr<c10d::Backend>>();
   throw InvalidArgument("expected a c10d backend or process group, not ",
                         std::string(py::repr(object)));
+}
+
+/// Not every method that a Python subclass overrides is seen from C++, so these go through Python.
+/// That also keeps the object alive, without which it would lose all its overrides.
+TorchGroup to_torch_group(const py::object& object) {
+  TorchGroup group = cast_to_torch_group(object);
+  group.rank = object.attr("rank")().cast<int>();
+  group.size = object.attr("size")().cast<int>();
+  const auto shared = share_across_threads(object);
+  group.name = [shared] {
+    const py::gil_scoped_acquire gil;
+    return shared->attr("name")().cast<std::string>();
+  };
+  group.shutdown = [shared] {
+    const py::gil_scoped_acquire gil;
+    shared->attr("shutdown")();
+  };
+  return group;
 }
 
 void register_factory(const std::string& name, py::function factory) {

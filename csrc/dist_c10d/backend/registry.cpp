@@ -118,11 +118,11 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
 }
 
 /// Empty if it has none of its own.
-std::string name_of(const auto& target) {
+std::string name_of(const TorchGroup& group) {
   try {
-    const std::string name = target.getBackendName();
+    const std::string name = group.name();
     return name == "undefined" || name == "custom" ? "" : name;
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {
     return "";
   }
 }
@@ -136,11 +136,8 @@ Members members_with_ranks(const std::vector<int>& global_ranks) {
 /// The rank, size and name are what the c10d group says they are.
 Connection connection_over(const TorchGroup& group, std::vector<int> global_ranks,
                            Adapter::Options options) {
-  if (!group.backend && !group.group) throw InvalidArgument("there is no c10d group");
-  const auto identify = [](const auto& target) {
-    return std::tuple(target.getRank(), target.getSize(), name_of(target));
-  };
-  const auto [rank, size, name] = group.backend ? identify(*group.backend) : identify(*group.group);
+  const int rank = group.rank;
+  const int size = group.size;
   if (size < 1 || size > kMaxWorldSize || rank < 0 || rank >= size) {
     throw InvalidArgument("the c10d group says that it is rank ", rank, " of ", size);
   }
@@ -148,7 +145,7 @@ Connection connection_over(const TorchGroup& group, std::vector<int> global_rank
   options.members = members_with_ranks(global_ranks);
   options.rank = rank;
   const auto adapter = std::make_shared<Adapter>(group, options);
-  return {{name, adapter, adapter}, random_id(), rank, options.members};
+  return {{name_of(group), adapter, adapter}, random_id(), rank, options.members};
 }
 
 /// There is no rendezvous of ours: such a backend may not even have peers.

@@ -10,9 +10,18 @@
 
 namespace dist_c10d {
 
+enum class Role : uint8_t {
+  Plain,
+  /// It answers to "world" too.
+  World,
+  /// It serves a torch.distributed group, and ends with that.
+  TorchBackend,
+};
+
 /// All that is needed to connect a group, and to connect it again.
 struct GroupSpec {
   std::string name;
+  Role role = Role::Plain;
   /// As `canonical_backend` gives it.
   std::string backend;
   int rank = 0;

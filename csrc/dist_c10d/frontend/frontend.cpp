@@ -66,12 +66,13 @@ std::shared_ptr<Group> Frontend::get(const std::string& name) const {
     const std::lock_guard lock(mutex_);
     for (const auto& [live_name, group] : groups_) live.insert(quote(live_name));
   }
-  throw GroupNotFound("there is no group ", quote(name), "; ",
-                      live.empty() ? "no group is live, so call init_process_group first"
-                                   : "the live groups are " + join(live),
-                      fork_generation() == 0
-                          ? ""
-                          : " (this process was forked, and has none of its parent's groups)");
+  const bool were_the_parents =
+      last_creating_generation_ >= 0 && last_creating_generation_ != fork_generation();
+  throw GroupNotFound(
+      "there is no group ", quote(name), "; ",
+      live.empty() ? "no group is live, so call init_process_group first"
+                   : "the live groups are " + join(live),
+      were_the_parents ? " (this process was forked, and has none of its parent's groups)" : "");
 }
 
 std::shared_ptr<Group> Frontend::get(const ProcessGroup& handle) const {

@@ -36,8 +36,8 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
 
   /// Connects with what it is given, and may amend the spec.
   using Connector = std::function<Connection(GroupSpec&, const Patience&)>;
-  /// Holds the group's name, and "world" if `is_world`, while it connects.
-  ProcessGroup create(GroupSpec spec, bool is_world, const Connector& connector);
+  /// Holds the group's names while it connects.
+  ProcessGroup create(GroupSpec spec, const Connector& connector);
   /// Closes `old`, and connects its successor under the same names. If that fails, `old` stays.
   void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector);
   /// `limit` bounds the wait for their pending work.
@@ -49,6 +49,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// "0", "1" and so on.
   std::string take_number();
 
+  /// For waits on the store. It ends early on `abort`, or when `witness` sees one of the ranks die.
+  Patience patience(Duration timeout, std::shared_ptr<Group> witness,
+                    std::vector<int> global_ranks) const;
   /// Fails every group, and every rendezvous now or later.
   void abort(const std::string& reason);
   void dump_trace(const std::string& path) const;
@@ -60,6 +63,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
   std::vector<std::string> names_of(const Group& group) const;
   void dump_after_failure(int global_rank) const;
+
+  /// Outlives a fork, unlike the frontend, so that a child can be told where its groups went.
+  static inline std::atomic<int64_t> last_creating_generation_ = -1;
 
   const Scope scope_;
   mutable std::mutex mutex_;

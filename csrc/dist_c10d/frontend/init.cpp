@@ -78,6 +78,7 @@ ProcessGroup init_process_group(const InitOptions& options) {
     throw InvalidArgument("pass init_method or store, not both");
   }
   GroupSpec spec{.name = options.group_name.empty() ? kWorld : options.group_name,
+                 .role = Role::World,
                  .backend = canonical_backend(options.backend),
                  .timeout = resolve_timeout(options.timeout, kStandardTimeout)};
   const InitUrl url = InitUrl::parse(options.init_method);
@@ -100,15 +101,16 @@ ProcessGroup init_process_group(const InitOptions& options) {
     const std::string job_key = url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "";
     return connect_over_tcp(spec, find_endpoint(url, launcher, rank), kWorld + job_key, patience);
   };
-  return Frontend::current().create(std::move(spec), /*is_world=*/true, connector);
+  return Frontend::current().create(std::move(spec), connector);
 }
 
 ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
                              const std::vector<int>& global_ranks, const GroupOptions& options,
-                             bool is_world) {
+                             Role role) {
   check_rank_and_size(rank, size);
   Frontend& frontend = Frontend::current();
   GroupSpec spec{
+      .role = role,
       .backend = canonical_backend(options.backend),
       .rank = static_cast<int>(rank),
       .global_ranks = global_ranks.empty() ? all_ranks(static_cast<int>(size)) : global_ranks,
@@ -118,7 +120,7 @@ ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
   spec.name = options.name ? *options.name : frontend.take_number();
   // Processes count their unnamed groups differently, so the number is no part of this.
   const std::string meeting = options.name.value_or("") + "@" + hex(digest(global_ranks));
-  return frontend.create(std::move(spec), is_world, [&](GroupSpec& spec, const Patience& patience) {
+  return frontend.create(std::move(spec), [&](GroupSpec& spec, const Patience& patience) {
     return begin_job(spec, store, meeting, patience);
   });
 }
@@ -127,7 +129,8 @@ ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
                                       const std::vector<int>& group_ranks, const Store& store,
                                       const GroupOptions& options) {
   if (group_ranks.empty())
-    return create_on_store(store, rank, size, {}, options, !is_initialized());
+    return create_on_store(store, rank, size, {}, options,
+                           is_initialized() ? Role::Plain : Role::World);
 
   Frontend& frontend = Frontend::current();
   const auto world = frontend.get(kWorld);
@@ -146,7 +149,7 @@ ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
     throw InvalidArgument("this process is rank ", self, ", but group_ranks[", rank, "] is ",
                           group_ranks[rank]);
   }
-  return create_on_store(store, rank, size, group_ranks, options, /*is_world=*/false);
+  return create_on_store(store, rank, size, group_ranks, options, Role::Plain);
 }
 
 WorldInfo world_info() {

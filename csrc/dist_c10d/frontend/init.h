@@ -15,6 +15,6 @@ Connection begin_job(GroupSpec& spec, const Store& store, const std::string& mee
 /// `new_process_group_helper`, for a member. With no `global_ranks` they are the group ranks.
 ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
                              const std::vector<int>& global_ranks, const GroupOptions& options,
-                             bool is_world);
+                             Role role);
 
 }  // namespace dist_c10d

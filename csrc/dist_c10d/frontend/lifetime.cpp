@@ -22,15 +22,20 @@ bool serves_store(const Group& group) {
 
 }  // namespace
 
+Patience Frontend::patience(Duration timeout, std::shared_ptr<Group> witness,
+                            std::vector<int> global_ranks) const {
+  return Patience(timeout, [this, witness = std::move(witness), ranks = std::move(global_ranks)] {
+    if (witness) witness->watch().check_alive(ranks);
+    const std::lock_guard lock(mutex_);
+    if (abort_reason_) throw Aborted(*abort_reason_);
+  });
+}
+
 std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
                                          const std::shared_ptr<Group>& witness,
                                          const Connector& connector) {
   [[maybe_unused]] static const int kEndsGroupsAtExit = std::atexit(embedding::prepare_for_exit);
-  const Patience patience(spec.timeout, [&] {
-    if (witness) witness->watch().check_alive(spec.global_ranks);
-    const std::lock_guard lock(mutex_);
-    if (abort_reason_) throw Aborted(*abort_reason_);
-  });
+  const Patience patience = this->patience(spec.timeout, witness, spec.global_ranks);
   Connection connection;
   try {
     patience.lasts();
@@ -46,10 +51,11 @@ std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> 
   return group;
 }
 
-ProcessGroup Frontend::create(GroupSpec spec, bool is_world, const Connector& connector) {
+ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
   ProcessGroup handle(spec.name);
+  last_creating_generation_ = fork_generation();
   std::vector<std::string> names = {spec.name};
-  if (is_world && spec.name != kWorld) names.push_back(kWorld);
+  if (spec.role == Role::World && spec.name != kWorld) names.push_back(kWorld);
   {
     const std::lock_guard lock(mutex_);
     for (const std::string& name : names) {

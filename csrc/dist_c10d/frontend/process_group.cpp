@@ -73,7 +73,9 @@ void destroy_process_group(const ProcessGroup& group) {
 
 void destroy_process_group() {
   Frontend& frontend = Frontend::current();
-  frontend.destroy(frontend.groups(), kLongestTimeout);
+  auto groups = frontend.groups();
+  std::erase_if(groups, [](const auto& group) { return group->spec().role == Role::TorchBackend; });
+  frontend.destroy(groups, kLongestTimeout);
 }
 
 bool is_initialized() { return Frontend::current().find(kWorld) != nullptr; }

@@ -1,5 +1,8 @@
 #include "dist_c10d/run_local.h"
 
+#include <ATen/Parallel.h>
+
+#include <algorithm>
 #include <thread>
 
 #include "dist_c10d/base/process.h"
@@ -7,6 +10,20 @@
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d {
+
+namespace {
+
+/// The ranks share libtorch's pool for forked tasks, and a task that waits in a collective holds
+/// its thread. The pool's size can be set only once, and only before its first use.
+void make_room_for_forked_tasks(int64_t world_size) {
+  const int wanted = std::max(2 * static_cast<int>(world_size), 16);
+  try {
+    if (std::cmp_less(at::get_num_interop_threads(), wanted)) at::set_num_interop_threads(wanted);
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it is too late.
+  }
+}
+
+}  // namespace
 
 struct LocalJob::State {
   std::string backend;
@@ -23,6 +40,7 @@ LocalJob::LocalJob(int64_t world_size, const std::string& backend)
   for (int64_t rank = 0; rank < world_size; ++rank) {
     state_->frontends.push_back(std::make_shared<Frontend>(Frontend::Scope::Local));
   }
+  make_room_for_forked_tasks(world_size);
   allow_many_descriptors();  // Both ends of every pair's sockets are in this process.
 }
 

@@ -48,7 +48,8 @@ void amend_gathering(const Store& store, const std::function<void(std::vector<in
 }
 
 /// Each group's first member adds its ranks to a list. Whoever fills the list tells everyone.
-std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size) {
+std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size,
+                                  const Patience& patience) {
   const std::vector<int>& ours = group.spec().global_ranks;
   const auto remove_ours = [&](std::vector<int>& ranks) {
     std::erase_if(ranks, [&](int rank) { return std::ranges::count(ours, rank) != 0; });
@@ -62,15 +63,14 @@ std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t
     for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
   }
   const std::string key = std::to_string(group.global_rank(group.rank()));
-  try {
-    const auto ranks = decode<std::vector<int>>(store.get(key));
-    store.delete_key(key);
-    return ranks;
-  } catch (const StoreError& error) {
+  if (!patience.poll_until([&] { return store.check({key}); })) {
     if (group.rank() == 0) amend_gathering(store, remove_ours);
     throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
-                     " processes came: ", error.detail());
+                     " processes came within ", describe(patience.timeout()));
   }
+  const auto ranks = decode<std::vector<int>>(store.get(key));
+  store.delete_key(key);
+  return ranks;
 }
 
 }  // namespace
@@ -98,7 +98,7 @@ ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global
   const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));
   if (self == global_ranks.end()) return ProcessGroup::inert(spec.name);
   spec.rank = static_cast<int>(self - global_ranks.begin());
-  return frontend.create(std::move(spec), /*is_world=*/false, connect_in_job);
+  return frontend.create(std::move(spec), connect_in_job);
 }
 
 ProcessGroup new_group(std::vector<int> ranks, const GroupOptions& options) {
@@ -163,12 +163,15 @@ ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
   const auto group = frontend.get(*this);
   if (frontend.find(ProcessGroup(name).name()))
     throw InvalidArgument("a group named ", quote(name), " already exists");
-  if (size < group->size() || size > kMaxWorldSize) {
+  const auto world = frontend.find(kWorld);
+  if (size < group->size() || size > (world ? world->size() : kMaxWorldSize)) {
     throw InvalidArgument("cannot merge the ", group->size(), " members of ", quote(name_),
                           " into a group of ", size);
   }
   const PrefixStore meeting(c10::str("merge ", size, " ", name), store_of(group->spec()));
-  auto ranks = gather_for_merge(*group, meeting.with_timeout(group->spec().timeout), size);
+  const Duration timeout = group->spec().timeout;
+  auto ranks = gather_for_merge(*group, meeting.with_timeout(timeout), size,
+                                frontend.patience(timeout, group, group->spec().global_ranks));
   std::ranges::sort(ranks);
   if (std::ssize(ranks) != size) {
     throw InvalidArgument("the groups that merge into ", quote(name), " have ", ranks.size(),

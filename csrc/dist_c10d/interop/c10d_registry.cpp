@@ -93,8 +93,7 @@ View to_torch(const ProcessGroup& group) {
 ProcessGroup adopt(const TorchGroup& group, const std::string& name, std::vector<int> ranks) {
   GroupSpec spec{.name = name, .backend = "auto", .timeout = kStandardTimeout};
   return Frontend::current().create(
-      std::move(spec), name == kWorld,
-      [&](GroupSpec&, const Patience&) { return connect_adopted(group, ranks); });
+      std::move(spec), [&](GroupSpec&, const Patience&) { return connect_adopted(group, ranks); });
 }
 
 c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10d::Store>& store,
@@ -102,7 +101,7 @@ c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10
                                                     const std::string& name, Duration timeout) {
   const ProcessGroup group =
       create_on_store(adopt_store(store), rank, std::ssize(ranks), ranks,
-                      {.name = name, .timeout = timeout}, /*is_world=*/false);
+                      {.name = name, .timeout = timeout}, Role::TorchBackend);
   return c10::make_intrusive<TorchBackend>(group, /*owns_group=*/true);
 }
 

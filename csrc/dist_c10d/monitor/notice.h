@@ -29,7 +29,7 @@ struct Notice {
   };
 
   Type type = Type::Failure;
-  /// The number of the last collective that the sender entered.
+  /// The number of the last collective that the sender entered or, in a goodbye, finished.
   int64_t reached = 0;
   Cause cause;
 

@@ -57,7 +57,7 @@ void Watch::stop(Duration linger) {
 }
 
 void Watch::tell_peers(Notice notice) {
-  notice.reached = reached_;
+  notice.reached = notice.type == Notice::Type::Goodbye ? finished_ : reached_;
   const std::string frame = encode(notice);
   for (Peer& peer : peers_) {
     if (peer.link.socket()) peer.link.send(frame);

@@ -30,7 +30,7 @@ constexpr std::array<Launcher::Variables, 4> kLaunchers = {{
     {"SLURM_PROCID",
      "SLURM_NTASKS",
      "SLURM_LOCALID",
-     "SLURM_NTASKS_PER_NODE",
+     "SLURM_STEP_TASKS_PER_NODE",
      {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 }};
 const auto& kTorchrun = kLaunchers.front();
@@ -42,6 +42,24 @@ std::optional<int64_t> integer_variable(const char* name) {
   const auto value = parse_integer(*text);
   if (!value) throw InvalidArgument(name, " must be a whole number, not ", quote(*text));
   return value;
+}
+
+/// Slurm lists the count for every node, as in "2(x3),1".
+std::optional<int64_t> slurm_tasks_on_this_node() {
+  const auto list = environment(kSlurm.local_size);
+  if (!list) {
+    const bool is_one_node = environment("SLURM_NNODES") == "1";
+    return integer_variable(is_one_node ? kSlurm.size : "SLURM_NTASKS_PER_NODE");
+  }
+  int64_t node = integer_variable("SLURM_NODEID").value_or(0);
+  for (const std::string_view run : split(*list, ',')) {
+    const size_t times = run.find("(x");
+    node -= times == run.npos
+                ? 1
+                : parse_integer(run.substr(times + 2, run.size() - times - 3)).value_or(1);
+    if (node < 0) return parse_integer(run.substr(0, times));
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -60,12 +78,8 @@ std::optional<int64_t> Launcher::local_rank() const {
 }
 
 std::optional<int64_t> Launcher::local_size() const {
-  if (variables_ != &kSlurm) return integer_variable(variables_->local_size);
-  if (environment("SLURM_STEP_NUM_NODES").value_or(environment("SLURM_NNODES").value_or("")) ==
-      "1") {
-    return size();
-  }
-  return parse_integer(environment(variables_->local_size).value_or(""));  // It may be "2(x3)".
+  return variables_ == &kSlurm ? slurm_tasks_on_this_node()
+                               : integer_variable(variables_->local_size);
 }
 
 std::optional<std::string> Launcher::master_addr() const {

@@ -104,7 +104,10 @@ bool Store::check(const std::vector<std::string>& keys) const {
 }
 
 bool Store::delete_key(const std::string& key) const {
-  const auto request = [key = full_key(key)](c10d::Store& s) { return flag(s.deleteKey(key)); };
+  // A FileStore claims to have deleted any key.
+  const auto request = [key = full_key(key)](c10d::Store& s) {
+    return flag(s.check({key}) && s.deleteKey(key));
+  };
   return !connection_->request(timeout_, request).empty();
 }
 

@@ -59,9 +59,8 @@ Adapter::Adapter(const TorchGroup& target, Options options)
 }
 
 void Adapter::set_target(const TorchGroup& target) {
-  owner_ = target.owner;
+  target_ = target;
   group_ = target.backend ? wrap_backend(target.backend) : target.group;
-  if (options_.is_nccl) nccl_ = target.backend;
 }
 
 c10::intrusive_ptr<c10d::ProcessGroup> Adapter::target() {
@@ -72,7 +71,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> Adapter::target() {
   }
   if (!group_) throw Aborted("the backend was shut down");
   // NCCL's watchdog notes a fault in an earlier call, and aborts the communicator.
-  const auto fault = nccl_ ? nccl_->getError() : c10d::ErrorType::SUCCESS;
+  const auto fault = options_.is_nccl ? target_->backend->getError() : c10d::ErrorType::SUCCESS;
   if (fault == c10d::ErrorType::TIMEOUT) throw Timeout("an earlier NCCL call timed out");
   if (fault != c10d::ErrorType::SUCCESS) throw PeerLost("NCCL failed in an earlier call");
   return group_;
@@ -156,9 +155,10 @@ void Adapter::close() {
   std::unique_lock lock(mutex_);
   make_ = nullptr;
   const auto group = std::exchange(group_, {});
-  const auto nccl = std::exchange(nccl_, {});
+  // NCCL's memory goes now. A Python object stays, since a call may still be inside it.
+  const auto target = options_.is_nccl ? std::exchange(target_, {}) : target_;
   lock.unlock();
-  if (group && options_.owned) group->shutdown();
+  if (group && options_.owned) target->shutdown();
 }
 
 }  // namespace dist_c10d

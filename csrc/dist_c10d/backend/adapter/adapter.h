@@ -43,9 +43,8 @@ class Adapter final : public Backend {
   const Options options_;
   std::mutex mutex_;
   std::function<TorchGroup()> make_;
-  std::shared_ptr<void> owner_;
+  std::optional<TorchGroup> target_;
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  c10::intrusive_ptr<c10d::Backend> nccl_;
 };
 
 /// A connection that runs on a group which somebody else owns.

@@ -42,17 +42,20 @@ std::string probe_shm() {
 }
 
 std::unique_ptr<Transport> connect_shm(Mesh& mesh, const Patience& patience) {
-  if (!mesh.roster().is_on_one_host()) {
-    throw Unavailable("shm needs all members on one host, in one network namespace");
-  }
-  if (mesh.size() > kMaxShmSize) throw Unavailable("shm takes at most ", kMaxShmSize, " members");
+  const auto refuse = [&](const auto&... reason) {
+    mesh.vote("", patience);  // Or a member that is still connecting would take this one for lost.
+    throw Unavailable(reason...);
+  };
+  if (!mesh.roster().is_on_one_host())
+    refuse("shm needs all members on one host, in one network namespace");
+  if (mesh.size() > kMaxShmSize) refuse("shm takes at most ", kMaxShmSize, " members");
 
   const size_t size = Layout(mesh.size()).total_bytes();
   std::string objection;
   const Descriptor memory = share_memory(mesh, size, objection, patience);
-  std::optional<Segment> segment;
+  std::shared_ptr<Segment> segment;
   try {
-    if (objection.empty()) segment.emplace(memory, size);
+    if (objection.empty()) segment = std::make_shared<Segment>(memory, size);
   } catch (const std::system_error& error) {
     objection = error.what();
   }
@@ -60,7 +63,7 @@ std::unique_ptr<Transport> connect_shm(Mesh& mesh, const Patience& patience) {
   if (!objection.empty()) throw Unavailable("the members cannot share memory: ", objection);
 
   return std::make_unique<ShmTransport>(
-      *std::move(segment), mesh.rank(), mesh.size(),
+      std::move(segment), mesh.rank(), mesh.size(),
       ShmTransport::Options{.crowded = mesh.roster().is_crowded(), .while_asleep = poll_interrupt});
 }
 

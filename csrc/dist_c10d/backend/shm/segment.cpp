@@ -38,8 +38,6 @@ Segment::Segment(const Descriptor& memory, size_t size) : size_(size) {
   madvise(data, size, MADV_DONTFORK);  // A forked child would keep it alive.
 }
 
-Segment::~Segment() {
-  if (data_ != nullptr) munmap(data_, size_);
-}
+Segment::~Segment() { munmap(data_, size_); }
 
 }  // namespace dist_c10d

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <utility>
 
 #include "dist_c10d/base/descriptor.h"
 
@@ -15,8 +14,8 @@ class Segment {
   static Descriptor create(size_t size);
   Segment(const Descriptor& memory, size_t size);
 
-  Segment(Segment&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
   ~Segment();
 
   std::byte* data() const { return data_; }

@@ -36,9 +36,9 @@ bool spin_for(Ready ready) {
 
 }  // namespace
 
-ShmTransport::ShmTransport(Segment segment, int rank, int size, Options options)
+ShmTransport::ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options)
     : segment_(std::move(segment)),
-      layout_(size, segment_.data()),
+      layout_(size, segment_->data()),
       rank_(rank),
       size_(size),
       options_(options) {}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 
 #include "dist_c10d/backend/cpu/transport.h"
 #include "dist_c10d/backend/shm/layout.h"
@@ -19,7 +20,7 @@ class ShmTransport final : public Transport {
   };
 
   /// `segment` has `Layout(size).total_bytes()`.
-  ShmTransport(Segment segment, int rank, int size, Options options);
+  ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options);
 
   Traits traits() const override;
   Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override;
@@ -27,6 +28,7 @@ class ShmTransport final : public Transport {
   void write(int peer, ConstBytes bytes) override;
   void read(int peer, Bytes bytes) override;
   void interrupt() override;
+  void disconnect() override { close(); }
   void close() override;
 
  private:
@@ -37,7 +39,7 @@ class ShmTransport final : public Transport {
   Ticks await(int peer, Doorbell& bell, Ready ready);
   void ring_all_bells();
 
-  Segment segment_;
+  std::shared_ptr<Segment> segment_;
   const Layout layout_;
   const int rank_;
   const int size_;

@@ -1,0 +1,139 @@
+// What the CPU engine costs, and what its kernels compute.
+#include "dist_c10d/backend/cpu/engine.h"
+
+#include <ATen/ATen.h>
+
+#include <thread>
+
+#include "dist_c10d/backend/cpu/kernel.h"
+#include "dist_c10d/backend/cpu/reduce.h"
+#include "dist_c10d/backend/shm/shm_transport.h"
+#include "dist_c10d/collectives/stage.h"
+#include "support.h"
+
+namespace dist_c10d::testing {
+namespace {
+
+/// Shared memory that is billed as a network would be.
+class MeteredTransport final : public Transport {
+ public:
+  MeteredTransport(const std::shared_ptr<Segment>& segment, int rank, int size, size_t& sent)
+      : inner_(segment, rank, size, {.crowded = true}), rank_(rank), sent_(sent) {}
+
+  Traits traits() const override {
+    return {.opening_bytes = 4096, .step_bytes = 32768, .pays_per_receiver = true};
+  }
+  Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override {
+    return inner_.open(headers, meter(parcels));
+  }
+  void step(std::span<Parcel> parcels) override { inner_.step(meter(parcels)); }
+  void write(int peer, ConstBytes bytes) override { inner_.write(peer, bytes); }
+  void read(int peer, Bytes bytes) override { inner_.read(peer, bytes); }
+  void interrupt() override { inner_.interrupt(); }
+  void close() override { inner_.close(); }
+
+ private:
+  std::span<Parcel> meter(std::span<Parcel> parcels) {
+    for (int peer = 0; peer < std::ssize(parcels); ++peer) {
+      EXPECT_LE(parcels[peer].outgoing.size(), traits().step_bytes) << "extra memory is bounded";
+      if (peer != rank_) sent_ += parcels[peer].outgoing.size();
+    }
+    return parcels;
+  }
+
+  ShmTransport inner_;
+  int rank_;
+  size_t& sent_;
+};
+
+constexpr int64_t kElements = 60 * 16 * 100;  // Whole cache lines for each of up to 6 members.
+constexpr size_t kBytes = kElements * sizeof(float);
+
+/// Each member starts with its rank plus one. Returns the most that any of them sent.
+template <class Body>
+size_t most_bytes_sent(int size, Body body) {
+  const size_t total = Layout(size).total_bytes();
+  const auto segment = std::make_shared<Segment>(Segment::create(total), total);
+  std::vector<size_t> sent(size);
+  {
+    std::vector<std::jthread> threads(size);
+    for (int rank = 0; rank < size; ++rank) {
+      threads[rank] = std::jthread([&, rank] {
+        Engine engine(std::make_unique<MeteredTransport>(segment, rank, size, sent[rank]),
+                      Members(size), rank);
+        const CallInfo call;
+        Stage stage(engine, /*on_host=*/true, call, rank, size);
+        body(stage, at::full({kElements}, rank + 1.0F));
+      });
+    }
+  }
+  return std::ranges::max(sent);
+}
+
+TEST(Engine, ALargeReductionSendsNoMoreThanARing) {
+  for (int size = 2; size <= 6; ++size) {
+    const size_t sent = most_bytes_sent(size, [&](Stage& stage, const at::Tensor& x) {
+      stage.all_reduce(stage.write(x), stage.read(x));
+      EXPECT_TRUE(x.eq(size * (size + 1) / 2).all().item<bool>());
+    });
+    EXPECT_EQ(sent, 2 * kBytes * (size - 1) / size) << size << " members";
+  }
+}
+
+TEST(Engine, TheRootOfALargeBroadcastSendsAtMostTwoCopies) {
+  const size_t sent = most_bytes_sent(6, [](Stage& stage, const at::Tensor& x) {
+    stage.broadcast(stage.update(x), 2);
+    EXPECT_TRUE(x.eq(3).all().item<bool>());
+  });
+  EXPECT_LE(sent, 2 * kBytes);
+}
+
+at::Tensor every_bit_pattern(at::ScalarType dtype) {
+  return at::arange(1 << 16, at::kInt)
+      .to(at::kShort)
+      .view(dtype)
+      .index_select(0, at::randperm(1 << 16));
+}
+
+template <class Reduce>
+void expect_rounding_once(at::ScalarType dtype, Reduce reduce) {
+  at::manual_seed(7);
+  const Tensors operands = {every_bit_pattern(dtype), every_bit_pattern(dtype),
+                            every_bit_pattern(dtype)};
+  const at::Tensor a = operands[0].to(at::kFloat);
+  const at::Tensor b = operands[1].to(at::kFloat);
+  const at::Tensor c = operands[2].to(at::kFloat);
+  const std::map<ReduceOp, at::Tensor> expected = {
+      {ReduceOp::Sum, a + b + c},
+      {ReduceOp::Avg, (a + b + c) / at::full_like(a, 3)},
+      {ReduceOp::Product, a * b * c},
+      {ReduceOp::Min, a.minimum(b).minimum(c)},
+      {ReduceOp::Max, a.maximum(b).maximum(c)}};
+  Staging staging(/*on_host=*/true);
+  std::vector<const std::byte*> data;
+  for (const Block& block : staging.read(operands)) data.push_back(block.bytes.data());
+  for (const auto& [op, wide] : expected) {
+    const at::Tensor result = at::empty({wide.numel() - 3}, dtype);  // It ends inside a stride.
+    reduce(data, staging.write(result).bytes, op);
+    const at::Tensor rounded = wide.narrow(0, 0, result.numel()).to(dtype);
+    EXPECT_TRUE(at::allclose(result, rounded, 0, 0, /*equal_nan=*/true))
+        << to_string(op) << " of " << dtype;
+  }
+}
+
+TEST(Kernels, SixteenBitFloatsRoundOnceForEveryBitPattern) {
+  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
+    expect_rounding_once(dtype, [&](const auto& data, Bytes result, ReduceOp op) {
+      reduce_in_order(data, result, dtype, op);
+    });
+  }
+}
+
+TEST(Kernels, ThePortableKernelAgrees) {
+  expect_rounding_once(at::kBFloat16, [](const auto& data, Bytes result, ReduceOp op) {
+    kernel<BFloat16>({data.data(), data.size(), result.data(), result.size(), op});
+  });
+}
+
+}  // namespace
+}  // namespace dist_c10d::testing
