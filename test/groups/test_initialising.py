@@ -58,7 +58,7 @@ LAUNCHERS = {
     "Open MPI": "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE"
     " OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE",
     "MPICH": "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
-    "Slurm": "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID SLURM_NTASKS_PER_NODE",
+    "Slurm": "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE",
 }
 
 
@@ -67,7 +67,7 @@ def test_world_info_follows_the_variables_of(launcher):
     with processes.Job(2) as job:
         for rank in range(2):
             variables = dict(zip(LAUNCHERS[launcher].split(), [rank, 2, rank, 2], strict=True))
-            job.start(rank, describe_the_world, env=NO_LAUNCHER | variables)
+            job.start(rank, describe_the_world, env=NO_LAUNCHER | variables | {"SLURM_NODEID": 0})
         for rank, (before, after, ranks) in enumerate(job.results()):
             assert before == after == dist.WorldInfo(rank, 2, rank, 2, "127.0.0.1", job.port)
             assert ranks == [0, 1]

@@ -77,3 +77,7 @@ def test_a_future_carries_the_error_of_its_call(backend):
         return work.is_completed()
 
     assert dist.run_local(run, 2, backend) == [True, True]
+
+
+def test_a_work_is_true_as_ported_programs_expect():
+    assert dist.run_local(lambda _: bool(dist.barrier(async_op=True)), 1) == [True]
