@@ -5,6 +5,7 @@ import contextlib
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "prompts",
         nargs="*",
-        default=["The best way to share a big job is"],
+        default=["Researchers at the university said the new telescope"],
         metavar="PROMPT",
         help="text to continue; - reads one prompt after another from the standard input",
     )
@@ -46,6 +47,7 @@ def shard(model: str, ranks: int, folder: Path) -> Any:
         raise ValueError(f"{model} is a {kind} model, not a GPT-2")
     gpt2 = transformers.GPT2LMHeadModel.from_pretrained(model, dtype="float32")
     say(f"Scripting {ranks} shards into {folder}")
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # It is our subject.
     save_shards(gpt2, ranks, folder)
     return transformers.AutoTokenizer.from_pretrained(model)
 

@@ -66,7 +66,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cache: Tensor, start: int) -> Tensor:
         x = x + self.attention_out(self.attend(self.attention_norm(x), cache, start))
-        return x.add(self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")))
+        hidden = F.gelu(self.mlp_in(self.mlp_norm(x)), approximate="tanh")
+        return torch.add(x, self.mlp_out(hidden))
 
 
 class ShardedGPT2(nn.Module):

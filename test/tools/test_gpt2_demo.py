@@ -21,7 +21,7 @@ with pytest.MonkeyPatch.context() as patch:
 
 DEMO = [sys.executable, ROOT / "examples/gpt2/demo.py"]
 MODEL = "distilbert/distilgpt2"
-PROMPT = "The best way to share a big job is"
+PROMPT = "Researchers at the university said the new telescope"
 TINY_CONTEXT = 4096
 
 

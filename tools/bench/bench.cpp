@@ -76,7 +76,7 @@ int count_gpus() {
   if (!::dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_GLOBAL)) {
     throw Unavailable("--device cuda needs libtorch's CUDA part: ", ::dlerror());
   }
-  const int gpus = at::detail::getCUDAHooks().deviceCount();
+  const c10::DeviceIndex gpus = at::detail::getCUDAHooks().deviceCount();
   if (gpus == 0) throw Unavailable("--device cuda needs a GPU, and none was found");
   return gpus;
 }

@@ -16,7 +16,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contenders import Contenders, Figures, NotInstalled, mpi_version
+from contenders import Contenders, Figures, NotMeasured, mpi_version
 from targets import KIB, MEASURES, MIB, Row, judge
 
 SIZES = [8, 64, 512, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
@@ -97,7 +97,7 @@ def run_rounds(contenders: Contenders, names: set[str], rounds: int) -> dict[str
             say(f"round {number} of {rounds}: {name}")
             try:
                 samples[name] += [runs[name]()]
-            except NotInstalled as reason:
+            except NotMeasured as reason:
                 say(f"leaving out {name}: {reason}")
                 del runs[name], samples[name]
         runs.pop("waiting", None)  # It is long, and hardly varies.
@@ -163,6 +163,8 @@ def main() -> None:
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     say(f"Wrote {arguments.json}")
     save_chart(medians, caption, arguments.chart)
+    if left_out := names - medians.keys():
+        sys.exit(f"Not measured, for the reasons above: {', '.join(sorted(left_out))}")
 
 
 if __name__ == "__main__":

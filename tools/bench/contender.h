@@ -25,7 +25,7 @@ struct Trial {
 /// The timed loop. `call` gets a root that moves on each time: with a fixed one, a broadcast's
 /// sender would run ahead, and the time would be a queue's throughput instead of a latency.
 template <class Call>
-std::function<void(int64_t)> repeat(int ranks, Call call) {
+std::function<void(int64_t)> repeat(int ranks, const Call& call) {
   return [ranks, call](int64_t calls) {
     for (int root = 0; calls > 0; --calls, root = root + 1 == ranks ? 0 : root + 1) call(root);
   };

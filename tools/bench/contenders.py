@@ -32,8 +32,8 @@ MPIRUN_OPTIONS = {
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "UCX_TLS": "self,sm"}
 
 
-class NotInstalled(Exception):
-    """The contender cannot run on this machine."""
+class NotMeasured(Exception):
+    """The contender is not installed, or it failed."""
 
 
 def output_of(*command: object, prompts: str = "") -> str:
@@ -48,12 +48,16 @@ def output_of(*command: object, prompts: str = "") -> str:
         timeout=DEADLINE_SECONDS,
     )
     if result.returncode != 0:
-        raise RuntimeError(f"{' '.join(words)} ended with {result.returncode}:\n{result.stderr}")
+        raise NotMeasured(f"{' '.join(words)} ended with {result.returncode}:\n{result.stderr}")
     return result.stdout
 
 
-def launch(*command: object, prompts: str = "") -> str:
-    return output_of("dist-c10d", "launch", "-n", 2, "--no-label", *command, prompts=prompts)
+def launcher(ranks: int = 2, pinned: bool = True) -> list[object]:
+    """Gloo hands each call between threads, and takes several times as long if they share one core.
+
+    So it, and what is compared with it like for like, runs unpinned, as it would under torchrun.
+    """
+    return ["dist-c10d", "launch", "-n", ranks, "--no-label", *([] if pinned else ["--no-pin"])]
 
 
 def fastest_forms(report: str) -> Figures:
@@ -109,12 +113,13 @@ class Contenders:
         )
 
     def ours(self, backend: str, *options: str, ranks: int = 2) -> Figures:
-        return self.sweep("dist-c10d", "bench", "-n", ranks, "--backend", backend, options=options)
+        launch = launcher(ranks, pinned=backend != "gloo")
+        return self.sweep(*launch, "dist-c10d", "bench", "--backend", backend, options=options)
 
     def mpi(self, flavor: str, *options: str, ranks: int = 2) -> Figures:
         mpirun, program = f"mpirun.{flavor}", shutil.which(f"mpi_bench_{flavor}")
         if not program or not shutil.which(mpirun):
-            raise NotInstalled(f"it needs {mpirun}, and mpicxx.{flavor} when CMake is run")
+            raise NotMeasured(f"it needs {mpirun}, and mpicxx.{flavor} when CMake is run")
         command = [mpirun, *MPIRUN_OPTIONS[flavor].split(), "-n", ranks]
         if flavor == "openmpi":
             # It goes by the machine's cores, and does not see that we have kept only two.
@@ -125,11 +130,12 @@ class Contenders:
         command = [HERE / "python_rank.py", task, "--seconds", seconds, "--sizes", *self.sizes]
         if torch_backend:
             command += ["--torch", torch_backend, f"file://{self.scratch / uuid.uuid4().hex}"]
-        figures: Figures = json.loads(launch(sys.executable, *command))
+        launch = launcher(pinned=torch_backend is None)
+        figures: Figures = json.loads(output_of(*launch, sys.executable, *command))
         return figures
 
     def decode(self, shards: Path) -> Figures:
-        replies = launch("gpt2_server", shards, prompts=PROMPT * 6)
+        replies = output_of(*launcher(), "gpt2_server", shards, prompts=PROMPT * 6)
         _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
         return {"ms per token": statistics.median(map(float, times))}
 
