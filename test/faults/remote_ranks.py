@@ -232,6 +232,13 @@ def total(group=None, count=4, **options):
     return value
 
 
+def exchange(group=None):
+    """Ranks 0 and 1 swap messages, and return 6 and 5."""
+    x = torch.empty(1)
+    dist.send_recv(torch.tensor([me.rank + 5.0]), 1 - me.rank, x, 1 - me.rank, group)
+    return x.item()
+
+
 def state(group="world"):
     handle = dist.ProcessGroup(group)
     return handle.error(), handle.failed_ranks()

@@ -10,8 +10,7 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from remote_ranks import Rank, Ranks, join, me, state, total
+from remote_ranks import Rank, Ranks, exchange, join, state, total
 
 import dist_c10d as dist
 from support import processes
@@ -69,12 +68,6 @@ def job_with_program(rank, epilogue):
                 yield program, others
             finally:
                 program.kill()
-
-
-def exchange(group):
-    x = torch.empty(1)
-    dist.send_recv(torch.tensor([me.rank + 5.0]), 1 - me.rank, x, 1 - me.rank, group)
-    return x.item()
 
 
 def test_exit_finishes_pending_work_and_a_childs_exit_does_nothing():

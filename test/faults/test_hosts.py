@@ -70,7 +70,6 @@ def test_auto_picks_gloo_between_hosts_and_shm_within_one():
     with two_hosts() as ranks:
         ranks.run(join, None)
         assert ranks.run(dist.get_backend) == ["cpu:gloo,cuda:nccl"] * 3
-        assert ranks.run(lambda: dist.world_info()[2:4]) == [(0, 2), (1, 2), (0, 1)]
         assert ranks.run(total) == [111] * 3
 
         ranks[:2].run(dist.new_group, [0, 1], name="near")

@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from remote_ranks import group_of, me, on_both_backends, state, total, within
+from remote_ranks import exchange, group_of, me, on_both_backends, state, total, within
 
 import dist_c10d as dist
 
@@ -94,11 +94,6 @@ def test_a_death_fails_only_the_groups_of_the_dead(backend):
 
 
 def test_a_goodbye_fails_only_calls_that_need_the_member(backend):
-    def exchange():
-        x = torch.empty(1)
-        dist.send_recv(torch.tensor([me.rank + 5.0]), 1 - me.rank, x, 1 - me.rank)
-        return x.item()
-
     with group_of(3, backend) as ranks:
         ranks[2].run(dist.destroy_process_group)
         ranks[2].kill()
