@@ -187,29 +187,26 @@ def describe(name: str):
     return dist.get_rank(name), dist.get_world_size(name), dist.get_backend(name)
 
 
-def overrides(_rank):
+def overrides(_rank, rank_method, size_method):
     class Overriding(Lonely):
         def __init__(self, *_arguments):
             super().__init__(None, 0, 1, None)
 
-        def getRank(self):
-            return 1
-
-        def getSize(self):
-            return 3
-
         def getBackendName(self):
             return "overridden"
 
-    join(Overriding, "overridden")
+    setattr(Overriding, rank_method, lambda self: 1)
+    setattr(Overriding, size_method, lambda self: 3)
+    join(Overriding)
     dist.adopt(Overriding(), "adopted")
     for name in "world", "adopted":
         assert torch.jit.script(describe)(name) == (1, 3, "overridden")
         assert dist.functional.all_reduce(torch.ones(1), group=name).item() == 201
 
 
-def test_an_overridden_rank_size_and_name_are_seen():
-    alone(overrides)
+@pytest.mark.parametrize("methods", [("rank", "size"), ("getRank", "getSize")], ids=" and ".join)
+def test_an_overridden_rank_size_and_name_are_seen(methods):
+    alone(overrides, *methods)
 
 
 class RaisesAtOnce(Lonely):
