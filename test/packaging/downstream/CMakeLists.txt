@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.22)
+project(downstream CXX)
+find_package(dist_c10d REQUIRED)
+add_executable(only_load only_load.cpp)
+target_link_libraries(only_load PRIVATE dist_c10d::dist_c10d)

@@ -1,0 +1,110 @@
+"""The installed forms: the CMake package, and on request the wheel and the sdist."""
+
+import os
+import re
+import shlex
+import site
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from doc_examples import ROOT, run, run_examples
+
+import dist_c10d as dist
+
+BUILD = Path(os.environ["DIST_C10D_BUILD_DIR"])
+PYTHON = shlex.quote(sys.executable)
+
+
+class HoldsAHandle(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tp = dist.ProcessGroup("tp", rank=1, size=7)
+
+    def forward(self):
+        return self.tp.size()
+
+
+@pytest.mark.deadline(400)
+def test_a_downstream_program_that_only_loads_gets_the_classes(tmp_path):
+    torch.jit.script(HoldsAHandle()).save(tmp_path / "model.pt")
+    source = Path(__file__).with_name("downstream")
+    run(f"cmake --install '{BUILD}' --prefix prefix", tmp_path)
+    run(
+        f"cmake -S '{source}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/prefix\" "
+        "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--as-needed && cmake --build build",
+        tmp_path,
+    )
+    assert run("build/only_load model.pt", tmp_path) == "7\n"
+    libraries = run("ldd build/only_load", tmp_path)
+    assert "prefix/lib/libdist_c10d.so" in libraries
+    assert not re.search(r"lib(torch_)?python", libraries)
+    assert "shm" in run("prefix/bin/dist-c10d info", tmp_path)
+
+
+def test_only_what_the_public_headers_declare_is_exported():
+    declared = set()
+    for header in (ROOT / "csrc" / "dist_c10d").glob("*.h"):
+        declared.update(re.findall(r"\w+", header.read_text()))
+    library = Path(dist.cmake_prefix_path, "lib", "libdist_c10d.so")
+    symbols = run(f"nm --dynamic --defined-only --demangle '{library}'", ROOT).splitlines()
+    names = [
+        re.search(r" (?:typeinfo (?:name )?for |vtable for )?dist_c10d::([\w:]+)", s)
+        for s in symbols
+    ]
+    assert len(names) > 100
+    assert [symbol for symbol, name in zip(symbols, names, strict=True) if not name] == []
+    assert {part for name in names for part in re.findall(r"\w+", name[1])} <= declared
+
+
+def test_importing_under_another_torch_says_how_to_rebuild(tmp_path):
+    (tmp_path / "other.py").write_text(
+        "import torch\n"
+        "torch.__version__ = '2.9.1+cpu'\n"
+        "try:\n"
+        "    import dist_c10d\n"
+        "except ImportError as error:\n"
+        "    print(error)\n"
+    )
+    message = run(f"{PYTHON} other.py", tmp_path)
+    assert "but torch 2.9.1+cpu is installed" in message
+    assert "pip install --no-build-isolation" in message
+
+
+def new_environment(folder):
+    """A virtual environment that sees this one's torch, and not this build."""
+    run(f"{PYTHON} -m venv venv", folder)
+    packages = next(folder.glob("venv/lib/python*/site-packages"))
+    # Wheels find libtorch beside themselves, so torch has to be in the same folder.
+    for source in map(Path, site.getsitepackages()):
+        for item in source.iterdir():
+            if not (packages / item.name).exists() and not item.name.startswith(
+                ("pip", "setuptools")
+            ):
+                (packages / item.name).symlink_to(item)
+    path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith(str(BUILD))]
+    return {**os.environ, "PYTHONPATH": "", "PATH": ":".join([f"{folder}/venv/bin", *path])}
+
+
+@pytest.mark.on_request
+@pytest.mark.deadline(2400)
+@pytest.mark.parametrize("form", ["wheel from the sdist", "git URL"])
+def test_pip_installs_a_package_that_runs_the_docs(form, tmp_path):
+    pytest.importorskip("scikit_build_core", reason="building a wheel needs scikit-build-core")
+    env = new_environment(tmp_path)
+    source = f"git+file://{ROOT}"
+    if form != "git URL":
+        run(f"python -m build --no-isolation --outdir dist '{ROOT}'", tmp_path, env, seconds=1800)
+        source = next(tmp_path.glob("dist/*.whl"))
+    run(f"pip install --no-build-isolation --no-index '{source}'", tmp_path, env, seconds=1800)
+
+    requirements = run(
+        "python -c \"import importlib.metadata as m; print(*m.requires('dist_c10d'))\"",
+        tmp_path,
+        env,
+    )
+    assert requirements == f"torch=={torch.__version__.partition('+')[0]}\n"
+    assert run("command -v dist-c10d", tmp_path, env).startswith(str(tmp_path))
+    for page in ("README.md", "docs/serving.md"):
+        assert run_examples(ROOT / page, tmp_path, env) > 0

@@ -1,0 +1,57 @@
+"""Runs clang-tidy on every C++ file of a configured build, one process per core."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+# GCC's precompiled header, and its own flags, mean nothing to clang.
+GCC_ONLY = re.compile(r" -include \S*cmake_pch\.hxx| -Winvalid-pch| -Wno-tsan| -Werror")
+
+
+def write_database(build: Path) -> list[str]:
+    """Writes the build's commands as clang takes them, and returns the files."""
+    commands = {
+        entry["file"]: {**entry, "command": GCC_ONLY.sub("", entry["command"])}
+        for entry in reversed(json.loads((build / "compile_commands.json").read_text()))
+        if not Path(entry["file"]).is_relative_to(build)
+    }
+    (build / "tidy").mkdir(exist_ok=True)
+    (build / "tidy" / "compile_commands.json").write_text(json.dumps(list(commands.values())))
+    return sorted(commands)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clang-tidy", default="clang-tidy")
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument(
+        "only", nargs="*", help="check only the files whose paths hold one of these"
+    )
+    arguments = parser.parse_args()
+    build = arguments.build.resolve()
+    files = [
+        file
+        for file in write_database(build)
+        if not arguments.only or any(part in file for part in arguments.only)
+    ]
+
+    def is_clean(file: str) -> bool:
+        command = [arguments.clang_tidy, "--quiet", "-p", str(build / "tidy"), file]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            print(result.stdout + result.stderr, end="", flush=True)
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        clean = sum(pool.map(is_clean, files))
+    print(f"clang-tidy: {clean} of {len(files)} files are clean")
+    return 0 if files and clean == len(files) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
