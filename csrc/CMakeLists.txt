@@ -89,6 +89,8 @@ set_property(SOURCE dist_c10d/backend/cpu/reduce.cpp PROPERTY COMPILE_OPTIONS -W
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(dist_c10d_plumbing PRIVATE dist_c10d/backend/cpu/kernel_avx2.cpp)
   set_property(SOURCE dist_c10d/backend/cpu/kernel_avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
+  # Where it is not implemented, PREFETCHW does nothing.
+  set_property(SOURCE dist_c10d/backend/shm/shm_transport.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
 endif()
 
 # Stands in for the Gloo headers that ProcessGroupGloo.hpp includes, where libtorch lacks them.
@@ -99,4 +101,13 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
          CONTENT "#include \"dist_c10d/backend/gloo/declarations.h\"\n")
   endforeach()
   set_property(SOURCE dist_c10d/backend/gloo/stock_gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})
+endif()
+
+# A small call passes through a dozen of these files in a fraction of a microsecond.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
+  set(hot_path backend/cpu/engine backend/shm/shm_transport base/process collectives/call
+      collectives/in_place collectives/stage frontend/frontend group/collective_runs)
+  list(TRANSFORM hot_path REPLACE ".+" "dist_c10d/\\0.cpp")
+  set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt)
+  target_link_options(dist_c10d_core INTERFACE -flto=auto)
 endif()

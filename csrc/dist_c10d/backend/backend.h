@@ -62,7 +62,7 @@ struct Collective {
   /// Tensors whose shapes must agree too: for each, its extents and then `~dtype`.
   c10::IntArrayRef shapes;
   /// The user's name for the call; for a refusal, the reason.
-  std::string_view name;
+  const char* name = "";
   Duration timeout{};
 };
 
@@ -85,6 +85,8 @@ class Backend {
   struct Traits {
     /// Its waits call `poll_interrupt`, so a host's main thread may make them.
     bool polls_interrupts = false;
+    /// A small call that waited for nobody takes about the same time as the last such.
+    bool is_predictable = false;
     /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
     /// not end its calls.
     bool is_foreign = false;

@@ -14,13 +14,17 @@ namespace {
 
 using c10::DispatchKey;
 
+// Keys that say nothing of where a tensor's values are.
+constexpr c10::DispatchKeySet kBookkeeping =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
 // Tensors that have no plain memory of their own.
 constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
                                          DispatchKey::FuncTorchBatched,
                                          DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
                                          DispatchKey::ZeroTensor});
 
-void check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
+/// For all but the usual dense CPU tensor.
+[[gnu::cold]] void check_kind(const at::Tensor& tensor, bool allows_sparse) {
   if (!tensor.defined()) throw InvalidArgument("a tensor is undefined");
   if (tensor.key_set().has_any(kWrappers)) {
     throw InvalidArgument(
@@ -29,19 +33,30 @@ void check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
   }
   if (!tensor.is_cpu() && !tensor.is_cuda())
     throw InvalidArgument("tensors on ", tensor.device(), " cannot take part");
-  if (tensor.is_sparse() && allows_sparse) return;
-  if (tensor.layout() != at::kStrided) {
+  if (tensor.layout() != at::kStrided && !(tensor.is_sparse() && allows_sparse)) {
     throw InvalidArgument(
         "a ", tensor.layout(),
         " tensor cannot take part: only all_reduce with sum takes sparse ones, in COO form");
   }
   if (tensor.is_nested() || tensor.is_quantized())
     throw InvalidArgument("a nested or quantized tensor cannot take part");
-  const int64_t end = tensor.storage_offset() * tensor.element_size() + span_in_bytes(tensor);
-  if (tensor.numel() != 0 &&
-      end > static_cast<int64_t>(tensor.unsafeGetTensorImpl()->unsafe_storage().nbytes())) {
+}
+
+/// Returns the size of its values in bytes.
+int64_t check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.key_set() - kBookkeeping != c10::DispatchKeySet(DispatchKey::CPU)) [[unlikely]] {
+    check_kind(tensor, allows_sparse);
+    if (tensor.is_sparse()) return tensor._values().numel() * tensor.element_size();
+  }
+  const auto width = static_cast<int64_t>(impl.dtype().itemsize());
+  const int64_t bytes = impl.numel() * width;
+  const int64_t end =
+      impl.storage_offset() * width + (impl.is_contiguous() ? bytes : span_in_bytes(tensor));
+  if (bytes != 0 && std::cmp_greater(end, impl.unsafe_storage().nbytes())) [[unlikely]] {
     throw InvalidArgument("a tensor's storage has been freed or shrunk");
   }
+  return bytes;
 }
 
 Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, const Group& group,
@@ -66,7 +81,7 @@ int Call::root(Rank member) {
 }
 
 int64_t Call::add(const at::Tensor& tensor) {
-  check_has_memory(tensor, allows_sparse_);
+  const int64_t bytes = check_has_memory(tensor, allows_sparse_);
   if (tensors_.empty()) {
     info_.device = tensor.device();
     info_.dtype = tensor.scalar_type();
@@ -79,7 +94,7 @@ int64_t Call::add(const at::Tensor& tensor) {
                           tensor.device());
   }
   tensors_.push_back(&tensor);
-  return (tensor.is_sparse() ? tensor._values().numel() : tensor.numel()) * tensor.element_size();
+  return bytes;
 }
 
 void Call::reads(const at::Tensor& tensor) { bytes_read_ += add(tensor); }
@@ -91,7 +106,9 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
 
 void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
-  if (tensor.requires_grad() && c10::GradMode::is_enabled() && !tensor.is_leaf()) {
+  // Most tensors have never met autograd, which is quicker to ask.
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr && tensor.requires_grad() &&
+      c10::GradMode::is_enabled() && !tensor.is_leaf()) {
     throw InvalidArgument(
         "autograd cannot see in-place calls, so this one would give a tensor that requires grad a "
         "wrong gradient; pass tensor.detach(), or use dist_c10d.functional");

@@ -25,7 +25,13 @@ Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
     }
     watch_->finish(call.number);
   }
-  record(ticket, call, waited, outcome);
+  constexpr int64_t kSmallBytes = 4096;
+  if (backend.traits().is_predictable && waited == 0 && call.bytes <= kSmallBytes &&
+      !outcome.error && !hooks_->any()) [[likely]] {
+    recorder_.end_quick_call(ticket, call.bytes);
+  } else {
+    record(ticket, call, waited, outcome);
+  }
   return outcome;
 }
 
@@ -83,7 +89,7 @@ void Group::refuse(CallInfo call, const std::string& reason) {
     return backend.run({.primitive = Primitive::Refusal,
                         .sends = Blocks(size),
                         .receives = Blocks(size),
-                        .name = text,
+                        .name = text.c_str(),
                         .timeout = timeout});
   };
   // Nobody waits for a refusal, so it has no deadline. The calls behind it have theirs.

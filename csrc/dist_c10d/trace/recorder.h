@@ -44,18 +44,21 @@ class Recorder {
 
   /// Returns the call's duration.
   Ticks end(Ticket ticket, int64_t bytes, Ticks waited, bool failed) {
-    const Ticks end = ticks_now();
-    const Guard guard(locked_);
-    if (CallRecord* record = find(ticket)) {
-      record->end = end;
-      record->state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
+    const Ticks duration = ticks_now() - ticket.start;
+    add(ticket, bytes, duration, waited, failed);
+    return duration;
+  }
+
+  /// Reading the clock would be a tenth of such a call, so only some are timed, and stand for the
+  /// rest. One thread at a time may call this.
+  void end_quick_call(Ticket ticket, int64_t bytes) {
+    if (quick_calls_++ % kQuickCallsPerSample == 0) {
+      const Ticks sample = end(ticket, bytes, 0, false);
+      // A sample during which the thread lost its core must not stand for the rest.
+      quick_duration_ = quick_duration_ == 0 ? sample : std::min(sample, 2 * quick_duration_);
+    } else {
+      add(ticket, bytes, quick_duration_, 0, false);
     }
-    ++totals_.calls;
-    totals_.failed_calls += failed;
-    totals_.bytes += bytes;
-    totals_.waiting += waited;
-    totals_.elapsed += end - ticket.start;
-    return end - ticket.start;
   }
 
   /// For a call that is going to begin again by another way.
@@ -83,6 +86,7 @@ class Recorder {
 
  private:
   static constexpr uint64_t kCapacity = 256;
+  static constexpr uint64_t kQuickCallsPerSample = 16;
 
   /// A spin lock. It is held for a few stores, and takes one atomic operation to a mutex's two.
   struct Guard {
@@ -93,6 +97,19 @@ class Recorder {
     std::atomic_flag& locked;
   };
 
+  void add(Ticket ticket, int64_t bytes, Ticks duration, Ticks waited, bool failed) {
+    const Guard guard(locked_);
+    if (CallRecord* record = find(ticket)) {
+      record->end = ticket.start + duration;
+      record->state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
+    }
+    ++totals_.calls;
+    totals_.failed_calls += failed;
+    totals_.bytes += bytes;
+    totals_.waiting += waited;
+    totals_.elapsed += duration;
+  }
+
   /// Null if it has been overwritten.
   CallRecord* find(Ticket ticket) {
     return begun_ - ticket.index <= kCapacity ? &recent_[ticket.index % kCapacity] : nullptr;
@@ -101,6 +118,8 @@ class Recorder {
   mutable std::atomic_flag locked_;
   uint64_t begun_ = 0;
   Totals totals_;
+  uint64_t quick_calls_ = 0;
+  Ticks quick_duration_ = 0;
   std::array<CallRecord, kCapacity> recent_;
 };
 

@@ -19,7 +19,8 @@ void copy(const std::byte* from, Bytes to) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Transport> transport, Members members, int rank)
-    : Backend({.polls_interrupts = transport->traits().polls_interrupts}),
+    : Backend({.polls_interrupts = transport->traits().polls_interrupts,
+               .is_predictable = !transport->traits().pays_per_receiver}),
       transport_(std::move(transport)),
       limits_(transport_->traits()),
       members_(std::move(members)),

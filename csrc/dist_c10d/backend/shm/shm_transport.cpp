@@ -125,6 +125,8 @@ Ticks ShmTransport::collect(std::span<Parcel> parcels) {
   // Nobody can go on until all have published, so the bell can wait until now. By now our own
   // stores have drained, and its fence is nearly free.
   layout_.step_bell().ring();
+  // Everyone has finished with our other slot, so its line can be on its way back to this core.
+  __builtin_prefetch(&layout_.slot(rank_, step_ + 1), /*for_writing=*/1);
   return waited;
 }
 
