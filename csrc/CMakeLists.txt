@@ -108,6 +108,6 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_path backend/cpu/engine backend/shm/shm_transport base/process collectives/call
       collectives/in_place collectives/stage frontend/frontend group/collective_runs)
   list(TRANSFORM hot_path REPLACE ".+" "dist_c10d/\\0.cpp")
-  set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt)
+  set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_core INTERFACE -flto=auto)
 endif()

@@ -20,7 +20,7 @@ inline Header make_header(const Collective& call, int rank) {
                      static_cast<uint64_t>(call.root) << 32;
   const uint64_t shapes = digest(call.shapes);
   const auto transfer = [&](uint64_t from, uint64_t to, uint64_t size) {
-    return mix(mix(shapes, from << 32 | to), size);
+    return mix(shapes + (from << 16 | to) * 0x9e3779b97f4a7c15, size);
   };
   for (int peer = 0; peer < std::ssize(call.sends); ++peer) {
     header.longest = std::max(header.longest, call.sends[peer].size());

@@ -113,7 +113,7 @@ Work reduce_scatter_tensor_coalesced(const Tensors& outputs, const Tensors& inpu
       for (const at::ScalarType dtype : agreed_dtypes(stage, outputs)) {
         const at::Tensor& all = pack(stage, only(dtype, inputs), stage.size());
         const at::Tensor& own = stage.scratch(all, {1, all.size(1)});
-        stage.reduce_scatter(stage.write(own), stage.split(stage.read(all)));
+        stage.reduce_scatter(stage.write(own), stage.read(all));
         unpack(own, only(dtype, outputs));
       }
     };

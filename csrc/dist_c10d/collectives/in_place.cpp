@@ -85,7 +85,7 @@ Work all_gather_into_tensor(const Tensor& output, const Tensor& input, const Cal
     call.writes(output);
     call.expect_whole(output, input);
     const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
-      stage.all_gather(stage.split(stage.write(output)), stage.read(input));
+      stage.all_gather(stage.write(output), stage.read(input));
     };
     return call.run(job, output, input);
   });
@@ -140,7 +140,7 @@ Work reduce_scatter_tensor(const Tensor& output, const Tensor& input, ReduceOp o
     call.reduces_with(op);
     call.expect_whole(input, output);
     const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
-      stage.reduce_scatter(stage.write(output), stage.split(stage.read(input)));
+      stage.reduce_scatter(stage.write(output), stage.read(input));
     };
     return call.run(job, output, input);
   });
@@ -167,6 +167,13 @@ Work all_to_all_single(const Tensor& output, const Tensor& input,
   return collective("all_to_all_single", options, [&](Call& call) {
     call.reads(input);
     call.writes(output);
+    if (output_splits.empty() && input_splits.empty() && input.dim() > 0 &&
+        input.size(0) % call.size() == 0 && output.sizes() == input.sizes()) {
+      const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
+        stage.all_to_all(stage.write(output), stage.read(input));
+      };
+      return call.run(job, output, input);
+    }
     const auto elements_for_each = [&](const Tensor& tensor, at::IntArrayRef splits,
                                        const char* what) {
       const int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);

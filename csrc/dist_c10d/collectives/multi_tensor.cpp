@@ -171,7 +171,7 @@ Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>&
       const Partial partial(stage, packed);
       const at::Tensor& own =
           stage.scratch(partial.values(), {1, partial.values().numel() / stage.size()});
-      stage.reduce_scatter(stage.write(own), stage.split(stage.read(partial.values())));
+      stage.reduce_scatter(stage.write(own), stage.read(partial.values()));
       unpack(partial.finish(own), outputs);
     };
     return call.run(job, outputs, input_lists);

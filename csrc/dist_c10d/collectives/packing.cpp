@@ -38,7 +38,7 @@ void unpack(const at::Tensor& matrix, at::TensorList tensors) {
 const at::Tensor& gather_packed(Stage& stage, at::TensorList inputs) {
   const at::Tensor& own = pack(stage, inputs);
   const at::Tensor& all = stage.scratch(own, {stage.size(), own.numel()});
-  stage.all_gather(stage.split(stage.write(all)), stage.read(own));
+  stage.all_gather(stage.write(all), stage.read(own));
   return all;
 }
 

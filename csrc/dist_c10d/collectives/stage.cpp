@@ -55,13 +55,6 @@ void Stage::agree_on(at::IntArrayRef sizes, at::ScalarType dtype) {
   shapes_.push_back(~static_cast<int64_t>(dtype));
 }
 
-Blocks Stage::split(const Block& whole) const {
-  const size_t part = whole.size() / size_;
-  Blocks parts;
-  for (int member = 0; member < size_; ++member) parts.push_back(whole.part(member * part, part));
-  return parts;
-}
-
 Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
   Blocks parts;
   size_t offset = 0;
@@ -85,6 +78,11 @@ Collective Stage::begin(Primitive primitive, const Block& typical, int root) con
   collective.name = call_.name;
   collective.timeout = call_.timeout;
   return collective;
+}
+
+void Stage::cut(const Block& whole, Blocks& parts) const {
+  const size_t part = whole.size() / size_;
+  for (int member = 0; member < size_; ++member) parts[member] = whole.part(member * part, part);
 }
 
 void Stage::run(Collective& collective) {
@@ -129,6 +127,13 @@ void Stage::all_gather(const Blocks& outputs, const Block& input) {
   run(collective);
 }
 
+void Stage::all_gather(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllGather, input);
+  std::ranges::fill(collective.sends, input);
+  cut(output, collective.receives);
+  run(collective);
+}
+
 void Stage::gather(const Blocks& outputs, const Block& input, int root) {
   Collective collective = begin(Primitive::Gather, input, root);
   collective.sends[root] = input;
@@ -150,6 +155,13 @@ void Stage::all_to_all(const Blocks& outputs, const Blocks& inputs) {
   run(collective);
 }
 
+void Stage::all_to_all(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllToAll, input);
+  cut(input, collective.sends);
+  cut(output, collective.receives);
+  run(collective);
+}
+
 void Stage::all_reduce(const Block& output, const Block& input) {
   Collective collective = begin(Primitive::AllReduce, input);
   std::ranges::fill(collective.sends, input);
@@ -167,6 +179,13 @@ void Stage::reduce(const Block& block, int root) {
 void Stage::reduce_scatter(const Block& output, const Blocks& inputs) {
   Collective collective = begin(Primitive::ReduceScatter, output);
   collective.sends = inputs;
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+void Stage::reduce_scatter(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::ReduceScatter, output);
+  cut(input, collective.sends);
   std::ranges::fill(collective.receives, output);
   run(collective);
 }

@@ -84,25 +84,28 @@ class Stage : public Staging {
   void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
   void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
 
-  /// One equal part for each member.
-  Blocks split(const Block& whole) const;
   /// Parts of `counts[i] * unit` bytes.
   static Blocks split(const Block& whole, at::IntArrayRef counts, size_t unit);
 
-  // Lists have a block for each member. Inputs may overlap outputs.
+  // Lists have a block for each member; a single block in their place is cut into equal parts.
+  // Inputs may overlap outputs.
   void barrier();
   void broadcast(const Block& block, int root);
   void all_gather(const Blocks& outputs, const Block& input);
+  void all_gather(const Block& output, const Block& input);
   void gather(const Blocks& outputs, const Block& input, int root);
   void scatter(const Block& output, const Blocks& inputs, int root);
   void all_to_all(const Blocks& outputs, const Blocks& inputs);
+  void all_to_all(const Block& output, const Block& input);
   void all_reduce(const Block& output, const Block& input);
   void reduce(const Block& block, int root);
   void reduce_scatter(const Block& output, const Blocks& inputs);
+  void reduce_scatter(const Block& output, const Block& input);
 
  private:
   /// With every block empty.
   Collective begin(Primitive primitive, const Block& typical, int root = 0) const;
+  void cut(const Block& whole, Blocks& parts) const;
   void run(Collective& collective);
   void copy_sends_that_are_overwritten(Collective& collective);
 

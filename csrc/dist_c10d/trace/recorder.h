@@ -38,7 +38,10 @@ class Recorder {
   Ticket begin(const CallInfo& call) {
     const Ticks start = ticks_now();
     const Guard guard(locked_);
-    recent_[begun_ % kCapacity] = {call, start};
+    CallRecord& record = recent_[begun_ % kCapacity];
+    record.call = call;
+    record.start = start;
+    record.state = CallRecord::State::Running;
     return {begun_++, start};
   }
 

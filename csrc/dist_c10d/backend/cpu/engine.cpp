@@ -131,7 +131,7 @@ size_t Engine::open(const Collective& call) {
   headers_[rank_] = make_header(call, rank_);
   waited_ = transport_->open(headers_, parcels_);
   if (!all_agree(headers_)) explain_mismatch(call);
-  return std::ranges::max(headers_, {}, &Header::longest).longest;
+  return std::ranges::max_element(headers_, {}, &Header::longest)->longest;
 }
 
 void Engine::explain_mismatch(const Collective& call) {
