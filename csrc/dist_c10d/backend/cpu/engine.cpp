@@ -32,18 +32,23 @@ Engine::Engine(std::unique_ptr<Transport> transport, Members members, int rank)
       operands_(size_) {}
 
 Ticks Engine::run(const Collective& call) {
-  const bool slices_help = call.primitive == Primitive::AllReduce ||
-                           call.primitive == Primitive::Reduce ||
-                           (call.primitive == Primitive::Broadcast && limits_.pays_per_receiver);
-  if (slices_help && size_ > 2) {
-    const size_t total = std::max(call.sends[call.root].size(), call.receives[call.root].size());
-    if (total > kLargestUnslicedBytes) {
-      run_in_slices(call, total);
-      return waited_;
-    }
+  const size_t total = std::max(call.sends[call.root].size(), call.receives[call.root].size());
+  if (total > kLargestUnslicedBytes && gains_from_slices(call.primitive)) {
+    run_in_slices(call, total);
+  } else {
+    run_directly(call);
   }
-  run_directly(call);
   return waited_;
+}
+
+bool Engine::gains_from_slices(Primitive primitive) const {
+  switch (primitive) {
+    // Two members send as much either way. Slices halve their arithmetic, but double the steps.
+    case Primitive::AllReduce: return size_ > (limits_.pays_per_receiver ? 2 : 1);
+    case Primitive::Reduce: return size_ > 2;
+    case Primitive::Broadcast: return size_ > 2 && limits_.pays_per_receiver;
+    default: return false;
+  }
 }
 
 void Engine::run_directly(const Collective& call) {
