@@ -91,6 +91,7 @@ class Contenders:
             "openmpi": lambda: self.mpi("openmpi"),
             "mpich": lambda: self.mpi("mpich"),
             "shm": lambda: self.ours("shm"),
+            "float32": lambda: self.ours("shm", *all_reduce),
             "bfloat16": lambda: self.ours("shm", *all_reduce, "--dtype", "bfloat16"),
             "script": lambda: self.python("script", self.seconds),
             "stock gloo": lambda: self.python("stock", gloo_seconds, torch_backend="gloo"),

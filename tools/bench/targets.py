@@ -134,7 +134,7 @@ def ddp(ours: Figures, stock: Figures) -> Iterator[Row]:
 MEASURES = {
     "script": Measure(["script", "stock gloo"], script_against_gloo),
     "mpi": Measure(["shm", "openmpi", "mpich"], against_mpi),
-    "bfloat16": Measure(["bfloat16", "shm"], bfloat16),
+    "bfloat16": Measure(["bfloat16", "float32"], bfloat16),
     "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
     "overhead": Measure(["script", "shm"], script_overhead),
     "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),

@@ -23,6 +23,10 @@ namespace {
 
 enum class Tag : uint8_t { Step, Stream, NeverSent };
 
+// For all members together. A step costs a round trip, and on a busy host a time slice, so they are
+// large. The buffers' pages are touched only as they are used.
+constexpr size_t kOpeningBudget = size_t{256} << 10;
+constexpr size_t kStepBudget = size_t{32} << 20;
 constexpr size_t kHeaderRoom = round_up(sizeof(Header), alignof(max_align_t));
 
 std::vector<at::Tensor> wrap(ConstBytes bytes) {
@@ -35,8 +39,8 @@ class GlooTransport final : public Transport {
       : gloo_(std::move(gloo)),
         rank_(rank),
         size_(size),
-        opening_bytes_(std::max<size_t>(std::bit_floor((size_t{256} << 10) / size), 1024)),
-        step_bytes_(std::max(std::bit_floor((size_t{8} << 20) / size), opening_bytes_)),
+        opening_bytes_(std::max<size_t>(std::bit_floor(kOpeningBudget / size), 1024)),
+        step_bytes_(std::max(std::bit_floor(kStepBudget / size), opening_bytes_)),
         inboxes_(std::make_unique_for_overwrite<std::byte[]>(size * (kHeaderRoom + step_bytes_))),
         outboxes_(
             std::make_unique_for_overwrite<std::byte[]>(size * (kHeaderRoom + opening_bytes_))) {}
