@@ -43,3 +43,11 @@ foreach(flavor openmpi mpich)
     add_dependencies(benchmarks build_mpi_bench_${flavor})
   endif()
 endforeach()
+
+# Only so that clang-tidy has a command for it.
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_CXX_FOUND)
+  add_library(mpi_bench_for_lint OBJECT EXCLUDE_FROM_ALL bench/mpi_bench.cpp)
+  target_link_libraries(mpi_bench_for_lint PRIVATE tools_common MPI::MPI_CXX)
+  target_compile_definitions(mpi_bench_for_lint PRIVATE MPI_FLAVOR="any")
+endif()

@@ -85,8 +85,7 @@ class Backend {
   struct Traits {
     /// Its waits call `poll_interrupt`, so a host's main thread may make them.
     bool polls_interrupts = false;
-    /// A small call that waited for nobody takes about the same time as the last such.
-    bool is_predictable = false;
+
     /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
     /// not end its calls.
     bool is_foreign = false;
@@ -99,6 +98,11 @@ class Backend {
   /// Blocks or, on a GPU, orders the current stream after the call. One runs at a time. Returns the
   /// time spent waiting for late members.
   virtual Ticks run(const Collective& collective) = 0;
+
+  /// Has `chore` run in each collective at the moment when it could only wait for the others, where
+  /// a few nanoseconds of work are free. Returns false if the backend is too slow for that to
+  /// matter.
+  virtual bool use_idle_moments(const std::function<void()>& /*chore*/) { return false; }
 
   /// Starts a message; these keep the order in which they were posted. `done` may run at once.
   virtual void post(const Message& message, MessageCallback done) = 0;

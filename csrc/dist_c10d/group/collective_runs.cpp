@@ -2,6 +2,8 @@
 // a GPU stream.
 #include <c10/core/StreamGuard.h>
 
+#include <utility>
+
 #include "dist_c10d/base/limits.h"
 #include "dist_c10d/group/group.h"
 #include "dist_c10d/group/pending_call.h"
@@ -9,9 +11,19 @@
 
 namespace dist_c10d {
 
+void Group::begin_record() {
+  if (const CallInfo* call = std::exchange(unrecorded_, nullptr)) ticket_ = recorder_.begin(*call);
+}
+
 Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
   Backend& backend = backend_for(call.device);
-  const Recorder::Ticket ticket = recorder_.begin(call);
+  // The record would be a tenth of a small call in shared memory, so there it waits for an idle
+  // moment.
+  constexpr int64_t kSmallBytes = 4096;
+  const bool is_quick = has_idle_moments_ && call.device.is_cpu() && call.bytes <= kSmallBytes;
+  unrecorded_ = &call;
+  if (!is_quick) begin_record();
+
   Outcome outcome;
   Ticks waited = 0;
   if (watch_->has_failed()) [[unlikely]] {
@@ -25,12 +37,12 @@ Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
     }
     watch_->finish(call.number);
   }
-  constexpr int64_t kSmallBytes = 4096;
-  if (backend.traits().is_predictable && waited == 0 && call.bytes <= kSmallBytes &&
-      !outcome.error && !hooks_->any()) [[likely]] {
-    recorder_.end_quick_call(ticket, call.bytes);
+
+  begin_record();
+  if (is_quick && waited == 0 && !outcome.error && !hooks_->any()) [[likely]] {
+    recorder_.end_quick_call(ticket_, call.bytes);
   } else {
-    record(ticket, call, waited, outcome);
+    record(ticket_, call, waited, outcome);
   }
   return outcome;
 }

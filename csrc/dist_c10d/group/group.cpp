@@ -38,6 +38,8 @@ Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks
 }
 
 void Group::start(std::function<void()> on_failure) {
+  has_idle_moments_ =
+      backends_.host && backends_.host->use_idle_moments([this] { begin_record(); });
   watch_->start(spec_.timeout, [weak = weak_from_this(), on_failure = std::move(on_failure)] {
     on_failure();
     run_in_background([weak] {

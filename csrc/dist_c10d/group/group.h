@@ -98,6 +98,7 @@ class Group : public std::enable_shared_from_this<Group> {
   }
   /// The caller holds the turn.
   Outcome execute(const CallInfo& call, JobRef job);
+  void begin_record();
   /// `attempt` returns false if the message has to be posted instead.
   void transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
                      c10::function_ref<bool()> attempt);
@@ -126,9 +127,14 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<int> receives_ = 0;
   std::atomic<bool> was_interrupted_ = false;
   std::atomic<bool> is_closed_ = false;
-  /// The end of the last collective that was launched on a branch. Used by the turn's holder.
-  std::optional<c10::Event> last_branch_;
   Recorder recorder_;
+  bool has_idle_moments_ = false;
+
+  // These belong to the turn's holder.
+  const CallInfo* unrecorded_ = nullptr;
+  Recorder::Ticket ticket_{};
+  /// The end of the last collective that was launched on a branch.
+  std::optional<c10::Event> last_branch_;
 };
 
 }  // namespace dist_c10d

@@ -19,8 +19,7 @@ void copy(const std::byte* from, Bytes to) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Transport> transport, Members members, int rank)
-    : Backend({.polls_interrupts = transport->traits().polls_interrupts,
-               .is_predictable = !transport->traits().pays_per_receiver}),
+    : Backend({.polls_interrupts = transport->traits().polls_interrupts}),
       transport_(std::move(transport)),
       limits_(transport_->traits()),
       members_(std::move(members)),

@@ -16,6 +16,9 @@ class Engine final : public Backend {
   Engine(std::unique_ptr<Transport> transport, Members members, int rank);
 
   Ticks run(const Collective& call) override;
+  bool use_idle_moments(const std::function<void()>& chore) override {
+    return transport_->use_idle_moments(chore);
+  }
   void post(const Message& message, MessageCallback done) override {
     mailbox_.post(message, std::move(done));
   }

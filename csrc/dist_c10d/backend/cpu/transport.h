@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <stdexcept>
 
@@ -58,6 +59,8 @@ class Transport {
   /// destination, and is safe even if the members disagree on sizes. Returns the time waited.
   virtual Ticks open(std::span<Header> headers, std::span<Parcel> parcels) = 0;
   virtual void step(std::span<Parcel> parcels) = 0;
+  /// As in `Backend`.
+  virtual bool use_idle_moments(const std::function<void()>& /*chore*/) { return false; }
 
   /// A stream to and from each member, apart from the steps. Each `read` has the size of the
   /// `write` that it meets. One thread at a time uses each direction of each stream.

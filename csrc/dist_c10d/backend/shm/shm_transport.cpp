@@ -74,6 +74,7 @@ Ticks ShmTransport::await(int peer, Doorbell& bell, Ready ready) {
 
 Ticks ShmTransport::open(std::span<Header> headers, std::span<Parcel> parcels) {
   publish(headers[rank_], parcels);
+  chore_();
   const Ticks waited = collect(parcels);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer != rank_) headers[peer] = layout_.slot(peer, step_).header;

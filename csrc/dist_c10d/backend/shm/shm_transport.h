@@ -25,6 +25,10 @@ class ShmTransport final : public Transport {
   Traits traits() const override;
   Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override;
   void step(std::span<Parcel> parcels) override;
+  bool use_idle_moments(const std::function<void()>& chore) override {
+    chore_ = chore;
+    return true;
+  }
   void write(int peer, ConstBytes bytes) override;
   void read(int peer, Bytes bytes) override;
   void interrupt() override;
@@ -44,6 +48,7 @@ class ShmTransport final : public Transport {
   const int rank_;
   const int size_;
   const Options options_;
+  std::function<void()> chore_ = [] {};
   uint32_t step_ = 0;
   std::atomic<bool> interrupted_ = false;
 };
