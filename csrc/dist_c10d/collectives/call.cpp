@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <c10/core/GradMode.h>
+
 #include "dist_c10d/backend/cpu/reduce.h"
 #include "dist_c10d/collectives/overlap.h"
 #include "dist_c10d/embedding.h"

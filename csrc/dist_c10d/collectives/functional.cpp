@@ -82,7 +82,7 @@ Tensor reduce_scatter(const Tensor& x, ReduceOp op, int64_t dim, const ProcessGr
       x, [&] { return out_of_place::reduce_scatter(x, op, dim, group, sizes); },
       [=](const Tensor& gradient) {
         check_differentiable(op);
-        const Tensor share = op == ReduceOp::Avg ? gradient / group.size() : gradient;
+        const Tensor share = op == ReduceOp::Avg ? gradient.div(group.size()) : gradient;
         return all_gather(share, dim, group, sizes);
       });
 }

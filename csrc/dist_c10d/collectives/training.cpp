@@ -1,6 +1,7 @@
 #include "dist_c10d/training.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include "dist_c10d/collectives/call.h"
 #include "dist_c10d/collectives/packing.h"
@@ -41,7 +42,7 @@ at::Tensor agree_on_gradients(const Tensors& parameters, const ProcessGroup& gro
 }  // namespace
 
 void broadcast_parameters(const Tensors& parameters, Rank src, const BucketOptions& options) {
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   for (const Tensors& bucket : make_buckets(parameters, options.bucket_bytes)) {
     collective("broadcast_parameters", {.group = options.group}, [&](Call& call) {
       const int root = call.root(src);
@@ -59,7 +60,7 @@ void broadcast_parameters(const Tensors& parameters, Rank src, const BucketOptio
 
 void average_gradients(const Tensors& parameters, const BucketOptions& options) {
   if (parameters.empty() || options.group.is_inert()) return;
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const CallOptions on_group{.group = options.group};
   const at::Tensor presence = agree_on_gradients(parameters, options.group);
   Tensors dense;

@@ -84,7 +84,7 @@ void withdraw_from_c10d(const std::string& name) {
 View to_torch(const ProcessGroup& group) {
   const Frontend& frontend = Frontend::current();
   frontend.get(group);
-  const View view = frontend.is_local() ? View() : find_published(group.name());
+  View view = frontend.is_local() ? View() : find_published(group.name());
   if (!view) return make_view(group);
   register_view(group.name(), view);  // Destroying torch.distributed's groups empties the registry.
   return view;

@@ -52,8 +52,8 @@ class Recorder {
     return duration;
   }
 
-  /// Reading the clock would be a tenth of such a call, so only some are timed, and stand for the
-  /// rest. One thread at a time may call this.
+  /// For a small call that waited for nobody. Only some are timed, and they stand for the rest.
+  /// One thread at a time may call this.
   void end_quick_call(Ticket ticket, int64_t bytes) {
     if (quick_calls_++ % kQuickCallsPerSample == 0) {
       const Ticks sample = end(ticket, bytes, 0, false);

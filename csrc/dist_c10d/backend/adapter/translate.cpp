@@ -131,10 +131,10 @@ class Translation {
         if (blocks[i].size() != 0) copy(parts[i], flat(movable_view(blocks[i])));
       }
     };
-    for_each_part(input, call_.sends, [](auto part, auto block) { part.copy_(block); });
+    for_each_part(input, call_.sends, [](const auto& part, const auto& block) { part.copy_(block); });
     finish(group_.alltoall_base(output.whole, input.whole, output.splits, input.splits,
                                 {.timeout = call_.timeout}));
-    for_each_part(output, call_.receives, [](auto part, auto block) { block.copy_(part); });
+    for_each_part(output, call_.receives, [](const auto& part, const auto& block) { block.copy_(part); });
   }
 
   /// The block as numbers that c10d can combine, with the same result. It may be a copy.

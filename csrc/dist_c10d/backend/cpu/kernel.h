@@ -116,7 +116,7 @@ void fold(const KernelArguments& arguments, Combine combine, Finish finish) {
 
 template <class Format>
 void kernel(const KernelArguments& arguments) {
-  using Lane = typename Format::Lane;
+  using Lane = Format::Lane;
   const auto run = [&](auto combine) {
     fold<Format>(arguments, combine, [](auto x) { return x; });
   };
