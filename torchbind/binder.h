@@ -45,7 +45,7 @@ class ClassBinder {
   /// Every class is declared before any gets methods, so that schemas may name each other's.
   template <class Holder>
   static ClassBinder declare(const std::string& name) {
-    torch::class_<Holder>("dist_c10d", name);
+    const torch::class_<Holder> registered("dist_c10d", name);
     return ClassBinder(name);
   }
 

@@ -37,7 +37,7 @@ const T& unbind(const c10::IValue& object) {
 template <class T>
 struct Convert {
   static T from(const c10::IValue& value) { return value.to<T>(); }
-  static c10::IValue to(T value) { return c10::IValue(std::move(value)); }
+  static c10::IValue to(const T& value) { return c10::IValue(value); }
 };
 
 template <class T>

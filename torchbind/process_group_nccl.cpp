@@ -9,7 +9,7 @@ namespace {
 using Self = const ProcessGroup&;
 using Sizes = const std::vector<int64_t>&;
 
-Self checked(Self self) {
+ProcessGroup checked(Self self) {
   check_is_nccl(self);
   return self;
 }

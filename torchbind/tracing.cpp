@@ -28,6 +28,7 @@ void run_traced(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& st
                           "; script the code instead");
   }
 
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the original is unset below.
   const auto state = jit::tracer::getTracingState();
   std::vector<jit::Value*> inputs;
   for (const c10::IValue& argument : arguments) inputs.push_back(trace_input(*state, argument));

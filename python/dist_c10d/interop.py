@@ -27,7 +27,7 @@ def register_backend(
 
 def adopt(pg: torch.distributed.ProcessGroup, name: str) -> ProcessGroup:
     """Gives a torch.distributed group a name here. Destroying the name leaves `pg` running."""
-    if pg is torch.distributed.GroupMember.NON_GROUP_MEMBER:
+    if pg is _c10d.GroupMember.NON_GROUP_MEMBER:
         inert: Any = ProcessGroup(name)
         inert._get_method("__setstate__")([name, "v1", "inert"])
         return inert
@@ -50,7 +50,7 @@ def to_torch(group: Group = None) -> torch.distributed.ProcessGroup:
     return view
 
 
-def _create_torch_backend(options: Any, _backend_options: object) -> object:
+def _create_torch_backend(options: Any, _backend_options: object) -> Any:
     return extension.new_torch_backend(
         options.store,
         options.group_rank,

@@ -16,6 +16,7 @@ The processes are forked from a server that has imported torch already, and end 
 of what happens at interpreter exit needs `subprocess` instead.
 """
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -104,7 +105,9 @@ class Process:
 
     def signal(self, number):
         if self.is_alive():
-            os.kill(self.pid, number)
+            # The fork server reaps a process a moment before it says so.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def exit_code(self, within=60):
         """Waits for the end: 0 if the function returned, 1 if it raised, or minus the signal."""
