@@ -22,3 +22,8 @@ target_link_options(dist_c10d PRIVATE LINKER:--no-undefined LINKER:-z,nodelete L
                     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_dependencies(product dist_c10d)
 install(TARGETS dist_c10d DESTINATION lib)
+
+if(DIST_C10D_SANITIZE)
+  # That check needs the type information of c10::DynamicType, which libtorch does not export.
+  set_property(SOURCE tracing.cpp PROPERTY COMPILE_OPTIONS -fno-sanitize=vptr)
+endif()
