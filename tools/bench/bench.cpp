@@ -5,7 +5,9 @@
 #include <ATen/ops/full.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <filesystem>
 #include <map>
 
@@ -135,12 +137,23 @@ std::optional<Trial> prepare(const Case& job, Placement placement, const at::Ten
                .read = [=](std::vector<float>& values) { as_tensor(values).copy_(output); }};
 }
 
+/// In some versions of libtorch, Gloo announces itself on standard output, where the report goes.
+ProcessGroup connect_quietly(const std::string& backend) {
+  const int output = ::dup(STDOUT_FILENO);
+  ::dup2(STDERR_FILENO, STDOUT_FILENO);
+  ProcessGroup world = init_process_group({.backend = backend});
+  std::fflush(stdout);
+  ::dup2(output, STDOUT_FILENO);
+  ::close(output);
+  return world;
+}
+
 int bench(const cli::Arguments& arguments) {
   const Settings settings = parse_settings(arguments);
   const int gpus = settings.device == "cuda" ? count_gpus() : 0;
   if (world_info().rank < 0) start_ranks(settings.ranks != 0 ? settings.ranks : 2, arguments);
 
-  const ProcessGroup world = init_process_group({.backend = settings.backend});
+  const ProcessGroup world = connect_quietly(settings.backend);
   if (settings.ranks != 0 && settings.ranks != world.size()) {
     throw cli::UsageError(
         c10::str("-n is ", settings.ranks, ", but the launcher started ", world.size()));

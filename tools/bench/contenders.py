@@ -132,7 +132,9 @@ class Contenders:
         if torch_backend:
             command += ["--torch", torch_backend, f"file://{self.scratch / uuid.uuid4().hex}"]
         launch = launcher(pinned=torch_backend is None)
-        figures: Figures = json.loads(output_of(*launch, sys.executable, *command))
+        # In some versions of torch, Gloo prints before it.
+        *_, report = output_of(*launch, sys.executable, *command).splitlines()
+        figures: Figures = json.loads(report)
         return figures
 
     def decode(self, shards: Path) -> Figures:

@@ -19,7 +19,7 @@ ErrorKind guess_kind(const std::string& message) {
     return std::ranges::any_of(words, [&](const char* w) { return text.find(w) != text.npos; });
   };
   if (mentions({"not support", "unsupported", "not implemented", "notimplemented",
-                "cannot use reduceop"})) {
+                "cannot use reduceop", "no backend type associated"})) {
     return ErrorKind::Unavailable;
   }
   if (mentions({"timed out", "timeout"})) return ErrorKind::Timeout;

@@ -131,10 +131,12 @@ class Translation {
         if (blocks[i].size() != 0) copy(parts[i], flat(movable_view(blocks[i])));
       }
     };
-    for_each_part(input, call_.sends, [](const auto& part, const auto& block) { part.copy_(block); });
+    for_each_part(input, call_.sends,
+                  [](const auto& part, const auto& block) { part.copy_(block); });
     finish(group_.alltoall_base(output.whole, input.whole, output.splits, input.splits,
                                 {.timeout = call_.timeout}));
-    for_each_part(output, call_.receives, [](const auto& part, const auto& block) { block.copy_(part); });
+    for_each_part(output, call_.receives,
+                  [](const auto& part, const auto& block) { block.copy_(part); });
   }
 
   /// The block as numbers that c10d can combine, with the same result. It may be a copy.
@@ -179,7 +181,14 @@ class Translation {
   void reduce(const Block& input, int root) {
     // Gloo uses the tensors of the other members as scratch space.
     Tensors tensors = {operand(input).clone()};
-    finish(group_.reduce(tensors, {.reduceOp = op(), .rootRank = root, .timeout = call_.timeout}));
+    try {
+      finish(
+          group_.reduce(tensors, {.reduceOp = op(), .rootRank = root, .timeout = call_.timeout}));
+    } catch (const c10::Error&) {
+      // A Python subclass that has no reduce. In older versions of torch, none can have one.
+      if (group_.hasBackends()) throw;
+      finish(group_.allreduce(tensors, {.reduceOp = op(), .timeout = call_.timeout}));
+    }
     if (root == rank_) store(tensors[0], call_.receives[rank_]);
   }
 
