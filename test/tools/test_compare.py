@@ -27,13 +27,11 @@ def test_the_table_report_and_chart_come_from_medians(tmp_path):
     if not (shutil.which("mpi_bench_openmpi") and shutil.which("mpi_bench_mpich")):
         pytest.skip("needs both Open MPI and MPICH")
     table, report = compare(tmp_path, "--only", "mpi", "--rounds", 2)
-    times = {
-        name: {key: (first[key] + second[key]) / 2 for key in first}
-        for name, (first, second) in report["rounds"].items()
-    }
-    assert len(times["shm"]) == 10
+    ours, openmpi, mpich = (report["rounds"][name] for name in ("shm", "openmpi", "mpich"))
+    assert len(ours[0]) == 10
     mean = statistics.geometric_mean(
-        ours / min(times["openmpi"][key], times["mpich"][key]) for key, ours in times["shm"].items()
+        sum(ours[i][key] / min(openmpi[i][key], mpich[i][key]) for i in (0, 1)) / 2
+        for key in ours[0]
     )
     assert f"| {mean:.2f}× | at most 0.9× | {'yes' if mean <= 0.9 else '**no**'} |" in table
     labels = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
@@ -73,5 +71,14 @@ SMALL, LARGE = "all_reduce 8", f"all_reduce {16 << 20}"
 def test_figures_are_held_to_their_targets(monkeypatch, measure, figures, verdicts):
     monkeypatch.syspath_prepend(ROOT / "tools/bench")
     targets = importlib.import_module("targets")
-    medians = dict(zip(targets.MEASURES[measure].contenders, figures, strict=False))
-    assert [row.met for row in targets.judge([measure], medians)] == verdicts
+    contenders = zip(targets.MEASURES[measure].contenders, figures, strict=False)
+    samples = {name: [only_round] for name, only_round in contenders}
+    assert [row.met for row in targets.judge([measure], samples)] == verdicts
+
+
+def test_contenders_are_compared_within_a_round(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools/bench")
+    targets = importlib.import_module("targets")
+    # The machine speeds up in the middle of the second round. The contenders are equally fast.
+    first, second = ([{SMALL: time} for time in times] for times in ([2, 2, 1], [2, 1, 1]))
+    assert targets.ratios(first, second) == {SMALL: 1}

@@ -6,7 +6,7 @@ import matplotlib
 from contenders import Figures
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from targets import faster_of, ratios, size_label, size_of
+from targets import Rounds, median_figures, paired, ratios, size_label, size_of
 
 # Label, colour and line style. The colours stay apart for colour-blind readers.
 LINES = {
@@ -24,17 +24,21 @@ def series(figures: Figures, collective: str) -> tuple[list[int], list[float]]:
     return [size_of(key) for key in keys], [figures[key] for key in keys]
 
 
-def draw_all_reduce(axes: Axes, medians: dict[str, Figures]) -> None:
+def draw_all_reduce(axes: Axes, samples: dict[str, Rounds]) -> None:
     for name, (label, color, style) in LINES.items():
-        if name in medians:
+        if name in samples:
             axes.loglog(
-                *series(medians[name], "all_reduce"), style, marker=".", color=color, label=label
+                *series(median_figures(samples[name]), "all_reduce"),
+                style,
+                marker=".",
+                color=color,
+                label=label,
             )
     axes.set(title="all-reduce", ylabel="µs per call (lower is better)")
 
 
-def draw_against_mpi(axes: Axes, medians: dict[str, Figures]) -> None:
-    by_call = ratios(medians["shm"], faster_of(medians["openmpi"], medians["mpich"]))
+def draw_against_mpi(axes: Axes, samples: dict[str, Rounds]) -> None:
+    by_call = ratios(samples["shm"], paired(min, samples["openmpi"], samples["mpich"]))
     for collective in dict.fromkeys(key.split()[0] for key in by_call):
         axes.semilogx(*series(by_call, collective), marker=".", label=collective)
     axes.axhline(1, color="black", linewidth=0.8)
@@ -42,14 +46,14 @@ def draw_against_mpi(axes: Axes, medians: dict[str, Figures]) -> None:
     axes.set_ylim(bottom=0)
 
 
-def draw_chart(medians: dict[str, Figures], caption: str, path: Path) -> None:
+def draw_chart(samples: dict[str, Rounds], caption: str, path: Path) -> None:
     panels = [draw_all_reduce]
-    if {"shm", "openmpi", "mpich"} <= medians.keys():
+    if {"shm", "openmpi", "mpich"} <= samples.keys():
         panels.append(draw_against_mpi)
     figure = Figure(figsize=(5.5 * len(panels), 4.2), layout="constrained")
     for position, draw in enumerate(panels, 1):
         axes = figure.add_subplot(1, len(panels), position)
-        draw(axes, medians)
+        draw(axes, samples)
         least, most = axes.get_xlim()
         ticks = [size for size in (4 << 4 * step for step in range(9)) if least <= size <= most]
         axes.set_xticks(ticks, map(size_label, ticks))

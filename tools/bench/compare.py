@@ -10,14 +10,13 @@ import json
 import os
 import platform
 import re
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 from contenders import Contenders, Figures, NotMeasured, mpi_version
-from targets import KIB, MEASURES, MIB, Row, judge
+from targets import KIB, MEASURES, MIB, Row, judge, median_figures
 
 SIZES = [8, 64, 512, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
 
@@ -104,10 +103,6 @@ def run_rounds(contenders: Contenders, names: set[str], rounds: int) -> dict[str
     return samples
 
 
-def median_figures(rounds: list[Figures]) -> Figures:
-    return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
-
-
 def describe_machine(medians: dict[str, Figures]) -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model.group(1) if model else platform.machine()
@@ -127,15 +122,15 @@ def print_table(rows: list[Row]) -> None:
         print("|", " | ".join([*cells, {True: "yes", False: "**no**", None: "-"}[met]]), "|")
 
 
-def save_chart(medians: dict[str, Figures], caption: str, path: Path) -> None:
+def save_chart(samples: dict[str, list[Figures]], caption: str, path: Path) -> None:
     try:
         from chart import LINES, draw_chart
     except ModuleNotFoundError as error:
         say(f"There is no chart without {error.name}.")
         return
-    if LINES.keys() & medians.keys():
+    if LINES.keys() & samples.keys():
         path.parent.mkdir(parents=True, exist_ok=True)
-        draw_chart(medians, caption, path)
+        draw_chart(samples, caption, path)
         say(f"Drew {path}")
 
 
@@ -148,7 +143,7 @@ def main() -> None:
         samples = run_rounds(contenders, names, arguments.rounds)
 
     medians = {name: median_figures(rounds) for name, rounds in samples.items()}
-    rows = list(judge(arguments.only, medians))
+    rows = list(judge(arguments.only, samples))
     caption = f"float32, 2 ranks; {describe_machine(medians)}"
     print_table(rows)
     print(f"\n{caption}. Medians over rounds: {arguments.rounds}.")
@@ -162,7 +157,7 @@ def main() -> None:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     say(f"Wrote {arguments.json}")
-    save_chart(medians, caption, arguments.chart)
+    save_chart(samples, caption, arguments.chart)
     if left_out := names - medians.keys():
         sys.exit(f"Not measured, for the reasons above: {', '.join(sorted(left_out))}")
 

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF001 - the table uses the multiplication sign
 
 import math
+import operator
 import statistics
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from contenders import CROWDED_BYTES, WAIT_SECONDS, Figures
 
 KIB, MIB = 1 << 10, 1 << 20
+
+Rounds = list[Figures]
 
 
 class Row(NamedTuple):
@@ -22,7 +25,7 @@ class Row(NamedTuple):
 class Measure(NamedTuple):
     contenders: list[str]
     rows: Callable[..., Iterator[Row]]
-    """Takes the figures of `contenders`, in that order."""
+    """Takes the rounds of `contenders`, in that order."""
 
 
 def size_of(key: str) -> int:
@@ -34,17 +37,26 @@ def size_label(size: int) -> str:
     return f"{size / unit:g} {name}"
 
 
-def ratios(top: Figures, bottom: Figures, least: int = 0, most: float = math.inf) -> Figures:
-    """For the calls that both have, at sizes from `least` to `most`."""
-    return {
-        key: top[key] / bottom[key]
-        for key in top
-        if key in bottom and least <= size_of(key) <= most
-    }
+def median_figures(rounds: Rounds) -> Figures:
+    return {key: statistics.median(figures[key] for figures in rounds) for key in rounds[0]}
 
 
-def faster_of(first: Figures, second: Figures) -> Figures:
-    return {key: min(first[key], second[key]) for key in first}
+def paired(combine: Callable[[float, float], float], first: Rounds, second: Rounds) -> Rounds:
+    """Combines figures round by round, for the calls that both have.
+
+    A machine's speed can change between rounds, and the ratio of two medians may then set one
+    contender's fast round against the other's slow one.
+    """
+    return [
+        {key: combine(ours[key], theirs[key]) for key in ours if key in theirs}
+        for ours, theirs in zip(first, second, strict=True)
+    ]
+
+
+def ratios(top: Rounds, bottom: Rounds, least: int = 0, most: float = math.inf) -> Figures:
+    """The median ratios at sizes from `least` to `most`."""
+    by_call = median_figures(paired(operator.truediv, top, bottom))
+    return {key: value for key, value in by_call.items() if least <= size_of(key) <= most}
 
 
 def worst_ratio(measure: str, by_call: Figures, limit: float) -> Iterator[Row]:
@@ -54,14 +66,18 @@ def worst_ratio(measure: str, by_call: Figures, limit: float) -> Iterator[Row]:
         yield Row(measure, figure, f"at most {limit}×", by_call[key] <= limit)
 
 
-def ratio(measure: str, ours: float, theirs: float, unit: str, limit: float | None) -> Row:
-    figure = f"{ours / theirs:.2f}× ({ours:.1f} against {theirs:.1f} {unit})"
+def ratio(
+    measure: str, ours: Rounds, theirs: Rounds, key: str, unit: str, limit: float | None
+) -> Row:
+    value = median_figures(paired(operator.truediv, ours, theirs))[key]
+    our_time, their_time = median_figures(ours)[key], median_figures(theirs)[key]
+    figure = f"{value:.2f}× ({our_time:.1f} against {their_time:.1f} {unit})"
     if limit is None:
         return Row(measure, figure, "none", None)
-    return Row(measure, figure, f"at most {limit}×", ours / theirs <= limit)
+    return Row(measure, figure, f"at most {limit}×", value <= limit)
 
 
-def script_against_gloo(script: Figures, stock: Figures) -> Iterator[Row]:
+def script_against_gloo(script: Rounds, stock: Rounds) -> Iterator[Row]:
     for sizes, least, most, target in [
         ("to 4 KiB", 0, 4 * KIB, 100),
         ("at 64 KiB", 64 * KIB, 64 * KIB, 50),
@@ -76,48 +92,49 @@ def script_against_gloo(script: Figures, stock: Figures) -> Iterator[Row]:
             )
 
 
-def against_mpi(ours: Figures, openmpi: Figures, mpich: Figures) -> Iterator[Row]:
-    by_call = ratios(ours, faster_of(openmpi, mpich))
+def against_mpi(ours: Rounds, openmpi: Rounds, mpich: Rounds) -> Iterator[Row]:
+    by_call = ratios(ours, paired(min, openmpi, mpich))
     measure = "time of five collectives from C++ over the faster MPI's"
     mean = statistics.geometric_mean(by_call.values())
     yield Row(f"{measure}, geometric mean", f"{mean:.2f}×", "at most 0.9×", mean <= 0.9)
     yield from worst_ratio(f"{measure}, any size", by_call, 1.5)
 
 
-def bfloat16(halves: Figures, floats: Figures) -> Iterator[Row]:
+def bfloat16(halves: Rounds, floats: Rounds) -> Iterator[Row]:
     yield from worst_ratio(
         "time of a bfloat16 all-reduce over float32's", ratios(halves, floats), 1.5
     )
 
 
-def crowded(ours: Figures, openmpi: Figures) -> Iterator[Row]:
+def crowded(ours: Rounds, openmpi: Rounds) -> Iterator[Row]:
     key = f"all_reduce {CROWDED_BYTES}"
     measure = "4 ranks on 2 cores: time of a 4 KiB all-reduce over Open MPI's"
-    yield ratio(measure, ours[key], openmpi[key], "µs", 2)
+    yield ratio(measure, ours, openmpi, key, "µs", 2)
 
 
-def script_overhead(script: Figures, cpp: Figures) -> Iterator[Row]:
-    key = min(script, key=size_of)
-    extra = script[key] - cpp[key]
-    figure = f"{extra:+.2f} µs ({script[key]:.2f} against {cpp[key]:.2f} µs)"
+def script_overhead(script: Rounds, cpp: Rounds) -> Iterator[Row]:
+    key = min(script[0], key=size_of)
+    extra = median_figures(paired(operator.sub, script, cpp))[key]
+    from_script, from_cpp = median_figures(script)[key], median_figures(cpp)[key]
+    figure = f"{extra:+.2f} µs ({from_script:.2f} against {from_cpp:.2f} µs)"
     yield Row(
         "a call from script over the same call from C++", figure, "at most +0.5 µs", extra <= 0.5
     )
 
 
-def gloo_against_stock(ours: Figures, stock: Figures) -> Iterator[Row]:
+def gloo_against_stock(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     measure = "time of an all-reduce on our `gloo` over stock Gloo's"
     yield from worst_ratio(f"{measure}, any size", ratios(ours, stock), 1.5)
     yield from worst_ratio(f"{measure}, from 16 MiB", ratios(ours, stock, 16 * MIB), 1.1)
 
 
-def demo(whole: Figures, stripped: Figures) -> Iterator[Row]:
+def demo(whole: Rounds, stripped: Rounds) -> Iterator[Row]:
     measure = "the demo's time per token over that with the collectives left out"
-    yield ratio(measure, whole["ms per token"], stripped["ms per token"], "ms", 1.1)
+    yield ratio(measure, whole, stripped, "ms per token", "ms", 1.1)
 
 
-def waiting(ours: Figures) -> Iterator[Row]:
-    percent = ours["percent of a core"]
+def waiting(ours: Rounds) -> Iterator[Row]:
+    percent = median_figures(ours)["percent of a core"]
     yield Row(
         f"a rank that waits for {WAIT_SECONDS} s",
         f"{percent:.2f}% of a core",
@@ -126,9 +143,9 @@ def waiting(ours: Figures) -> Iterator[Row]:
     )
 
 
-def ddp(ours: Figures, stock: Figures) -> Iterator[Row]:
+def ddp(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     measure = "time of a DDP step with 16 MiB of gradients over stock Gloo's"
-    yield ratio(measure, ours["ms per step"], stock["ms per step"], "ms", None)
+    yield ratio(measure, ours, stock, "ms per step", "ms", None)
 
 
 MEASURES = {
@@ -144,10 +161,10 @@ MEASURES = {
 }
 
 
-def judge(names: list[str], medians: dict[str, Figures]) -> Iterator[Row]:
+def judge(names: list[str], samples: dict[str, Rounds]) -> Iterator[Row]:
     for name in names:
         contenders, rows = MEASURES[name]
-        if missing := [contender for contender in contenders if contender not in medians]:
+        if missing := [contender for contender in contenders if contender not in samples]:
             yield Row(name, f"not measured: no figures for {', '.join(missing)}", "", None)
         else:
-            yield from rows(*(medians[contender] for contender in contenders))
+            yield from rows(*(samples[contender] for contender in contenders))

@@ -25,6 +25,15 @@ void relax() {
 #endif
 }
 
+/// Asks for a parcel's first lines all at once. A kernel that does much to each line would have
+/// only a few on their way from the other core, until the processor's own prefetcher caught up.
+void prefetch(const Parcel& parcel) {
+  constexpr size_t kMostBytes = 4096;
+  const size_t size = std::min(parcel.incoming_size, kMostBytes);
+  for (size_t at = kCacheLine; at < size; at += kCacheLine)
+    __builtin_prefetch(parcel.incoming + at);
+}
+
 template <class Ready>
 bool spin_for(Ready ready) {
   for (int spin = 0; spin < kSpinsPerRound; ++spin) {
@@ -122,6 +131,7 @@ Ticks ShmTransport::collect(std::span<Parcel> parcels) {
     waited += await(peer, layout_.step_bell(),
                     [&] { return slot.step.load(std::memory_order_acquire) == step_; });
     parcels[peer].incoming = slot.payload() + Layout::lane(peer, rank_) * slot.stride;
+    prefetch(parcels[peer]);
   }
   // Nobody can go on until all have published, so the bell can wait until now. By now our own
   // stores have drained, and its fence is nearly free.
