@@ -1,8 +1,8 @@
 #include "dist_c10d/collectives/call.h"
 
-#include <algorithm>
-
 #include <c10/core/GradMode.h>
+
+#include <algorithm>
 
 #include "dist_c10d/backend/cpu/reduce.h"
 #include "dist_c10d/collectives/overlap.h"

@@ -64,7 +64,8 @@ std::optional<int> Mailbox::try_transfer(const Message& message) {
 
 void Mailbox::finish_sending() {
   for (int peer = 0; peer < std::ssize(streams_); ++peer) {
-    if (peer != rank_) post({.is_send = true, .peer = peer, .tag = kEndOfStream}, [](const auto&...) {});
+    if (peer != rank_)
+      post({.is_send = true, .peer = peer, .tag = kEndOfStream}, [](const auto&...) {});
   }
 }
 
