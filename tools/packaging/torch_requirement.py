@@ -3,12 +3,14 @@
 import importlib.metadata
 from collections.abc import Mapping
 
+Table = Mapping[str, object]
 
-def dynamic_metadata(field: str, settings: Mapping[str, object] | None = None) -> list[str]:
+
+def dynamic_metadata(settings: Table, project: Table) -> dict[str, list[str]]:
     # Without the local part: the CPU and CUDA builds of one version have one ABI.
-    return [f"torch=={importlib.metadata.version('torch').partition('+')[0]}"]
+    return {"dependencies": [f"torch=={importlib.metadata.version('torch').partition('+')[0]}"]}
 
 
-def dynamic_wheel(field: str, settings: Mapping[str, object] | None = None) -> bool:
+def dynamic_wheel(settings: Table) -> dict[str, bool]:
     """An sdist does not settle it."""
-    return True
+    return {"dependencies": True}
