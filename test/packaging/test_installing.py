@@ -74,15 +74,12 @@ def test_importing_under_another_torch_says_how_to_rebuild(tmp_path):
 
 def new_environment(folder):
     """A virtual environment that sees this one's torch, and not this build."""
-    run(f"{PYTHON} -m venv venv", folder)
+    run(f"{PYTHON} -m venv --without-pip venv", folder)
     packages = next(folder.glob("venv/lib/python*/site-packages"))
     # Wheels find libtorch beside themselves, so torch has to be in the same folder.
     for source in map(Path, site.getsitepackages()):
         for item in source.iterdir():
-            if not (packages / item.name).exists() and not item.name.startswith(
-                ("pip", "setuptools")
-            ):
-                (packages / item.name).symlink_to(item)
+            (packages / item.name).symlink_to(item)
     path = [entry for entry in os.environ["PATH"].split(":") if not entry.startswith(str(BUILD))]
     return {**os.environ, "PYTHONPATH": "", "PATH": ":".join([f"{folder}/venv/bin", *path])}
 
@@ -97,7 +94,12 @@ def test_pip_installs_a_package_that_runs_the_docs(form, tmp_path):
     if form != "git URL":
         run(f"python -m build --no-isolation --outdir dist '{ROOT}'", tmp_path, env, seconds=1800)
         source = next(tmp_path.glob("dist/*.whl"))
-    run(f"pip install --no-build-isolation --no-index '{source}'", tmp_path, env, seconds=1800)
+    run(
+        f"python -m pip install --no-build-isolation --no-index '{source}'",
+        tmp_path,
+        env,
+        seconds=1800,
+    )
 
     requirements = run(
         "python -c \"import importlib.metadata as m; print(*m.requires('dist_c10d'))\"",
