@@ -1,6 +1,7 @@
 add_library(dist_c10d_torchbind OBJECT
   binder.cpp
   calls.cpp
+  checksums.cpp
   frontend.cpp
   functional.cpp
   library.cpp

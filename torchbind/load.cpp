@@ -3,6 +3,8 @@
 #include "dist_c10d/load.h"
 
 #include <c10/util/ScopeExit.h>
+#include <caffe2/serialize/file_adapter.h>
+#include <caffe2/serialize/in_memory_adapter.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <utility>
@@ -10,6 +12,7 @@
 #include "dist_c10d/base/text.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
+#include "torchbind/checksums.h"
 #include "torchbind/classes.h"
 
 namespace dist_c10d {
@@ -18,6 +21,12 @@ namespace {
 using Handles = std::vector<c10::intrusive_ptr<torchbind::Bound<ProcessGroup>>>;
 
 thread_local Handles* unpickled = nullptr;
+
+std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
+    const std::string& path, std::optional<std::string_view> contents) {
+  if (!contents) return std::make_shared<caffe2::serialize::FileAdapter>(path);
+  return std::make_shared<caffe2::serialize::MemoryReadAdapter>(contents->data(), contents->size());
+}
 
 Handles collect_handles(const std::function<void()>& load) {
   Handles handles;
@@ -41,11 +50,15 @@ void torchbind::note_unpickled(const c10::intrusive_ptr<Bound<ProcessGroup>>& ha
   if (unpickled != nullptr) unpickled->push_back(handle);
 }
 
-void embedding::load_checked(const std::string& source,
+void embedding::load_checked(const std::string& source, std::optional<std::string_view> contents,
                              const std::map<std::string, std::string>& renames,
                              const std::function<void()>& load) {
   try {
-    for (const auto& holder : collect_handles(load)) {
+    const Handles handles = collect_handles([&] {
+      torchbind::verify_checksums(open_file(source, contents));
+      load();
+    });
+    for (const auto& holder : handles) {
       ProcessGroup& handle = holder->value;
       if (const auto renamed = renames.find(handle.name()); renamed != renames.end()) {
         std::vector<std::string> state = handle.state();
@@ -64,7 +77,7 @@ void embedding::load_checked(const std::string& source,
 
 torch::jit::Module load(const std::string& path, const LoadOptions& options) {
   torch::jit::Module module;
-  embedding::load_checked(path, options.groups,
+  embedding::load_checked(path, std::nullopt, options.groups,
                           [&] { module = torch::jit::load(path, options.device); });
   return module;
 }

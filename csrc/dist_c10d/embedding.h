@@ -4,7 +4,9 @@
 #include <exception>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "dist_c10d/export.h"
 
@@ -29,8 +31,9 @@ struct DIST_C10D_API Interrupt {
 /// Ends every group as the process's exit would. A host calls it while it can still run callbacks.
 DIST_C10D_API void prepare_for_exit();
 
-/// Runs `load`, then renames and checks the handles that it unpickled, as `dist_c10d::load` does.
-DIST_C10D_API void load_checked(const std::string& source,
+/// Does what `dist_c10d::load` does around `load`, which reads the file at the path `source`, or
+/// else `contents`: verifies the file, then renames and checks the handles that were unpickled.
+DIST_C10D_API void load_checked(const std::string& source, std::optional<std::string_view> contents,
                                 const std::map<std::string, std::string>& renames,
                                 const std::function<void()>& load);
 

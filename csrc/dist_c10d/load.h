@@ -16,8 +16,9 @@ struct LoadOptions {
   std::optional<c10::Device> device;
 };
 
-/// `torch::jit::load`, which also checks every handle in the model, frozen ones too, against the
-/// live groups. Throws `GroupNotFound`, `WrongShard` or, for a bad file, `InvalidArgument`.
+/// `torch::jit::load`, which also verifies the file's checksums, and checks every handle in the
+/// model, frozen ones too, against the live groups. Throws `GroupNotFound`, `WrongShard` or, for a
+/// bad file, `InvalidArgument`.
 DIST_C10D_API torch::jit::Module load(const std::string& path, const LoadOptions& options = {});
 
 }  // namespace dist_c10d

@@ -1,5 +1,6 @@
 """Creating and destroying groups. Scripts do this through the methods of `frontend`."""
 
+import io
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -103,12 +104,17 @@ def load(
     groups: Mapping[str, str] | None = None,
     map_location: str | torch.device | None = None,
 ) -> Any:
-    """`torch.jit.load`, which also checks every handle in the model against the live groups.
+    """`torch.jit.load`, which also verifies the file, and checks its handles against the groups.
 
     `groups` renames the handles: {"tp": "tp.1"}. Names passed as strings are left alone.
     """
+    if isinstance(path, (str, os.PathLike)):
+        name, contents = os.fspath(path), None
+    else:
+        name, contents = str(path), path.read()
+    source = name if contents is None else io.BytesIO(contents)
     return extension.load_checked(
-        str(path), dict(groups or {}), lambda: torch.jit.load(path, map_location)
+        name, contents, dict(groups or {}), lambda: torch.jit.load(source, map_location)
     )
 
 

@@ -20,11 +20,11 @@ void translate_interrupt(std::exception_ptr thrown) {
   }
 }
 
-py::object load_checked(const std::string& source,
+py::object load_checked(const std::string& source, std::optional<std::string_view> contents,
                         const std::map<std::string, std::string>& renames,
                         const py::function& load) {
   py::object model;
-  embedding::load_checked(source, renames, [&] {
+  embedding::load_checked(source, contents, renames, [&] {
     try {
       model = load();
     } catch (const py::error_already_set& error) {

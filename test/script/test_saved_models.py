@@ -188,3 +188,37 @@ def test_a_corrupt_or_foreign_file_is_named(fault, tmp_path):
         assert_is_the_whole_layer(dist.load(good))
 
     dist.run_local(load, 1)
+
+
+@pytest.mark.parametrize("archiver", ["torch", "zipfile"])
+def test_a_flipped_bit_in_a_weight_is_found(archiver, tmp_path):
+    layer = torch.nn.Linear(300, 300)  # It is verified in more than one piece.
+    archive = to_bytes(torch.jit.script(layer))
+    if archiver == "zipfile":
+        archive = edited(archive, lambda _name, data: data)
+    assert torch.equal(dist.load(io.BytesIO(archive)).weight, layer.weight)
+
+    damaged = bytearray(archive)
+    damaged[archive.index(layer.weight[-1].detach().numpy().tobytes())] ^= 1
+    (tmp_path / "damaged.pt").write_bytes(damaged)
+    for source in (tmp_path / "damaged.pt", io.BytesIO(damaged)):
+        with raises("InvalidArgument", "data/0", "checksum"):
+            dist.load(source)
+
+
+def test_damage_anywhere_is_refused_or_harmless():
+    layer = torch.nn.Linear(4, 4)
+    archive = to_bytes(torch.jit.script(layer))
+    rng, x = random.Random(0), torch.ones(4)
+    refused = 0
+    for _ in range(400):
+        damaged = bytearray(archive)
+        damaged[rng.randrange(len(damaged))] ^= 1 << rng.randrange(8)
+        try:
+            model = dist.load(io.BytesIO(damaged))
+        except RuntimeError as error:
+            assert dist.error_kind(error) == "InvalidArgument"
+            refused += 1
+        else:
+            assert torch.equal(model(x), layer(x))
+    assert refused > 100
