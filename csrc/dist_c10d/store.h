@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
@@ -34,18 +35,23 @@ class DIST_C10D_API Store {
 
   /// A view of the same store whose calls have another timeout.
   Store with_timeout(Duration timeout) const;
+  /// A view for a series of calls: if the store stops answering, they give up at `deadline`, though
+  /// each gets a moment even after it.
+  Store with_deadline(std::chrono::steady_clock::time_point deadline) const;
   const StoreConnection& connection() const { return *connection_; }
 
  protected:
   void add_prefix(const std::string& prefix);
 
  private:
+  Duration time_to_answer() const;
   std::string full_key(const std::string& key) const;
   std::vector<std::string> full_keys(const std::vector<std::string>& keys) const;
 
   std::shared_ptr<StoreConnection> connection_;
   std::string prefix_;
   Duration timeout_;
+  std::chrono::steady_clock::time_point deadline_ = std::chrono::steady_clock::time_point::max();
 };
 
 /// For the threads of one process.

@@ -134,6 +134,26 @@ def test_a_frozen_server_gives_an_error_after_the_timeout():
         assert client.run(lambda: me.store.get("key")) == "value"
 
 
+@pytest.mark.parametrize("wait", ["for a key", "for a rank"])
+def test_a_server_that_freezes_late_in_a_wait_does_not_prolong_it(wait):
+    timeout = timedelta(seconds=2)
+    call = {
+        "for a key": lambda: me.store.get("absent"),
+        "for a rank": lambda: join(None, store=me.store, timeout=timeout),
+    }[wait]
+    with processes_of(2) as (server, client):
+        client.run(open_store, server.run(serve_store), 2000)
+
+        def attempt():
+            server.signal(signal.SIGCONT)
+            waiting = client.start(call)
+            time.sleep(1.4)
+            server.stop()
+            return waiting.fail_with("StoreError").seconds
+
+        within(2.8, attempt)
+
+
 def test_a_dead_server_ends_a_wait():
     with processes_of(2) as ranks:
         ranks[1].run(open_store, ranks[0].run(serve_store))

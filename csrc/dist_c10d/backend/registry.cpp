@@ -89,7 +89,8 @@ std::shared_ptr<Backend> make_nccl(const GroupSpec& spec, const Store& store, Me
 
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Patience& patience) {
-  Mesh mesh(meeting, spec.rank, spec.global_ranks, spec.backend, patience);
+  const Store bounded = meeting.with_deadline(patience.deadline());
+  Mesh mesh(bounded, spec.rank, spec.global_ranks, spec.backend, patience);
   const Members members = mesh.roster().members();
   const std::string id = hex(mesh.roster().id);
 
@@ -102,12 +103,12 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
   }
   if (!transport && choice.gloo) {
     chosen = "gloo";
-    transport = connect_gloo(mesh, PrefixStore(id + ".gloo", meeting), patience);
+    transport = connect_gloo(mesh, PrefixStore(id + ".gloo", bounded), patience);
   }
 
   // Rank 0 has a link to everyone, so all have read the roster. The vote keeps a member that serves
   // the store from leaving while another still uses it.
-  if (spec.rank == 0) forget_roster(meeting, mesh.roster());
+  if (spec.rank == 0) forget_roster(bounded, mesh.roster());
   mesh.vote("", patience);
 
   Backends backends{.name = spec.backend};

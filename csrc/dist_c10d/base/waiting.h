@@ -40,6 +40,7 @@ class Patience {
   bool poll_until(const std::function<bool()>& ready) const;
 
   Duration timeout() const { return timeout_; }
+  Clock::time_point deadline() const { return deadline_; }
   /// At least a millisecond.
   Duration remaining() const;
 

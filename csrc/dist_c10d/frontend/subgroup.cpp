@@ -168,10 +168,11 @@ ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
     throw InvalidArgument("cannot merge the ", group->size(), " members of ", quote(name_),
                           " into a group of ", size);
   }
-  const PrefixStore meeting(c10::str("merge ", size, " ", name), store_of(group->spec()));
   const Duration timeout = group->spec().timeout;
-  auto ranks = gather_for_merge(*group, meeting.with_timeout(timeout), size,
-                                frontend.patience(timeout, group, group->spec().global_ranks));
+  const PrefixStore meeting(c10::str("merge ", size, " ", name),
+                            store_of(group->spec()).with_timeout(timeout));
+  const Patience patience = frontend.patience(timeout, group, group->spec().global_ranks);
+  auto ranks = gather_for_merge(*group, meeting.with_deadline(patience.deadline()), size, patience);
   std::ranges::sort(ranks);
   if (std::ssize(ranks) != size) {
     throw InvalidArgument("the groups that merge into ", quote(name), " have ", ranks.size(),

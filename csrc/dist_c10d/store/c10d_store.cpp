@@ -56,8 +56,9 @@ void StoreView::wait(const Keys& keys, const Duration& timeout) {
   const Patience patience(timeout > kNoTimeout ? timeout : kLongestTimeout, [&] {
     if (*cancelled_) throw Aborted("the group was given up while waiting for the store");
   });
+  const Store bounded = store_.with_deadline(patience.deadline());
   try {
-    if (patience.poll_until([&] { return store_.check(keys); })) return;
+    if (patience.poll_until([&] { return bounded.check(keys); })) return;
   } catch (const embedding::Interrupt& interrupt) {
     std::rethrow_exception(interrupt.cause);  // Our callers expect standard exceptions.
   }

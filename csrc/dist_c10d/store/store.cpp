@@ -1,5 +1,7 @@
 #include "dist_c10d/store.h"
 
+#include <algorithm>
+
 #include "dist_c10d/base/limits.h"
 #include "dist_c10d/base/text.h"
 #include "dist_c10d/errors.h"
@@ -7,6 +9,9 @@
 
 namespace dist_c10d {
 namespace {
+
+// A wait that has run out still asks the store what is missing.
+constexpr Duration kLeastTimeToAnswer{500};
 
 void check_size(const char* what, const std::string& text, size_t limit) {
   if (text.size() > limit) {
@@ -38,6 +43,17 @@ Store Store::with_timeout(Duration timeout) const {
   return view;
 }
 
+Store Store::with_deadline(Clock::time_point deadline) const {
+  Store view = *this;
+  view.deadline_ = std::min(deadline, deadline_);
+  return view;
+}
+
+Duration Store::time_to_answer() const {
+  const auto remaining = std::chrono::ceil<Duration>(deadline_ - Clock::now());
+  return std::min(timeout_, std::max(remaining, kLeastTimeToAnswer));
+}
+
 void Store::add_prefix(const std::string& prefix) { prefix_ += escape(prefix) + '/'; }
 
 std::string Store::full_key(const std::string& key) const { return prefix_ + escape(key); }
@@ -51,7 +67,7 @@ std::vector<std::string> Store::full_keys(const std::vector<std::string>& keys) 
 
 void Store::set(const std::string& key, const std::string& value) const {
   check_size("value", value, kMaxStoreValueBytes);
-  connection_->request(timeout_, [key = full_key(key), value](c10d::Store& store) {
+  connection_->request(time_to_answer(), [key = full_key(key), value](c10d::Store& store) {
     store.set(key, value);
     // A TCP server does not acknowledge a set. Its answer to this shows that the value is there.
     return flag(store.check({key}));
@@ -60,13 +76,14 @@ void Store::set(const std::string& key, const std::string& value) const {
 
 std::string Store::get(const std::string& key) const {
   wait({key});
-  return connection_->request(
-      timeout_, [key = full_key(key)](c10d::Store& store) { return store.get_to_str(key); });
+  return connection_->request(time_to_answer(), [key = full_key(key)](c10d::Store& store) {
+    return store.get_to_str(key);
+  });
 }
 
 int64_t Store::add(const std::string& key, int64_t amount) const {
   const std::string sum =
-      connection_->request(timeout_, [key = full_key(key), amount](c10d::Store& store) {
+      connection_->request(time_to_answer(), [key = full_key(key), amount](c10d::Store& store) {
         // A TCP server drops a client that adds to anything but a number.
         if (store.check({key}) && !parse_integer(store.get_to_str(key))) return std::string();
         return std::to_string(store.add(key, amount));
@@ -79,7 +96,7 @@ std::string Store::compare_set(const std::string& key, const std::string& expect
                                const std::string& desired) const {
   check_size("value", expected, kMaxStoreValueBytes);
   check_size("value", desired, kMaxStoreValueBytes);
-  return connection_->request(timeout_,
+  return connection_->request(time_to_answer(),
                               [key = full_key(key), expected, desired](c10d::Store& store) {
                                 return store.compareSet(key, expected, desired);
                               });
@@ -88,7 +105,7 @@ std::string Store::compare_set(const std::string& key, const std::string& expect
 void Store::wait(const std::vector<std::string>& keys, Duration timeout) const {
   // Polls, because a wait inside libtorch would hold up every other thread's requests.
   const Patience patience(resolve_timeout(timeout, timeout_));
-  const Store bounded = with_timeout(patience.timeout());
+  const Store bounded = with_timeout(patience.timeout()).with_deadline(patience.deadline());
   if (patience.poll_until([&] { return bounded.check(keys); })) return;
   std::vector<std::string> missing;
   for (const std::string& key : keys) {
@@ -100,7 +117,7 @@ void Store::wait(const std::vector<std::string>& keys, Duration timeout) const {
 
 bool Store::check(const std::vector<std::string>& keys) const {
   const auto request = [keys = full_keys(keys)](c10d::Store& s) { return flag(s.check(keys)); };
-  return keys.empty() || !connection_->request(timeout_, request).empty();
+  return keys.empty() || !connection_->request(time_to_answer(), request).empty();
 }
 
 bool Store::delete_key(const std::string& key) const {
@@ -108,12 +125,12 @@ bool Store::delete_key(const std::string& key) const {
   const auto request = [key = full_key(key)](c10d::Store& s) {
     return flag(s.check({key}) && s.deleteKey(key));
   };
-  return !connection_->request(timeout_, request).empty();
+  return !connection_->request(time_to_answer(), request).empty();
 }
 
 int64_t Store::num_keys() const {
   return std::stoll(connection_->request(
-      timeout_, [](c10d::Store& store) { return std::to_string(store.getNumKeys()); }));
+      time_to_answer(), [](c10d::Store& store) { return std::to_string(store.getNumKeys()); }));
 }
 
 }  // namespace dist_c10d
