@@ -39,6 +39,7 @@ target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes)
 add_library(dist_c10d_core OBJECT
   dist_c10d/backend/adapter/adapter.cpp
   dist_c10d/backend/adapter/translate.cpp
+  dist_c10d/backend/connect.cpp
   dist_c10d/backend/gloo/gloo_transport.cpp
   dist_c10d/backend/gloo/stock_gloo.cpp
   dist_c10d/backend/plugins.cpp
@@ -60,6 +61,7 @@ add_library(dist_c10d_core OBJECT
   dist_c10d/frontend/frontend.cpp
   dist_c10d/frontend/init.cpp
   dist_c10d/frontend/lifetime.cpp
+  dist_c10d/frontend/merge.cpp
   dist_c10d/frontend/pickled_state.cpp
   dist_c10d/frontend/process_group.cpp
   dist_c10d/frontend/run_local.cpp
@@ -69,6 +71,7 @@ add_library(dist_c10d_core OBJECT
   dist_c10d/group/message_runs.cpp
   dist_c10d/group/pending_call.cpp
   dist_c10d/group/work.cpp
+  dist_c10d/interop/adopt.cpp
   dist_c10d/interop/c10d_registry.cpp
   dist_c10d/interop/torch_backend.cpp
   dist_c10d/store/c10d_store.cpp

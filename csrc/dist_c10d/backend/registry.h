@@ -1,53 +1,39 @@
 // Backends by name.
 #pragma once
 
-#include <string>
+#include <c10/util/intrusive_ptr.h>
 
-#include "dist_c10d/backend/backend.h"
-#include "dist_c10d/base/member.h"
-#include "dist_c10d/rendezvous/link.h"
-#include "dist_c10d/store.h"
+#include <string>
+#include <string_view>
+
+#include "dist_c10d/types.h"
+
+namespace c10d {
+class Store;
+}
 
 namespace dist_c10d {
 
-enum class Role : uint8_t {
-  Plain,
-  /// It answers to "world" too.
-  World,
-  /// It serves a torch.distributed group, and ends with that.
-  TorchBackend,
-};
+struct TorchGroup;
 
-/// All that is needed to connect a group, and to connect it again.
-struct GroupSpec {
-  std::string name;
-  Role role = Role::Plain;
-  /// As `canonical_backend` gives it.
-  std::string backend;
-  int rank = 0;
-  /// By group rank.
-  std::vector<int> global_ranks;
-  Duration timeout{};
-  bool high_priority_stream = false;
-  bool check_calls = false;
-  /// The job's part of the store. Adopted groups have none.
-  std::optional<Store> store;
-};
-
-struct Connection {
-  Backends backends;
-  uint64_t id = 0;
-  int rank = 0;
-  Members members;
-  /// None for backends from others.
-  std::vector<Link> links;
+/// What serves CPU tensors, and whether NCCL serves CUDA ones.
+struct BuiltIn {
+  std::string_view name;
+  bool shm = false;
+  bool gloo = false;
+  bool nccl = false;
 };
 
 /// The name in its usual spelling. Throws `InvalidArgument` if it is unknown, and `Unavailable` if
 /// the backend cannot run here.
 std::string canonical_backend(std::string_view name);
 
-/// Meets the other members under `meeting`, a part of the store that only they use at this time.
-Connection connect(const GroupSpec& spec, const Store& meeting, const Patience& patience);
+// These take canonical names.
+
+/// Null for a registered backend.
+const BuiltIn* find_built_in(std::string_view name);
+/// Runs a registered backend's factory. If that fails in a way of its own, throws `Unavailable`.
+TorchGroup make_registered(const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
+                           int rank, int size, Duration timeout);
 
 }  // namespace dist_c10d

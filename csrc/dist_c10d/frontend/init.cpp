@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "dist_c10d/backend/registry.h"
 #include "dist_c10d/base/hash.h"
 #include "dist_c10d/base/limits.h"
 #include "dist_c10d/rendezvous/launcher.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "dist_c10d/backend/registry.h"
 #include "dist_c10d/base/process.h"
 #include "dist_c10d/frontend/init.h"
 #include "dist_c10d/setup.h"

@@ -5,6 +5,9 @@
 
 namespace dist_c10d {
 
+/// The job's part of the store. Throws `Unavailable` for an adopted group.
+const Store& store_of(const GroupSpec& spec);
+
 /// Connects in a part of the job's store that follows from the group's name and ranks.
 Connection connect_in_job(GroupSpec& spec, const Patience& patience);
 

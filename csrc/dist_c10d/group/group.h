@@ -3,7 +3,7 @@
 #include <c10/core/Event.h>
 #include <c10/util/FunctionRef.h>
 
-#include "dist_c10d/backend/registry.h"
+#include "dist_c10d/backend/connect.h"
 #include "dist_c10d/base/sequencer.h"
 #include "dist_c10d/monitor/watch.h"
 #include "dist_c10d/trace/hooks.h"

@@ -2,13 +2,12 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "dist_c10d/backend/adapter/adapter.h"
 #include "dist_c10d/backend/adapter/translate.h"
-#include "dist_c10d/base/limits.h"
 #include "dist_c10d/base/process.h"
-#include "dist_c10d/frontend/init.h"
+#include "dist_c10d/base/text.h"
+#include "dist_c10d/frontend/frontend.h"
+#include "dist_c10d/interop.h"
 #include "dist_c10d/interop/torch_backend.h"
-#include "dist_c10d/store/c10d_store.h"
 
 namespace dist_c10d {
 namespace {
@@ -88,26 +87,6 @@ View to_torch(const ProcessGroup& group) {
   if (!view) return make_view(group);
   register_view(group.name(), view);  // Destroying torch.distributed's groups empties the registry.
   return view;
-}
-
-ProcessGroup adopt(const TorchGroup& group, const std::string& name, std::vector<int> ranks) {
-  GroupSpec spec{.name = name, .backend = "auto", .timeout = kStandardTimeout};
-  return Frontend::current().create(
-      std::move(spec), [&](GroupSpec&, const Patience&) { return connect_adopted(group, ranks); });
-}
-
-c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10d::Store>& store,
-                                                    int rank, const std::vector<int>& ranks,
-                                                    const std::string& name, Duration timeout) {
-  const ProcessGroup group =
-      create_on_store(adopt_store(store), rank, std::ssize(ranks), ranks,
-                      {.name = name, .timeout = timeout}, Role::TorchBackend);
-  return c10::make_intrusive<TorchBackend>(group, /*owns_group=*/true);
-}
-
-Store adopt_store(c10::intrusive_ptr<c10d::Store> store) {
-  if (!store) throw InvalidArgument("there is no store");
-  return Store(connection_to(std::move(store), "the c10d store"));
 }
 
 }  // namespace dist_c10d

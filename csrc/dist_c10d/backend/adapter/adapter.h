@@ -2,7 +2,8 @@
 
 #include <mutex>
 
-#include "dist_c10d/backend/registry.h"
+#include "dist_c10d/backend/backend.h"
+#include "dist_c10d/base/member.h"
 #include "dist_c10d/interop.h"
 
 namespace dist_c10d {
@@ -46,8 +47,5 @@ class Adapter final : public Backend {
   std::optional<TorchGroup> target_;
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
 };
-
-/// A connection that runs on a group which somebody else owns.
-Connection connect_adopted(const TorchGroup& group, const std::vector<int>& global_ranks);
 
 }  // namespace dist_c10d

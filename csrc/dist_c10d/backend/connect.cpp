@@ -1,0 +1,127 @@
+#include "dist_c10d/backend/connect.h"
+
+#include "dist_c10d/backend/adapter/adapter.h"
+#include "dist_c10d/backend/cpu/engine.h"
+#include "dist_c10d/backend/gloo/connect.h"
+#include "dist_c10d/backend/plugins.h"
+#include "dist_c10d/backend/registry.h"
+#include "dist_c10d/backend/shm/connect.h"
+#include "dist_c10d/base/limits.h"
+#include "dist_c10d/base/process.h"
+#include "dist_c10d/base/text.h"
+#include "dist_c10d/store/c10d_store.h"
+
+namespace dist_c10d {
+namespace {
+
+std::shared_ptr<Backend> make_nccl(const GroupSpec& spec, const Store& store, Members members) {
+  const auto make = [spec, store] {
+    return TorchGroup(
+        nccl_plugin().create({.store = c10::make_intrusive<StoreView>(store, spec.timeout),
+                              .rank = spec.rank,
+                              .global_ranks = spec.global_ranks,
+                              .name = spec.name,
+                              .timeout = spec.timeout,
+                              .high_priority_stream = spec.high_priority_stream}));
+  };
+  const bool check_calls = spec.check_calls || environment("DIST_C10D_CHECK_NCCL") == "1";
+  return std::make_shared<Adapter>(
+      make, Adapter::Options{std::move(members), spec.rank, /*is_nccl=*/true, check_calls});
+}
+
+Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
+                            const Patience& patience) {
+  const Store bounded = meeting.with_deadline(patience.deadline());
+  Mesh mesh(bounded, spec.rank, spec.global_ranks, spec.backend, patience);
+  const Members members = mesh.roster().members();
+  const std::string id = hex(mesh.roster().id);
+
+  std::string chosen = "shm";
+  std::unique_ptr<Transport> transport;
+  try {
+    if (choice.shm) transport = connect_shm(mesh, patience);
+  } catch (const Unavailable&) {
+    if (!choice.gloo) throw;
+  }
+  if (!transport && choice.gloo) {
+    chosen = "gloo";
+    transport = connect_gloo(mesh, PrefixStore(id + ".gloo", bounded), patience);
+  }
+
+  // Rank 0 has a link to everyone, so all have read the roster. The vote keeps a member that serves
+  // the store from leaving while another still uses it.
+  if (spec.rank == 0) forget_roster(bounded, mesh.roster());
+  mesh.vote("", patience);
+
+  Backends backends{.name = spec.backend};
+  if (transport && choice.nccl) backends.name = "cpu:" + chosen + ",cuda:nccl";
+  if (transport) backends.host = std::make_shared<Engine>(std::move(transport), members, spec.rank);
+  if (choice.nccl) backends.device = make_nccl(spec, PrefixStore(id + ".nccl", meeting), members);
+  return {std::move(backends), mesh.roster().id, spec.rank, members, mesh.take_links()};
+}
+
+/// Empty if it has none of its own.
+std::string name_of(const TorchGroup& group) {
+  try {
+    const std::string name = group.name();
+    return name == "undefined" || name == "custom" ? "" : name;
+  } catch (const std::exception&) {
+    return "";
+  }
+}
+
+Members members_with_ranks(const std::vector<int>& global_ranks) {
+  Members members;
+  for (const int rank : global_ranks) members.push_back({rank});
+  return members;
+}
+
+/// The rank, size and name are what the c10d group says they are.
+Connection connection_over(const TorchGroup& group, std::vector<int> global_ranks,
+                           Adapter::Options options) {
+  const int rank = group.rank;
+  const int size = group.size;
+  if (size < 1 || size > kMaxWorldSize || rank < 0 || rank >= size) {
+    throw InvalidArgument("the c10d group says that it is rank ", rank, " of ", size);
+  }
+  if (std::ssize(global_ranks) != size) global_ranks = all_ranks(size);
+  options.members = members_with_ranks(global_ranks);
+  options.rank = rank;
+  const auto adapter = std::make_shared<Adapter>(group, options);
+  return {{name_of(group), adapter, adapter}, random_id(), rank, options.members};
+}
+
+/// There is no rendezvous of ours: such a backend may not even have peers.
+Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
+  // Members create a group equally often, so this count keeps its incarnations' keys apart.
+  const PrefixStore counts("incarnations", meeting);
+  const int64_t incarnation = counts.add(std::to_string(spec.rank), 1);
+  const auto store = c10::make_intrusive<StoreView>(
+      PrefixStore(std::to_string(incarnation), meeting), spec.timeout);
+
+  const int size = static_cast<int>(spec.global_ranks.size());
+  const TorchGroup made = make_registered(spec.backend, store, spec.rank, size, spec.timeout);
+  Connection connection =
+      connection_over(made, spec.global_ranks, {.check_calls = spec.check_calls});
+  if (connection.backends.name.empty()) connection.backends.name = spec.backend;
+  return connection;
+}
+
+}  // namespace
+
+Connection connect(const GroupSpec& spec, const Store& meeting, const Patience& patience) {
+  if (spec.backend == "null") {
+    return {{.name = "null"}, random_id(), spec.rank, members_with_ranks(spec.global_ranks)};
+  }
+  const BuiltIn* built_in = find_built_in(spec.backend);
+  return built_in ? connect_built_in(*built_in, spec, meeting, patience)
+                  : connect_registered(spec, meeting);
+}
+
+Connection connect_adopted(const TorchGroup& group, const std::vector<int>& global_ranks) {
+  Connection connection = connection_over(group, global_ranks, {.owned = false});
+  if (connection.backends.name.empty()) connection.backends.name = "adopted";
+  return connection;
+}
+
+}  // namespace dist_c10d
