@@ -49,11 +49,11 @@ void bind_questions(const Definer& define) {
 
 void bind_messages(const Definer& define) {
   const std::string to =
-      "(Tensor tensor, int? dst=None, Group group=None, int tag=0, int? group_dst=None, int "
-      "timeout_ms=0)";
+      "(Tensor tensor, int? dst=None, Group group=None, int tag=0, int? group_dst=None, "
+      "int timeout_ms=0)";
   const std::string from =
-      "(Tensor tensor, int? src=None, Group group=None, int tag=0, int? group_src=None, int "
-      "timeout_ms=0)";
+      "(Tensor tensor, int? src=None, Group group=None, int tag=0, int? group_src=None, "
+      "int timeout_ms=0)";
   const auto sending = [](auto call) {
     return [call](Tensor tensor, MaybeInt dst, Handle group, int64_t tag, MaybeInt group_dst,
                   Duration timeout) {
@@ -71,9 +71,9 @@ void bind_messages(const Definer& define) {
   define("recv" + from + " -> int", receiving(&dist_c10d::recv));
   define("irecv" + from + " -> Work", receiving(&irecv));
   define(
-      "send_recv(Tensor send_tensor, int? dst, Tensor recv_tensor, int? src=None, Group "
-      "group=None, int tag=0, "
-      "int? group_dst=None, int? group_src=None, int timeout_ms=0) -> NoneType",
+      "send_recv(Tensor send_tensor, int? dst, Tensor recv_tensor, int? src=None, "
+      "Group group=None, int tag=0, int? group_dst=None, int? group_src=None, "
+      "int timeout_ms=0) -> NoneType",
       [](Tensor outgoing, MaybeInt dst, Tensor incoming, MaybeInt src, Handle group, int64_t tag,
          MaybeInt group_dst, MaybeInt group_src, Duration timeout) {
         send_recv(outgoing, one_rank("dst", dst, group_dst), incoming,
@@ -108,14 +108,14 @@ void define_reduction(
 
 void bind_unrooted(const Definer& define) {
   define(
-      "barrier(Group group=None, bool async_op=False, int[]? device_ids=None, int timeout_ms=0) -> "
-      "Work?",
+      "barrier(Group group=None, bool async_op=False, int[]? device_ids=None, "
+      "int timeout_ms=0) -> Work?",
       [](Handle group, bool async_op, Sizes /*device_ids*/, Duration timeout) {
         return if_async(async_op, barrier({group, async_op, timeout}));
       });
   define(
-      "monitored_barrier(Group group=None, int timeout_ms=0, bool wait_all_ranks=False) -> "
-      "NoneType",
+      "monitored_barrier(Group group=None, int timeout_ms=0, "
+      "bool wait_all_ranks=False) -> NoneType",
       [](Handle group, Duration timeout, bool /*wait_all_ranks*/) {
         monitored_barrier(group, timeout);
       });
@@ -162,16 +162,16 @@ void bind_unrooted(const Definer& define) {
 
 void bind_rooted(const Definer& define) {
   define(
-      "broadcast(Tensor tensor, int? src=None, Group group=None, bool async_op=False, int? "
-      "group_src=None, int timeout_ms=0) -> Work?",
+      "broadcast(Tensor tensor, int? src=None, Group group=None, bool async_op=False, "
+      "int? group_src=None, int timeout_ms=0) -> Work?",
       [](Tensor tensor, MaybeInt src, Handle group, bool async_op, MaybeInt group_src,
          Duration timeout) {
         const Rank root = Arguments("broadcast", group).root("src", src, group_src);
         return if_async(async_op, broadcast(tensor, root, {group, async_op, timeout}));
       });
   define(
-      "share(Tensor? tensor, int? src=None, Group group=None, int? group_src=None, int "
-      "timeout_ms=0) -> Tensor",
+      "share(Tensor? tensor, int? src=None, Group group=None, int? group_src=None, "
+      "int timeout_ms=0) -> Tensor",
       [](const std::optional<at::Tensor>& tensor, MaybeInt src, Handle group, MaybeInt group_src,
          Duration timeout) {
         return share(tensor, Arguments("share", group).root("src", src, group_src),
@@ -179,8 +179,7 @@ void bind_rooted(const Definer& define) {
       });
   define(
       "reduce(Tensor tensor, int? dst=None, str op='sum', Group group=None, bool async_op=False, "
-      "int? group_dst=None, "
-      "int timeout_ms=0) -> Work?",
+      "int? group_dst=None, int timeout_ms=0) -> Work?",
       [](Tensor tensor, MaybeInt dst, Text op, Handle group, bool async_op, MaybeInt group_dst,
          Duration timeout) {
         const Arguments arguments("reduce", group);
@@ -188,27 +187,24 @@ void bind_rooted(const Definer& define) {
                                          arguments.op(op), {group, async_op, timeout}));
       });
   define(
-      "gather(Tensor tensor, Tensor[]? gather_list=None, int? dst=None, Group group=None, bool "
-      "async_op=False, "
-      "int? group_dst=None, int timeout_ms=0) -> Work?",
+      "gather(Tensor tensor, Tensor[]? gather_list=None, int? dst=None, Group group=None, "
+      "bool async_op=False, int? group_dst=None, int timeout_ms=0) -> Work?",
       [](Tensor tensor, List list, MaybeInt dst, Handle group, bool async_op, MaybeInt group_dst,
          Duration timeout) {
         const Rank root = Arguments("gather", group).root_or_first("dst", dst, group_dst);
         return if_async(async_op, gather(tensor, list, root, {group, async_op, timeout}));
       });
   define(
-      "scatter(Tensor tensor, Tensor[]? scatter_list=None, int? src=None, Group group=None, bool "
-      "async_op=False, "
-      "int? group_src=None, int timeout_ms=0) -> Work?",
+      "scatter(Tensor tensor, Tensor[]? scatter_list=None, int? src=None, Group group=None, "
+      "bool async_op=False, int? group_src=None, int timeout_ms=0) -> Work?",
       [](Tensor tensor, List list, MaybeInt src, Handle group, bool async_op, MaybeInt group_src,
          Duration timeout) {
         const Rank root = Arguments("scatter", group).root_or_first("src", src, group_src);
         return if_async(async_op, scatter(tensor, list, root, {group, async_op, timeout}));
       });
   define(
-      "broadcast_multigpu(Tensor[] tensor_list, int? src=None, Group group=None, bool "
-      "async_op=False, int src_tensor=0, "
-      "int? group_src=None, int timeout_ms=0) -> Work?",
+      "broadcast_multigpu(Tensor[] tensor_list, int? src=None, Group group=None, "
+      "bool async_op=False, int src_tensor=0, int? group_src=None, int timeout_ms=0) -> Work?",
       [](List tensors, MaybeInt src, Handle group, bool async_op, int64_t index, MaybeInt group_src,
          Duration timeout) {
         const Rank root = Arguments("broadcast_multigpu", group).root("src", src, group_src);
@@ -216,9 +212,8 @@ void bind_rooted(const Definer& define) {
                         broadcast_multigpu(tensors, root, index, {group, async_op, timeout}));
       });
   define(
-      "reduce_multigpu(Tensor[] tensor_list, int? dst=None, str op='sum', Group group=None, bool "
-      "async_op=False, "
-      "int dst_tensor=0, int? group_dst=None, int timeout_ms=0) -> Work?",
+      "reduce_multigpu(Tensor[] tensor_list, int? dst=None, str op='sum', Group group=None, "
+      "bool async_op=False, int dst_tensor=0, int? group_dst=None, int timeout_ms=0) -> Work?",
       [](List tensors, MaybeInt dst, Text op, Handle group, bool async_op, int64_t index,
          MaybeInt group_dst, Duration timeout) {
         const Arguments arguments("reduce_multigpu", group);

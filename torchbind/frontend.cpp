@@ -26,9 +26,8 @@ void bind_frontend(const ClassBinder& frontend) {
   const auto define = [&](const char* schema, auto fn) { frontend.function(schema, box(fn)); };
 
   define(
-      "new_process_group_helper(int world_size, int rank, int[] group_ranks, str backend, AnyStore "
-      "store, "
-      "str? group_name=None, int timeout=0) -> ProcessGroup",
+      "new_process_group_helper(int world_size, int rank, int[] group_ranks, str backend, "
+      "AnyStore store, str? group_name=None, int timeout=0) -> ProcessGroup",
       [](int64_t size, int64_t rank, const std::vector<int>& group_ranks, Text backend,
          const Store& store, MaybeText name, Duration timeout) {
         return new_process_group_helper(size, rank, group_ranks, store, {name, backend, timeout});
@@ -39,9 +38,9 @@ void bind_frontend(const ClassBinder& frontend) {
          [](const ProcessGroup& group) { return get_name_of_process_group(group); });
 
   define(
-      "init_process_group(str? backend=None, str? init_method=None, int timeout_ms=0, int "
-      "world_size=-1, int rank=-1, "
-      "AnyStore? store=None, str group_name='world') -> ProcessGroup",
+      "init_process_group(str? backend=None, str? init_method=None, int timeout_ms=0, "
+      "int world_size=-1, int rank=-1, AnyStore? store=None, "
+      "str group_name='world') -> ProcessGroup",
       [](MaybeText backend, MaybeText init_method, Duration timeout, int64_t size, int64_t rank,
          const std::optional<Store>& store, Text name) {
         return init_process_group(

@@ -98,8 +98,8 @@ void bind_classic_calls(const ClassBinder& group) {
                                            Arguments("reduce_scatter", self).op(op));
               })
       .method(
-          "alltoall_base(Tensor output, Tensor input, int[] output_splits, int[] input_splits) -> "
-          "Work",
+          "alltoall_base(Tensor output, Tensor input, int[] output_splits, "
+          "int[] input_splits) -> Work",
           [](Self self, Tensor output, Tensor input, Sizes output_splits, Sizes input_splits) {
             return self.alltoall_base(output, input, output_splits, input_splits);
           })

@@ -32,8 +32,8 @@ void bind_process_group_nccl(const ClassBinder& group, const ClassBinder& option
       });
   group
       .initializer(
-          "__init__(AnyStore store, int rank, int size, ProcessGroupNCCLOptions options, str name) "
-          "-> NoneType",
+          "__init__(AnyStore store, int rank, int size, ProcessGroupNCCLOptions options, "
+          "str name) -> NoneType",
           [](const Store& store, int64_t rank, int64_t size, const NcclOptions& options,
              const std::string& name) {
             const GroupOptions settings{name, "nccl", options.timeout,
@@ -50,8 +50,8 @@ void bind_process_group_nccl(const ClassBinder& group, const ClassBinder& option
       .method("rank() -> int", [](Self self) { return checked(self).rank(); })
       .method("size() -> int", [](Self self) { return checked(self).size(); })
       .method(
-          "alltoall_base(Tensor output, Tensor input, int[] output_splits, int[] input_splits) -> "
-          "Work",
+          "alltoall_base(Tensor output, Tensor input, int[] output_splits, "
+          "int[] input_splits) -> Work",
           [](Self self, const at::Tensor& output, const at::Tensor& input, Sizes output_splits,
              Sizes input_splits) {
             return checked(self).alltoall_base(output, input, output_splits, input_splits);

@@ -99,8 +99,8 @@ void bind_stores(const StoreClasses& classes) {
   // The master does not wait for `world_size` clients: rendezvous does that, and names the missing.
   classes.tcp
       .initializer(
-          "__init__(str host, int port, int world_size=-1, bool is_master=False, int timeout=0) -> "
-          "NoneType",
+          "__init__(str host, int port, int world_size=-1, bool is_master=False, "
+          "int timeout=0) -> NoneType",
           [](Text host, int64_t port, int64_t /*world_size*/, bool is_master, Duration timeout) {
             return hold<BoundStore<TCPStore>>(TCPStore(host, port, {is_master, timeout}));
           })
