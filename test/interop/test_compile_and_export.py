@@ -201,38 +201,31 @@ def test_bad_arguments_are_refused(ranks):
     ranks.check(bad_arguments)
 
 
-def in_place(x, group):
-    y = x * 2
-    dist.all_reduce(y, group=group)
-    return y + 1
+def around(reduce):
+    """Reads a tensor alike before and after `reduce`, which tempts a compiler to read it once."""
+
+    def program(x, group):
+        y = x * 2
+        before = y + 1
+        reduce(y, group)
+        return (y + 1) - before + x * 2 + 1
+
+    return program
 
 
-def asynchronous(x, group):
-    y = x * 2
-    dist.all_reduce(y, group=group, async_op=True).wait()
-    return y + 1
+OTHER_CALLS = {
+    "in place": around(lambda y, group: dist.all_reduce(y, group=group)),
+    "asynchronous": around(lambda y, group: dist.all_reduce(y, group=group, async_op=True).wait()),
+    "method": around(lambda y, group: group.allreduce([y]).wait()),
+    "frontend method": around(lambda y, group: dist.frontend().all_reduce(y, "sum", group)),
+    "functional with a handle": lambda x, group: functional.all_reduce(x * 2, group=group) + 1,
+}
 
 
-def method(x, group):
-    y = x * 2
-    group.allreduce([y]).wait()
-    return y + 1
-
-
-def frontend_method(x, group):
-    y = x * 2
-    dist.frontend().all_reduce(y, "sum", group)
-    return y + 1
-
-
-def functional_with_a_handle(x, group):
-    return functional.all_reduce(x * 2, group=group) + 1
-
-
-def right_or_refused(rank, fn, form):
+def right_or_refused(rank, call, form):
     torch.compiler.reset()
     group, x = dist.ProcessGroup("world"), torch.tensor([10.0**rank])
-    module = Calling(lambda x: fn(x, group))
+    module = Calling(lambda x: OTHER_CALLS[call](x, group))
     try:
         if form == "export":
             module = torch.export.export(module, (x,)).run_decompositions().module()
@@ -240,8 +233,8 @@ def right_or_refused(rank, fn, form):
             module = compiled(module, fullgraph=form == "fullgraph")
         results = [module(x * scale).item() for scale in (1, 2)]
     except Exception:
-        # Where a graph may be broken, the package's functions must simply run.
-        if form == "compile" and fn not in (method, frontend_method):
+        # Where a graph may be broken, these must simply run.
+        if form == "compile" and call != "frontend method":
             raise
     else:
         assert results == [223, 445], results
@@ -249,11 +242,9 @@ def right_or_refused(rank, fn, form):
 
 
 @pytest.mark.parametrize("form", ["compile", "fullgraph", "export"])
-@pytest.mark.parametrize(
-    "fn", [in_place, asynchronous, method, frontend_method, functional_with_a_handle]
-)
-def test_other_calls_never_miscompile(ranks, fn, form):
-    ranks.check(right_or_refused, fn, form)
+@pytest.mark.parametrize("call", OTHER_CALLS)
+def test_other_calls_never_miscompile(ranks, call, form):
+    ranks.check(right_or_refused, call, form)
 
 
 def imports_dynamo(_rank):
