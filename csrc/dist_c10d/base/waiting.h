@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "dist_c10d/embedding.h"
 #include "dist_c10d/types.h"
 
 namespace dist_c10d {
@@ -26,6 +27,16 @@ bool is_interruptible_thread();
 /// On that thread, throws `embedding::Interrupt` if the host asks to. It may take the host's lock,
 /// so the caller must hold none.
 void poll_interrupt();
+
+/// For callers such as c10d and autograd, which expect them: unwraps a host's interrupt.
+template <class Fn>
+auto with_standard_exceptions(Fn fn) {
+  try {
+    return fn();
+  } catch (const embedding::Interrupt& interrupt) {
+    std::rethrow_exception(interrupt.cause);
+  }
+}
 
 /// How long a wait may go on, and what else ends it.
 class Patience {

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "dist_c10d/base/waiting.h"
 #include "dist_c10d/collectives/out_of_place.h"
-#include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d::functional {
@@ -30,11 +30,9 @@ struct Collective : torch::autograd::Function<Collective> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto capsule = context->saved_data["adjoint"].toCapsule();
-    try {
-      return {static_cast<const Adjoint&>(*capsule).apply(gradients[0]), Tensor(), Tensor()};
-    } catch (const embedding::Interrupt& interrupt) {
-      std::rethrow_exception(interrupt.cause);  // The autograd engine expects standard exceptions.
-    }
+    const auto& adjoint = static_cast<const Adjoint&>(*capsule);
+    return {with_standard_exceptions([&] { return adjoint.apply(gradients[0]); }), Tensor(),
+            Tensor()};
   }
 };
 

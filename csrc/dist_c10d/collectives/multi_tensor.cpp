@@ -75,8 +75,8 @@ Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
     expect_alike(call, tensors, src_tensor);
     const int root = call.root(src);
     for (int64_t i = 0; i < std::ssize(tensors); ++i) {
-      call.rank() == root&& i == src_tensor ? call.reads_and_returns(tensors[i])
-                                            : call.writes(tensors[i]);
+      const bool is_source = call.rank() == root && i == src_tensor;
+      is_source ? call.reads_and_returns(tensors[i]) : call.writes(tensors[i]);
     }
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t src_tensor) {
       const at::Tensor& packed = pack(stage, tensors[src_tensor]);
@@ -112,8 +112,8 @@ Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_
     expect_alike(call, tensors, dst_tensor);
     const int root = call.root(dst);
     for (int64_t i = 0; i < std::ssize(tensors); ++i) {
-      call.rank() == root&& i == dst_tensor ? call.writes(tensors[i])
-                                            : call.reads_and_returns(tensors[i]);
+      const bool is_destination = call.rank() == root && i == dst_tensor;
+      is_destination ? call.writes(tensors[i]) : call.reads_and_returns(tensors[i]);
     }
     call.reduces_with(op);
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t dst_tensor) {

@@ -1,22 +1,12 @@
 #include "dist_c10d/interop/torch_backend.h"
 
-#include "dist_c10d/embedding.h"
+#include "dist_c10d/base/waiting.h"
 #include "dist_c10d/frontend/frontend.h"
 #include "dist_c10d/messages.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d {
 namespace {
-
-/// c10d's callers expect standard exceptions.
-template <class Fn>
-auto with_standard_exceptions(Fn fn) {
-  try {
-    return fn();
-  } catch (const embedding::Interrupt& interrupt) {
-    std::rethrow_exception(interrupt.cause);
-  }
-}
 
 class TorchWork final : public c10d::Work {
  public:

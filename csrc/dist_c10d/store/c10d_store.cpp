@@ -5,7 +5,6 @@
 #include "dist_c10d/base/limits.h"
 #include "dist_c10d/base/process.h"
 #include "dist_c10d/base/text.h"
-#include "dist_c10d/embedding.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
@@ -57,11 +56,8 @@ void StoreView::wait(const Keys& keys, const Duration& timeout) {
     if (*cancelled_) throw Aborted("the group was given up while waiting for the store");
   });
   const Store bounded = store_.with_deadline(patience.deadline());
-  try {
-    if (patience.poll_until([&] { return bounded.check(keys); })) return;
-  } catch (const embedding::Interrupt& interrupt) {
-    std::rethrow_exception(interrupt.cause);  // Our callers expect standard exceptions.
-  }
+  const auto are_there = [&] { return bounded.check(keys); };
+  if (with_standard_exceptions([&] { return patience.poll_until(are_there); })) return;
   throw StoreError("waited ", describe(timeout), " for the keys ", join(keys));
 }
 
