@@ -90,8 +90,10 @@ set_property(SOURCE dist_c10d/backend/plugins.cpp PROPERTY COMPILE_DEFINITIONS
 # The kernels' vectors never cross a file's boundary, so their calling convention does not matter.
 set_property(SOURCE dist_c10d/backend/cpu/reduce.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(dist_c10d_plumbing PRIVATE dist_c10d/backend/cpu/kernel_avx2.cpp)
+  target_sources(dist_c10d_plumbing PRIVATE
+    dist_c10d/backend/cpu/kernel_avx2.cpp dist_c10d/backend/cpu/kernel_avx512.cpp)
   set_property(SOURCE dist_c10d/backend/cpu/kernel_avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
+  set_property(SOURCE dist_c10d/backend/cpu/kernel_avx512.cpp PROPERTY COMPILE_OPTIONS -mavx512bw)
   # Where it is not implemented, PREFETCHW does nothing.
   set_property(SOURCE dist_c10d/backend/shm/shm_transport.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
 endif()

@@ -129,11 +129,23 @@ TEST(Kernels, SixteenBitFloatsRoundOnceForEveryBitPattern) {
   }
 }
 
-TEST(Kernels, ThePortableKernelAgrees) {
-  expect_rounding_once(at::kBFloat16, [](const auto& data, Bytes result, ReduceOp op) {
-    kernel<BFloat16>({data.data(), data.size(), result.data(), result.size(), op});
+void expect_rounding_once_from(Kernel run, at::ScalarType dtype) {
+  expect_rounding_once(dtype, [run](const auto& data, Bytes result, ReduceOp op) {
+    run({data.data(), data.size(), result.data(), result.size(), op});
   });
 }
+
+TEST(Kernels, ThePortableKernelAgrees) {
+  expect_rounding_once_from(kernel<BFloat16>, at::kBFloat16);
+}
+
+#if defined(__x86_64__)
+TEST(Kernels, TheAvx2KernelsAgree) {
+  if (!__builtin_cpu_supports("avx2")) GTEST_SKIP() << "this processor lacks AVX2";
+  expect_rounding_once_from(kAvx2Kernels.float16, at::kHalf);
+  expect_rounding_once_from(kAvx2Kernels.bfloat16, at::kBFloat16);
+}
+#endif
 
 }  // namespace
 }  // namespace dist_c10d::testing

@@ -1,4 +1,4 @@
-// The reduction loop, written once over 32 bytes at a time. It is compiled for each instruction
+// The reduction loop, written once over a vector at a time. It is compiled for each instruction
 // set, so all of it has internal linkage: the linker must not swap one set's code for another's.
 #pragma once
 
@@ -25,12 +25,17 @@ struct FloatKernels {
   Kernel float16, bfloat16, float32, float64;
 };
 
-/// Needs AVX2 and F16C. It is built for x86-64 only.
-extern const FloatKernels kAvx2Kernels;
+// These are built for x86-64 only.
+extern const FloatKernels kAvx2Kernels;    ///< Needs AVX2 and F16C.
+extern const FloatKernels kAvx512Kernels;  ///< Needs AVX-512 F and BW.
 
 namespace {
 
+#if defined(__AVX512BW__)
+inline constexpr size_t kStride = 64;
+#else
 inline constexpr size_t kStride = 32;
+#endif
 
 template <class T>
 using Vector __attribute__((vector_size(kStride))) = T;

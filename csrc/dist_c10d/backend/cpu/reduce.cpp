@@ -33,6 +33,9 @@ struct Converted {
 FloatKernels choose_float_kernels() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
+  // VBMI2 marks the processors that no longer lower their clock for 512-bit arithmetic.
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vbmi2"))
+    return kAvx512Kernels;
   // Every processor with AVX2 has F16C.
   if (__builtin_cpu_supports("avx2")) return kAvx2Kernels;
 #endif
