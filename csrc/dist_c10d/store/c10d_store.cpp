@@ -55,7 +55,7 @@ void StoreView::wait(const Keys& keys, const Duration& timeout) {
   const Patience patience(timeout > kNoTimeout ? timeout : kLongestTimeout, [&] {
     if (*cancelled_) throw Aborted("the group was given up while waiting for the store");
   });
-  const Store bounded = store_.with_deadline(patience.deadline());
+  const auto bounded = store_.with_deadline(patience.deadline());
   const auto are_there = [&] { return bounded.check(keys); };
   if (with_standard_exceptions([&] { return patience.poll_until(are_there); })) return;
   throw StoreError("waited ", describe(timeout), " for the keys ", join(keys));
