@@ -1,0 +1,42 @@
+#include "dist_c10d/trace/recorder.h"
+
+#include <gtest/gtest.h>
+
+#include <thread>
+
+namespace dist_c10d {
+namespace {
+
+constexpr int64_t kBytes = 8;
+
+void run_quick_call(Recorder& recorder) {
+  recorder.end_quick_call(recorder.begin({.name = "all_reduce", .bytes = kBytes}), kBytes);
+}
+
+TEST(Recorder, ShowsAQuickCallAsSoonAsItEnds) {
+  Recorder recorder;
+  for (int calls = 1; calls <= 300; ++calls) {
+    run_quick_call(recorder);
+    if (calls % 2 == 0) {
+      ASSERT_EQ(recorder.totals().calls, calls);
+    } else {
+      ASSERT_EQ(recorder.recent().back().state, CallRecord::State::Done);
+    }
+  }
+}
+
+TEST(Recorder, CountsEachCallOnceWhileAnotherThreadRecordsMessages) {
+  constexpr int64_t kCallsPerThread = 200'000;
+  Recorder recorder;
+  std::jthread messages([&] {
+    for (int64_t i = 0; i < kCallsPerThread; ++i)
+      recorder.end(recorder.begin({.name = "send"}), 1, 0, false);
+  });
+  for (int64_t i = 0; i < kCallsPerThread; ++i) run_quick_call(recorder);
+  messages.join();
+  EXPECT_EQ(recorder.totals().calls, 2 * kCallsPerThread);
+  EXPECT_EQ(recorder.totals().bytes, (kBytes + 1) * kCallsPerThread);
+}
+
+}  // namespace
+}  // namespace dist_c10d
