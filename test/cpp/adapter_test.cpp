@@ -74,6 +74,13 @@ struct FakeNccl : c10d::Backend {
   std::latch aborted{1};
 };
 
+TEST(Adapter, LeavesABackendBoundToItsDevice) {
+  const auto fake = c10::make_intrusive<FakeNccl>();
+  fake->setBoundDeviceId(at::Device(at::kCUDA, 3));
+  const Adapter adapter(fake, {.members = {{0}, {1}}, .is_nccl = true});
+  EXPECT_EQ(fake->getBoundDeviceId(), at::Device(at::kCUDA, 3));
+}
+
 class OverNccl : public ::testing::Test {
  protected:
   void SetUp() override {

@@ -225,6 +225,8 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
   auto group =
       c10::make_intrusive<c10d::ProcessGroup>(nullptr, backend->getRank(), backend->getSize());
   group->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
+  // setBackend binds the backend to the group's device, or unbinds it.
+  group->setBoundDeviceId(backend->getBoundDeviceId());
   for (const auto device : {at::kCPU, at::kCUDA}) {
     group->setBackend(device, c10d::ProcessGroup::CUSTOM, backend);
   }

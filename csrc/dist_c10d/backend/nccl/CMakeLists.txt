@@ -31,13 +31,28 @@ if(missing)
   return()
 endif()
 
-add_library(dist_c10d_nccl MODULE plugin.cpp)
-target_compile_definitions(dist_c10d_nccl PRIVATE USE_C10D_NCCL)
-target_include_directories(dist_c10d_nccl PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-target_include_directories(dist_c10d_nccl SYSTEM PRIVATE ${DIST_C10D_NCCL_INCLUDE_DIR}
+add_library(nccl_dependencies INTERFACE)
+target_compile_definitions(nccl_dependencies INTERFACE USE_C10D_NCCL)
+target_include_directories(nccl_dependencies INTERFACE ${PROJECT_SOURCE_DIR}/csrc)
+target_include_directories(nccl_dependencies SYSTEM INTERFACE ${DIST_C10D_NCCL_INCLUDE_DIR}
                            ${DIST_C10D_CUDA_INCLUDE_DIR} ${wheel_includes} ${DIST_C10D_CUDA_CRT_DIR})
-target_link_libraries(dist_c10d_nccl PRIVATE dist_c10d::torch ${torch_lib}/libtorch_cuda.so
+target_link_libraries(nccl_dependencies INTERFACE dist_c10d::torch ${torch_lib}/libtorch_cuda.so
                       ${torch_lib}/libc10_cuda.so ${DIST_C10D_CUDART})
+
+set(c10d_headers ${DIST_C10D_TORCH_INCLUDE_DIR}/torch/csrc/distributed/c10d)
+if(EXISTS ${c10d_headers}/ProcessGroupNCCL.hpp)
+  set(backend original_backend.cpp)
+  if(DIST_C10D_DEVELOPER AND EXISTS ${c10d_headers}/nccl2)
+    # Never built: it gives the linter the file's flags.
+    add_library(nccl2_for_linter OBJECT EXCLUDE_FROM_ALL nccl2_backend.cpp)
+    target_link_libraries(nccl2_for_linter PRIVATE nccl_dependencies)
+  endif()
+else()
+  set(backend nccl2_backend.cpp)
+endif()
+
+add_library(dist_c10d_nccl MODULE plugin.cpp ${backend})
+target_link_libraries(dist_c10d_nccl PRIVATE nccl_dependencies)
 target_link_options(dist_c10d_nccl PRIVATE LINKER:--no-undefined)
 add_dependencies(product dist_c10d_nccl)
 install(TARGETS dist_c10d_nccl DESTINATION lib)
