@@ -117,4 +117,4 @@ def save_shards(gpt2: Any, ranks: int, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for rank in range(ranks):
         shard = ShardedGPT2(gpt2, dist.ProcessGroup("tp", rank=rank, size=ranks))
-        torch.jit.script(shard.eval()).save(str(folder / f"shard{rank}.pt"))
+        dist.jit.script(shard.eval()).save(str(folder / f"shard{rank}.pt"))

@@ -1,6 +1,6 @@
 """torch.distributed for TorchScript models: named process groups that can be saved."""
 
-from . import functional
+from . import functional, jit
 from . import reduce_op as ReduceOp
 from ._classes import (
     FileStore,
@@ -115,6 +115,7 @@ __all__ = [
     "irecv",
     "is_initialized",
     "isend",
+    "jit",
     "load",
     "monitored_barrier",
     "new_group",

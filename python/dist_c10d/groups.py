@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from . import jit
 from ._classes import AnyStore, Group, ProcessGroup, frontend
 from ._native import extension
 
@@ -114,7 +115,7 @@ def load(
         name, contents = str(path), path.read()
     source = name if contents is None else io.BytesIO(contents)
     return extension.load_checked(
-        name, contents, dict(groups or {}), lambda: torch.jit.load(source, map_location)
+        name, contents, dict(groups or {}), lambda: jit.load(source, map_location)
     )
 
 

@@ -19,7 +19,7 @@ _compiling = threading.Lock()
 @functools.cache
 def _scripted(function):
     with _compiling:
-        return torch.jit.script(function)
+        return dist.jit.script(function)
 
 
 @dataclasses.dataclass(frozen=True)

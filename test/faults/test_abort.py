@@ -30,7 +30,7 @@ def scripted_wait():
 
 
 def prepare(wait):
-    me.wait = torch.jit.script(wait) if wait in (scripted_barrier, scripted_wait) else wait
+    me.wait = dist.jit.script(wait) if wait in (scripted_barrier, scripted_wait) else wait
 
 
 WAITS = {

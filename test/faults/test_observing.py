@@ -103,7 +103,7 @@ def scripted_broadcast(x: torch.Tensor):
 
 def test_the_profiler_shows_calls_from_eager_code_and_script(backend):
     def profile():
-        scripted = torch.jit.script(scripted_broadcast)
+        scripted = dist.jit.script(scripted_broadcast)
         with torch.autograd.profiler.profile() as profiler:
             total()
             scripted(torch.ones(4))

@@ -24,7 +24,7 @@ class Sum(torch.nn.Module):
 
 def saved(group, folder):
     path = folder / "model.pt"
-    torch.jit.script(Sum(group)).save(path)
+    dist.jit.script(Sum(group)).save(path)
     return path
 
 

@@ -31,8 +31,8 @@ class Exchange(torch.nn.Module):
 
 
 def exchange_through_a_saved_model(rank, size, path, high_priority):
-    group = torch.jit.script(create)(path, rank, size, high_priority)
-    archive = to_bytes(torch.jit.script(Exchange(group)))
+    group = dist.jit.script(create)(path, rank, size, high_priority)
+    archive = to_bytes(dist.jit.script(Exchange(group)))
     x = torch.arange(size, device="cuda")
     result = dist.load(io.BytesIO(archive))(x).tolist()
 

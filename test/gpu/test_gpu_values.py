@@ -72,7 +72,7 @@ def run_a_shard(rank):
     dist.new_group(name="tp")
     x = torch.arange(6.0, device="cuda")
     shard = RowParallel(rank).cuda()
-    outputs = [model(x) for model in (reloaded(torch.jit.script(shard)), reloaded(frozen(shard)))]
+    outputs = [model(x) for model in (reloaded(dist.jit.script(shard)), reloaded(frozen(shard)))]
     shard(x).sum().backward()
     return [y.tolist() for y in outputs], shard.weight.grad[:, 0].tolist()
 

@@ -31,7 +31,7 @@ def test_nccl_is_unavailable_and_nothing_falls_back():
 
 
 def test_the_nccl_classes_script_but_make_no_group():
-    @torch.jit.script
+    @dist.jit.script
     def create() -> int:
         options = dist.ProcessGroupNCCLOptions(1_000, True)
         return dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options, "classic").size()

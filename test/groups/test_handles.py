@@ -24,7 +24,7 @@ def state_of(handle):
 COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda handle: pickle.loads(pickle.dumps(handle)),
-    "save": lambda handle: reloaded(torch.jit.script(Holder(handle))).group,
+    "save": lambda handle: reloaded(dist.jit.script(Holder(handle))).group,
 }
 
 

@@ -42,10 +42,10 @@ def start_a_sum(x: torch.Tensor) -> dist.Work:
 
 
 def test_forked_tasks_share_their_ranks_frontend(backend):
-    @torch.jit.script
+    @dist.jit.script
     def in_a_task(x: torch.Tensor) -> tuple[int, int]:
-        work = torch.jit.wait(torch.jit.fork(start_a_sum, x))
-        total = torch.jit.wait(work.get_future())[0]
+        work = dist.jit.wait(dist.jit.fork(start_a_sum, x))
+        total = dist.jit.wait(work.get_future())[0]
         # What follows a wait may resume on yet another thread.
         return int(total), dist.get_rank()
 
@@ -54,9 +54,9 @@ def test_forked_tasks_share_their_ranks_frontend(backend):
 
 
 def block_in_tasks(_rank, world_size):
-    @torch.jit.script
+    @dist.jit.script
     def in_a_task(x: torch.Tensor) -> torch.Tensor:
-        return torch.jit.wait(torch.jit.fork(functional.all_reduce, x))
+        return dist.jit.wait(dist.jit.fork(functional.all_reduce, x))
 
     return dist.run_local(lambda _: in_a_task(torch.tensor(1)).item(), world_size)
 

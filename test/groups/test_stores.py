@@ -128,7 +128,7 @@ def test_a_script_makes_and_uses_every_store(tmp_path):
             seen.append(store.compare_set("n", "41", "42"))
         return seen + [server.get("key")]  # noqa: RUF005 - a script frees it after its last use
 
-    seen = torch.jit.script(use_stores)(str(tmp_path / "store"))
+    seen = dist.jit.script(use_stores)(str(tmp_path / "store"))
     assert seen == ["over TCP", "42", "42", "42", "over TCP"]
 
 

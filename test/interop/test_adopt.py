@@ -33,7 +33,7 @@ def serve_on_a_subgroup(rank):
         assert (group.rank(), group.size()) == (-1, -1)
         return
     assert (group.rank(), group.ranks()) == (rank - 1, [1, 2])
-    assert_is_the_whole_layer(reloaded(torch.jit.script(RowParallel(rank - 1))))
+    assert_is_the_whole_layer(reloaded(dist.jit.script(RowParallel(rank - 1))))
     x = torch.tensor([rank])
     dist.broadcast(x, 1, "tp")
     assert x.item() == 1

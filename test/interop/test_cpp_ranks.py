@@ -28,8 +28,8 @@ class Shard(torch.nn.Module):
 def shards(request, tmp_path):
     paths = [tmp_path / f"shard{rank}.pt" for rank in range(2)]
     for rank, path in enumerate(paths):
-        module = torch.jit.script(Shard(rank)).eval()
-        (torch.jit.freeze(module) if request.param == "frozen" else module).save(path)
+        module = dist.jit.script(Shard(rank)).eval()
+        (dist.jit.freeze(module) if request.param == "frozen" else module).save(path)
     return paths
 
 

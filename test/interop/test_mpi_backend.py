@@ -30,7 +30,7 @@ def subgroups(rank):
         if rank in members:
             group = dist.new_group(members, name="tp")
             assert dist.get_backend(group) == "mpi"
-            assert_is_the_whole_layer(torch.jit.script(RowParallel(members.index(rank))))
+            assert_is_the_whole_layer(dist.jit.script(RowParallel(members.index(rank))))
             x = torch.tensor([rank])
             dist.broadcast(x, members[0], group)
             assert x.item() == members[0]

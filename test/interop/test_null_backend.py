@@ -34,7 +34,7 @@ def stand_in_for_rank_5(_rank, path):
 
 def test_one_process_stands_in_for_a_rank_of_a_large_job(tmp_path):
     path = tmp_path / "shard.pt"
-    path.write_bytes(to_bytes(torch.jit.script(RowParallel(1))))
+    path.write_bytes(to_bytes(dist.jit.script(RowParallel(1))))
     with processes.Job(1) as job:
         no_store = {"MASTER_ADDR": None, "MASTER_PORT": None}
         job.start(0, stand_in_for_rank_5, path, env=no_store).result()

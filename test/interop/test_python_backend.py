@@ -88,11 +88,11 @@ def through_work(x: torch.Tensor):
 
 
 def through_a_future(x: torch.Tensor):
-    return torch.jit.wait(dist.ProcessGroup("world").allreduce([x]).get_future())[0]
+    return dist.jit.wait(dist.ProcessGroup("world").allreduce([x]).get_future())[0]
 
 
 def in_a_fork(x: torch.Tensor):
-    return torch.jit.wait(torch.jit.fork(blocking, x))
+    return dist.jit.wait(dist.jit.fork(blocking, x))
 
 
 CALLERS = [blocking, through_work, through_a_future, in_a_fork]
@@ -108,7 +108,7 @@ def call_from_script(_rank, caller):
     join(Lonely)
     gc.collect()
     assert "lonely" in dist.available_backends()
-    assert torch.jit.script(caller)(torch.ones(2)).tolist() == [201, 201]
+    assert dist.jit.script(caller)(torch.ones(2)).tolist() == [201, 201]
 
 
 @pytest.mark.parametrize("caller", CALLERS)
@@ -169,7 +169,7 @@ def scripted_shutdown():
 
 def ending(_rank, end, event):
     backend = join(Lonely)()
-    torch.jit.script(end)()
+    dist.jit.script(end)()
     wait_until(lambda: backend.events, 10, event)
     assert backend.events == [event]
     with raises("Aborted" if event == "abort" else "GroupNotFound"):
@@ -200,7 +200,7 @@ def overrides(_rank, rank_method, size_method):
     join(Overriding)
     dist.adopt(Overriding(), "adopted")
     for name in "world", "adopted":
-        assert torch.jit.script(describe)(name) == (1, 3, "overridden")
+        assert dist.jit.script(describe)(name) == (1, 3, "overridden")
         assert dist.functional.all_reduce(torch.ones(1), group=name).item() == 201
 
 
@@ -222,7 +222,7 @@ class RaisesLater(Lonely):
 def failing_call(_rank, backend_class, caller):
     join(backend_class)
     with pytest.raises(RuntimeError, match="the cable melted"):
-        torch.jit.script(caller)(torch.ones(1))
+        dist.jit.script(caller)(torch.ones(1))
     dist.destroy_process_group()
 
 

@@ -28,7 +28,7 @@ class HoldsAHandle(torch.nn.Module):
 
 @pytest.mark.deadline(400)
 def test_a_downstream_program_that_only_loads_gets_the_classes(tmp_path):
-    torch.jit.script(HoldsAHandle()).save(tmp_path / "model.pt")
+    dist.jit.script(HoldsAHandle()).save(tmp_path / "model.pt")
     source = Path(__file__).with_name("downstream")
     run(f"cmake --install '{BUILD}' --prefix prefix", tmp_path)
     run(

@@ -105,7 +105,7 @@ def classic_results(rank, root, global_ranks):
 
 
 def run_classic_calls(pg, root):
-    return {name: x.tolist() for name, x in torch.jit.script(classic_calls)(pg, root).items()}
+    return {name: x.tolist() for name, x in dist.jit.script(classic_calls)(pg, root).items()}
 
 
 def create(size: int, rank: int, ranks: list[int], backend: str, path: str, name: str):
@@ -117,7 +117,7 @@ def create(size: int, rank: int, ranks: list[int], backend: str, path: str, name
 
 
 def use_the_whole_world(rank, backend, path):
-    pg = torch.jit.script(create)(3, rank, [], backend, path, "classic")
+    pg = dist.jit.script(create)(3, rank, [], backend, path, "classic")
     result = run_classic_calls(pg, 1)
     dist.destroy_process_group()
     return result
@@ -135,7 +135,7 @@ SHUFFLED = [3, 1, 2]
 def use_a_shuffled_subgroup(rank, backend, path):
     if rank not in SHUFFLED:
         return None
-    pg = torch.jit.script(create)(3, SHUFFLED.index(rank), SHUFFLED, backend, path, "shuffled")
+    pg = dist.jit.script(create)(3, SHUFFLED.index(rank), SHUFFLED, backend, path, "shuffled")
     assert pg.ranks() == SHUFFLED
     return run_classic_calls(pg, 2)
 

@@ -13,24 +13,24 @@ WORLD = dist.ProcessGroup("world")
 
 
 def wait_in_script(work: dist.Work) -> list[Tensor]:
-    return torch.jit.wait(work.get_future())
+    return dist.jit.wait(work.get_future())
 
 
 def chain_of_sums(x: Tensor, group: dist.ProcessGroup) -> Tensor:
     """The interpreter suspends at each wait, and makes the next call wherever it resumes."""
     for _ in range(3):
-        x = torch.jit.wait(group.allreduce([x + 1]).get_future())[0]
+        x = dist.jit.wait(group.allreduce([x + 1]).get_future())[0]
         dist.all_reduce(x, group=group)
     return x
 
 
 def run_chain(_rank):
-    return torch.jit.script(chain_of_sums)(torch.tensor(0), WORLD).item()
+    return dist.jit.script(chain_of_sums)(torch.tensor(0), WORLD).item()
 
 
 def test_a_script_makes_calls_after_waiting_for_a_future(backend):
     assert processes.run(run_chain, 2, backend) == [84, 84]
-    torch.jit.script(chain_of_sums)
+    dist.jit.script(chain_of_sums)
     assert dist.run_local(run_chain, 2, backend) == [84, 84]
 
 
@@ -51,7 +51,7 @@ def test_a_future_outlives_its_work_and_runs_callbacks_on_the_result(backend):
 
 
 def test_finished_work_and_messages_have_futures_too(backend):
-    scripted_wait = torch.jit.script(wait_in_script)
+    scripted_wait = dist.jit.script(wait_in_script)
 
     def run(rank):
         barrier = WORLD.barrier()
@@ -67,7 +67,7 @@ def test_finished_work_and_messages_have_futures_too(backend):
 
 
 def test_a_future_carries_the_error_of_its_call(backend):
-    scripted_wait = torch.jit.script(wait_in_script)
+    scripted_wait = dist.jit.script(wait_in_script)
 
     def run(rank):
         work = WORLD.allreduce([torch.ones(4 + rank)])

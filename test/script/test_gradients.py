@@ -95,7 +95,7 @@ def test_backward_is_the_adjoint(name, backend):
     inputs = [random(r, call.shape(r)).requires_grad_() for r in RANKS]
     outputs = call.unsharded(inputs)
     first, second = derivatives(sum(loss_of(outputs[r], 10 + r) for r in RANKS), inputs)
-    scripted = torch.jit.script(call.function)
+    scripted = dist.jit.script(call.function)
 
     def compare(rank):
         # The third scripted run is the first optimised one.
@@ -121,7 +121,7 @@ def test_tensor_parallel_calls_give_the_gradients_of_one_shared_loss(sizes, back
     x, up, down, head = whole = [random(i, s).requires_grad_() for i, s in enumerate(shapes)]
     logits = (x @ up).tanh() @ down @ head
     gradients = torch.autograd.grad(loss_of(logits, 9), whole)
-    scripted = torch.jit.script(sharded_layers)
+    scripted = dist.jit.script(sharded_layers)
 
     def shard(tensors, rank):
         x, *weights = tensors

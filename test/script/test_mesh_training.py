@@ -60,9 +60,9 @@ def average(gradients: list[torch.Tensor]) -> None:
 def train_a_shard(_rank):
     mesh = dist.new_mesh({"dp": 2, "tp": 2})
     x, target, parameters = problem()
-    model = torch.jit.script(MlpShard(parameters, mesh["tp"].rank()))
+    model = dist.jit.script(MlpShard(parameters, mesh["tp"].rank()))
     half = mesh["dp"].rank()
-    return train(model, x.chunk(2)[half], target.chunk(2)[half], torch.jit.script(average))
+    return train(model, x.chunk(2)[half], target.chunk(2)[half], dist.jit.script(average))
 
 
 def test_training_reaches_the_weights_of_a_single_process(backend):

@@ -109,7 +109,7 @@ class ReadAfterWait(Program):
 class ReadThroughResult(Program):
     def forward(self, x):
         work = self.group.allreduce([x.detach() + 1])
-        return work.result()[0] * 3 + torch.jit.wait(work.get_future())[0]
+        return work.result()[0] * 3 + dist.jit.wait(work.get_future())[0]
 
 
 class LoopInvariantCall(Program):
@@ -157,11 +157,11 @@ class Messages(Program):
 
 
 FORMS = {
-    "script": torch.jit.script,
-    "save and load": lambda program: reloaded(torch.jit.script(program)),
+    "script": dist.jit.script,
+    "save and load": lambda program: reloaded(dist.jit.script(program)),
     "freeze": frozen,
     "freeze, save and load": lambda program: reloaded(frozen(program)),
-    "optimize_for_inference": lambda program: torch.jit.optimize_for_inference(frozen(program)),
+    "optimize_for_inference": lambda program: dist.jit.optimize_for_inference(frozen(program)),
 }
 
 
@@ -206,7 +206,7 @@ def test_compiling_makes_no_call():
 
 
 def test_unused_and_identical_calls_each_run(backend):
-    models = [torch.jit.script(UnusedResults()), torch.jit.script(IdenticalCalls())]
+    models = [dist.jit.script(UnusedResults()), dist.jit.script(IdenticalCalls())]
 
     def count(_rank):
         counts = []
@@ -219,7 +219,7 @@ def test_unused_and_identical_calls_each_run(backend):
 
 
 def test_a_read_after_wait_sees_the_sum_though_a_peer_is_late(backend):
-    @torch.jit.script
+    @dist.jit.script
     def add_up(x: torch.Tensor) -> torch.Tensor:
         y = x + 1
         work = dist.all_reduce(y, async_op=True)

@@ -24,8 +24,8 @@ from support.models import (
 COPIES = {
     "deepcopy": copy.deepcopy,
     "pickle": lambda module: pickle.loads(pickle.dumps(module)),
-    "script, deepcopy": lambda module: copy.deepcopy(torch.jit.script(module)),
-    "script, save": lambda module: reloaded(torch.jit.script(module)),
+    "script, deepcopy": lambda module: copy.deepcopy(dist.jit.script(module)),
+    "script, save": lambda module: reloaded(dist.jit.script(module)),
     "freeze, save": lambda module: reloaded(frozen(module)),
 }
 
@@ -38,12 +38,12 @@ def with_group(name, fn):
     return run
 
 
-@pytest.fixture(params=[torch.jit.script, frozen], ids=["scripted", "frozen"])
+@pytest.fixture(params=[dist.jit.script, frozen], ids=["scripted", "frozen"])
 def shards(request, tmp_path):
     """Two files, saved with no live group."""
     paths = [tmp_path / f"shard{rank}.pt" for rank in range(2)]
     for rank, path in enumerate(paths):
-        torch.jit.save(request.param(RowParallel(rank)), path)
+        dist.jit.save(request.param(RowParallel(rank)), path)
     return paths
 
 
@@ -68,7 +68,7 @@ def serve(rank, paths):
     with raises("WrongShard", "tp"):
         dist.load(paths[1 - rank])
     with raises("WrongShard", "tp"):
-        torch.jit.load(paths[1 - rank])(torch.ones(6))
+        dist.jit.load(paths[1 - rank])(torch.ones(6))
     assert_is_the_whole_layer(dist.load(paths[rank]))
 
 
@@ -92,7 +92,7 @@ def count_resources():
 
 def load_plainly(_rank, path):
     before = count_resources()
-    model = torch.jit.load(path)
+    model = dist.jit.load(path)
     assert count_resources() == before
     assert not dist.is_initialized()
     with raises("GroupNotFound", "tp"):
@@ -114,7 +114,7 @@ def test_load_renames_handles_in_that_copy_alone(shards):
         with raises("WrongShard"):
             dist.load(shards[1 - rank], {"tp": "tp.1"})
         with raises("GroupNotFound"):
-            torch.jit.load(shards[rank])(torch.ones(6))
+            dist.jit.load(shards[rank])(torch.ones(6))
         return [group.stats()["calls"] for group in groups]
 
     assert dist.run_local(load_twice, 2) == [[1, 3]] * 2
@@ -137,7 +137,7 @@ class Nested(torch.nn.Module):
 
 
 def test_load_reaches_handles_in_containers_and_leaves_strings_alone():
-    archive = to_bytes(torch.jit.script(Nested()))
+    archive = to_bytes(dist.jit.script(Nested()))
     renames = {"a": "b", "b": "a", "c": "world", "inner": "world"}
 
     def load(_rank):
@@ -152,7 +152,7 @@ def test_load_reaches_handles_in_containers_and_leaves_strings_alone():
 
 def test_a_model_without_groups_loads_without_them(tmp_path):
     layer = torch.nn.Linear(2, 2)
-    torch.jit.script(layer).save(tmp_path / "plain.pt")
+    dist.jit.script(layer).save(tmp_path / "plain.pt")
     assert torch.equal(dist.load(tmp_path / "plain.pt").weight, layer.weight)
 
 
@@ -176,7 +176,7 @@ BAD_FILES = {
 @pytest.mark.parametrize("fault", [*BAD_FILES, "missing", "folder"])
 def test_a_corrupt_or_foreign_file_is_named(fault, tmp_path):
     good, bad = tmp_path / "good.pt", tmp_path / "bad.pt"
-    torch.jit.script(RowParallel(0, 1, "world")).save(good)
+    dist.jit.script(RowParallel(0, 1, "world")).save(good)
     if fault in BAD_FILES:
         bad.write_bytes(BAD_FILES[fault](good.read_bytes()))
     elif fault == "folder":
@@ -193,7 +193,7 @@ def test_a_corrupt_or_foreign_file_is_named(fault, tmp_path):
 @pytest.mark.parametrize("archiver", ["torch", "zipfile"])
 def test_a_flipped_bit_in_a_weight_is_found(archiver, tmp_path):
     layer = torch.nn.Linear(300, 300)  # It is verified in more than one piece.
-    archive = to_bytes(torch.jit.script(layer))
+    archive = to_bytes(dist.jit.script(layer))
     if archiver == "zipfile":
         archive = edited(archive, lambda _name, data: data)
     assert torch.equal(dist.load(io.BytesIO(archive)).weight, layer.weight)
@@ -208,7 +208,7 @@ def test_a_flipped_bit_in_a_weight_is_found(archiver, tmp_path):
 
 def test_damage_anywhere_is_refused_or_harmless():
     layer = torch.nn.Linear(4, 4)
-    archive = to_bytes(torch.jit.script(layer))
+    archive = to_bytes(dist.jit.script(layer))
     rng, x = random.Random(0), torch.ones(4)
     refused = 0
     for _ in range(400):

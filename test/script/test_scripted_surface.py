@@ -24,7 +24,7 @@ def test_a_function_scripts_and_is_a_method_of_the_frontend(function):
     def described(arguments):
         return [(a.name, a.has_default_value(), a.default_value) for a in arguments]
 
-    scripted = torch.jit.script(function).schema
+    scripted = dist.jit.script(function).schema
     method = dist.frontend()._get_method(function.__name__).schema
     assert described(method.arguments[1:]) == described(scripted.arguments)
 
@@ -56,7 +56,7 @@ def whole_job(rank: int, backend: str, path: str) -> list[int]:
 
 
 def run_whole_job(rank, backend, path):
-    return torch.jit.script(whole_job)(rank, backend, path)
+    return dist.jit.script(whole_job)(rank, backend, path)
 
 
 def test_a_script_sets_up_and_tears_down_its_own_groups(backend, tmp_path):
@@ -78,7 +78,7 @@ def reduce_on(x: Tensor, op: str, group: dist.ProcessGroup) -> None:
     ],
 )
 def test_an_error_keeps_its_kind_through_script(op, group, kind):
-    for function in (reduce_on, torch.jit.script(reduce_on)):
+    for function in (reduce_on, dist.jit.script(reduce_on)):
         with pytest.raises(RuntimeError) as caught:
             dist.run_local(lambda _, f=function: f(torch.ones(1), op, dist.ProcessGroup(*group)), 1)
         assert dist.error_kind(caught.value) == kind

@@ -37,7 +37,7 @@ def trace_and_compare(rank):
     torch.manual_seed(rank)
     for group in (None, "world", dist.ProcessGroup("world")):
         eager = EveryFunctionalCall(group)
-        traced = torch.jit.trace(eager, torch.zeros(2, 2), check_trace=False)
+        traced = dist.jit.trace(eager, torch.zeros(2, 2), check_trace=False)
         for model in (traced, reloaded(traced)):
             x = torch.randn(2, 2)
             assert observe(model, x) == observe(eager, x), group
@@ -50,7 +50,7 @@ def test_a_trace_gives_the_values_gradients_and_calls_of_eager(backend):
 def trace_save_and_rename(rank, folder):
     dist.new_group(name="tp")
     path = folder / f"shard{rank}.pt"
-    torch.jit.trace(RowParallel(rank), torch.zeros(6), check_trace=False).save(path)
+    dist.jit.trace(RowParallel(rank), torch.zeros(6), check_trace=False).save(path)
     dist.destroy_process_group("tp")
     dist.new_group(name="serving")
     assert_is_the_whole_layer(dist.load(path, {"tp": "serving"}))

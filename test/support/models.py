@@ -29,16 +29,16 @@ def assert_is_the_whole_layer(shard):
 
 def to_bytes(module):
     file = io.BytesIO()
-    torch.jit.save(module, file)
+    dist.jit.save(module, file)
     return file.getvalue()
 
 
 def reloaded(module):
-    return torch.jit.load(io.BytesIO(to_bytes(module)))
+    return dist.jit.load(io.BytesIO(to_bytes(module)))
 
 
 def frozen(module):
-    return torch.jit.freeze(torch.jit.script(module).eval())
+    return dist.jit.freeze(dist.jit.script(module).eval())
 
 
 def handle_from_state(class_name, state):

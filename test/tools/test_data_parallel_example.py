@@ -4,12 +4,14 @@ import pytest
 import torch
 from programs import output_of
 
+import dist_c10d as dist
+
 
 def train(ranks, folder):
     """The losses that were printed, and the final weights."""
     path = folder / f"weights{ranks}.pt"
     output = output_of("dist-c10d", "launch", "-n", ranks, "data_parallel_train", path)
-    return [float(line.split()[-1]) for line in output.splitlines()], torch.jit.load(
+    return [float(line.split()[-1]) for line in output.splitlines()], dist.jit.load(
         path
     ).state_dict()
 

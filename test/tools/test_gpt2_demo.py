@@ -12,6 +12,8 @@ import pytest
 import torch
 from programs import ROOT, Lines, output_of, process_stat, run, started
 
+import dist_c10d as dist
+
 transformers = pytest.importorskip("transformers", reason="the demo needs transformers")
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples/gpt2")
@@ -241,7 +243,7 @@ def test_the_benchmarks_shards_lack_only_the_collectives(tiny, tmp_path):
     save_shards(tiny, 1, tmp_path)
     strip_collectives(tmp_path / "shard0.pt", tmp_path / "stripped.pt")
     # With one rank the collectives change nothing; and with no group here, any that stayed raises.
-    model, tokens = torch.jit.load(tmp_path / "stripped.pt"), torch.tensor([1, 2, 3])
+    model, tokens = dist.jit.load(tmp_path / "stripped.pt"), torch.tensor([1, 2, 3])
     with torch.no_grad():
         torch.testing.assert_close(
             model(tokens, model.new_cache(), 0),

@@ -106,7 +106,7 @@ def main() -> None:
             backend, url, rank=world.rank(), world_size=world.size()
         )
     figures = {
-        "script": lambda: time_all_reduce(torch.jit.script(our_loop), sizes, seconds),
+        "script": lambda: time_all_reduce(dist.jit.script(our_loop), sizes, seconds),
         "stock": lambda: time_all_reduce(stock_loop, sizes, seconds),
         "ddp": lambda: time_ddp_step(seconds),
         "waiting": lambda: time_waiting(seconds),

@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 import dist_c10d  # noqa: F401 - the shards hold its classes
+import dist_c10d as dist
 
 
 def strip_collectives(shard: Path, copy: Path) -> None:
-    model = torch.jit.load(shard)
+    model = dist.jit.load(shard)
     graph = model.forward.graph
     torch._C._jit_pass_inline(graph)
     calls = [node for node in graph.nodes() if node.kind().startswith("dist_c10d::")]
