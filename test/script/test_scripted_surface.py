@@ -17,6 +17,13 @@ SCRIPTABLE = [
 ]
 ALSO_IN_TORCH = [f for f in SCRIPTABLE if hasattr(torch.distributed, f.__name__)]
 RENAMED_FROM_TORCH = {"timeout": "timeout_ms"}
+NEWER = "config"  # Keyword-only, and added after torch 2.14, whose arguments we take.
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch.jit has no entry points")
+def test_our_jit_functions_are_those_of_torch():
+    for name in dist.jit.__all__:
+        assert getattr(dist.jit, name) is getattr(torch.jit, name)
 
 
 @pytest.mark.parametrize("function", SCRIPTABLE, ids=lambda function: function.__name__)
@@ -32,7 +39,9 @@ def test_a_function_scripts_and_is_a_method_of_the_frontend(function):
 @pytest.mark.parametrize("function", ALSO_IN_TORCH, ids=lambda function: function.__name__)
 def test_leading_arguments_are_those_of_torch_distributed(function):
     theirs = inspect.signature(getattr(torch.distributed, function.__name__)).parameters
-    expected = [RENAMED_FROM_TORCH.get(argument, argument) for argument in theirs]
+    expected = [
+        RENAMED_FROM_TORCH.get(argument, argument) for argument in theirs if argument != NEWER
+    ]
     ours = list(inspect.signature(function).parameters)
     assert ours[: len(expected)] == expected
 
