@@ -37,6 +37,7 @@ include(cmake/LibTorch.cmake)
 
 # The build tree is laid out as the wheel is, so that it can be imported and run in place.
 set(PACKAGE_DIR ${PROJECT_BINARY_DIR}/package/dist_c10d)
+file(MAKE_DIRECTORY ${PACKAGE_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PACKAGE_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 if(SKBUILD)
