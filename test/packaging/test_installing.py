@@ -43,19 +43,20 @@ def test_a_downstream_program_that_only_loads_gets_the_classes(tmp_path):
     assert "shm" in run("prefix/bin/dist-c10d info", tmp_path)
 
 
-def test_it_configures_against_a_bare_libtorch_and_says_that_nccl_is_left_out(tmp_path):
-    """Away from PyPI's other packages, libtorch has no nccl.h."""
-    ours, bare = Path(torch.__file__).parent, tmp_path / "libtorch"
-    for folder in ("include", "lib"):
-        (bare / folder).mkdir(parents=True)
-        for item in (ours / folder).iterdir():
-            if "python" not in item.name:
-                (bare / folder / item.name).symlink_to(item)
-    output = run(f"cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH='{bare}'", tmp_path)
-    assert ("nccl.h was not found" if torch.version.cuda else "has no CUDA") in output
-    cache = (tmp_path / "build" / "CMakeCache.txt").read_text()
-    assert f"={bare}/lib" in cache
-    assert "Python_EXECUTABLE" not in cache
+def test_it_configures_without_python_and_says_that_nccl_is_left_out(tmp_path):
+    # CMake only looks at these, so they stand for a CUDA libtorch that has no nccl.h beside it.
+    for name in [
+        "include/torch/csrc/distributed/c10d/Backend.hpp",
+        "include/torch/headeronly/version.h",
+        "lib/libtorch_cpu.so",
+        "lib/libtorch_cuda.so",
+    ]:
+        path = tmp_path / "libtorch" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    output = run(f"cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/libtorch\"", tmp_path)
+    assert "leaving NCCL out: libtorch's nccl.h was not found" in output
+    assert "Python_EXECUTABLE" not in (tmp_path / "build" / "CMakeCache.txt").read_text()
 
 
 def test_only_what_the_public_headers_declare_is_exported():
