@@ -13,6 +13,9 @@ find_path(DIST_C10D_CUDA_INCLUDE_DIR cuda_runtime_api.h HINTS ${wheel_includes} 
 # The CUDA 13 wheels leave these headers to a package that torch does not need. Triton has them.
 find_path(DIST_C10D_CUDA_CRT_DIR crt/host_defines.h
           HINTS ${wheel_includes} ${site}/triton/backends/nvidia/include ${toolkit_includes})
+# cuda_fp16.h needs this one, which torch brings only from 2.16.
+find_path(DIST_C10D_CCCL_DIR nv/target HINTS ${wheel_includes} ${toolkit_includes}
+          PATH_SUFFIXES cccl)
 find_library(DIST_C10D_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart
              HINTS ${wheel_libraries} ${torch_lib} $ENV{CUDA_HOME}/lib64 /usr/local/cuda/lib64)
 
@@ -24,6 +27,8 @@ elseif(NOT DIST_C10D_NCCL_INCLUDE_DIR)
   set(missing "libtorch's nccl.h was not found (set DIST_C10D_NCCL_INCLUDE_DIR)")
 elseif(NOT DIST_C10D_CUDA_INCLUDE_DIR OR NOT DIST_C10D_CUDA_CRT_DIR OR NOT DIST_C10D_CUDART)
   set(missing "CUDA's headers or runtime were not found (set CUDA_HOME)")
+elseif(NOT DIST_C10D_CCCL_DIR)
+  set(missing "CUDA's nv/target header was not found (pip install nvidia-cuda-cccl)")
 endif()
 if(missing)
   message(STATUS "dist_c10d: leaving NCCL out: ${missing}")
@@ -35,7 +40,8 @@ add_library(nccl_dependencies INTERFACE)
 target_compile_definitions(nccl_dependencies INTERFACE USE_C10D_NCCL)
 target_include_directories(nccl_dependencies INTERFACE ${PROJECT_SOURCE_DIR}/csrc)
 target_include_directories(nccl_dependencies SYSTEM INTERFACE ${DIST_C10D_NCCL_INCLUDE_DIR}
-                           ${DIST_C10D_CUDA_INCLUDE_DIR} ${wheel_includes} ${DIST_C10D_CUDA_CRT_DIR})
+                           ${DIST_C10D_CUDA_INCLUDE_DIR} ${wheel_includes} ${DIST_C10D_CUDA_CRT_DIR}
+                           ${DIST_C10D_CCCL_DIR})
 target_link_libraries(nccl_dependencies INTERFACE dist_c10d::torch ${torch_lib}/libtorch_cuda.so
                       ${torch_lib}/libc10_cuda.so ${DIST_C10D_CUDART})
 
