@@ -33,6 +33,7 @@ add_library(dist_c10d_plumbing OBJECT
   dist_c10d/rendezvous/roster.cpp
   dist_c10d/rendezvous/url.cpp
   dist_c10d/store/connection.cpp
+  dist_c10d/store/key_file.cpp
   dist_c10d/trace/trace_file.cpp)
 target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes)
 
@@ -75,6 +76,7 @@ add_library(dist_c10d_core OBJECT
   dist_c10d/interop/c10d_registry.cpp
   dist_c10d/interop/torch_backend.cpp
   dist_c10d/store/c10d_store.cpp
+  dist_c10d/store/file_store.cpp
   dist_c10d/store/open.cpp
   dist_c10d/store/store.cpp
   dist_c10d/trace/hooks.cpp)

@@ -97,8 +97,9 @@ ProcessGroup init_process_group(const InitOptions& options) {
     if (options.store) return begin_job(spec, *options.store, kWorld, patience);
     if (spec.backend == "null") return begin_job(spec, HashStore(), kWorld, patience);
     // The file stays: removing it could cut off a rank that has already initialised again.
-    if (url.scheme == InitUrl::Scheme::File)
-      return begin_job(spec, FileStore(url.path), kWorld, patience);
+    if (url.scheme == InitUrl::Scheme::File) {
+      return begin_job(spec, FileStore(url.path, -1, patience.timeout()), kWorld, patience);
+    }
     const std::string job_key = url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "";
     return connect_over_tcp(spec, find_endpoint(url, launcher, rank), kWorld + job_key, patience);
   };

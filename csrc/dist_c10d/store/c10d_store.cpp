@@ -8,12 +8,6 @@
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
-namespace {
-
-std::string to_text(const StoreView::Value& value) { return {value.begin(), value.end()}; }
-StoreView::Value to_value(const std::string& text) { return {text.begin(), text.end()}; }
-
-}  // namespace
 
 std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
                                                std::string description,

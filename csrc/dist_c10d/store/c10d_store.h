@@ -44,4 +44,7 @@ class StoreView : public c10d::Store {
   Keys own_keys_;
 };
 
+inline std::string to_text(const StoreView::Value& value) { return {value.begin(), value.end()}; }
+inline StoreView::Value to_value(const std::string& text) { return {text.begin(), text.end()}; }
+
 }  // namespace dist_c10d

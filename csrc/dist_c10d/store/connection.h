@@ -21,7 +21,7 @@ struct Endpoint {
   bool served_here = false;
 };
 
-/// One of libtorch's stores, made to keep its timeouts. Those hang on a frozen server or file
+/// A `c10d::Store`, made to keep its timeouts. Those hang on a frozen server or file
 /// system, so each request runs on a thread that the caller can walk away from.
 class StoreConnection : public std::enable_shared_from_this<StoreConnection> {
  public:

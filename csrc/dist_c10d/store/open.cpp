@@ -1,10 +1,6 @@
-// The constructors of the stores.
-#include <fcntl.h>
-
+// The constructors of the stores that libtorch implements.
 #include <algorithm>
 #include <cerrno>
-#include <filesystem>
-#include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -18,24 +14,6 @@
 
 namespace dist_c10d {
 namespace {
-
-std::shared_ptr<StoreConnection> open_file(const std::string& path, int64_t num_workers) {
-  if (path.empty()) throw InvalidArgument("a FileStore needs a path");
-  if (num_workers < -1 || num_workers > kMaxWorldSize) {
-    throw InvalidArgument("num_workers must be from -1 to ", kMaxWorldSize, ", not ", num_workers);
-  }
-  const std::string description = "the store file " + quote(path);
-  // libtorch would keep trying a missing folder.
-  if (!Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644))) {
-    throw StoreError(system_error_text("cannot open " + description));
-  }
-  try {
-    const std::string absolute = std::filesystem::absolute(path);
-    return connection_to(c10::make_intrusive<c10d::FileStore>(absolute, num_workers), description);
-  } catch (const std::exception& error) {
-    throw StoreError("cannot use ", description, ": ", message_of(error));
-  }
-}
 
 /// The first of the addresses on which this host can listen.
 Descriptor listen_on_any(const std::vector<Address>& addresses, const std::string& description) {
@@ -121,9 +99,6 @@ std::shared_ptr<StoreConnection> open_tcp(const std::string& host, int64_t port,
 
 HashStore::HashStore()
     : Store(connection_to(c10::make_intrusive<c10d::HashStore>(), "the in-process store")) {}
-
-FileStore::FileStore(const std::string& path, int64_t num_workers)
-    : Store(open_file(path, num_workers)) {}
 
 TCPStore::TCPStore(const std::string& host, int64_t port, const TCPStoreOptions& options)
     : Store(Store(open_tcp(std::string(trim(host)), port, options)).with_timeout(options.timeout)) {

@@ -121,7 +121,7 @@ bool Store::check(const std::vector<std::string>& keys) const {
 }
 
 bool Store::delete_key(const std::string& key) const {
-  // A FileStore claims to have deleted any key.
+  // libtorch's FileStore claims to have deleted any key.
   const auto request = [key = full_key(key)](c10d::Store& s) {
     return flag(s.check({key}) && s.deleteKey(key));
   };
