@@ -64,7 +64,8 @@ class DIST_C10D_API HashStore : public Store {
 /// with -1 it stays.
 class DIST_C10D_API FileStore : public Store {
  public:
-  explicit FileStore(const std::string& path, int64_t num_workers = -1, Duration timeout = kDefaultTimeout);
+  explicit FileStore(const std::string& path, int64_t num_workers = -1,
+                     Duration timeout = kDefaultTimeout);
 };
 
 struct TCPStoreOptions {

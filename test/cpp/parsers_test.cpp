@@ -37,10 +37,10 @@ class Parsers : public ::testing::Test {
   }
 
   Notice any_notice() {
-    return {static_cast<Notice::Type>(below(4)),
+    return {static_cast<Notice::Type>(below(5)),
             int64_t{below(1 << 30)} << below(30),
             {static_cast<ErrorKind>(below(9)), text_of("", 40),
-             std::vector<int>(below(4), below(100))}};
+             std::vector<int>(below(4), below(100)), below(1 << 30)}};
   }
 
  private:
@@ -128,9 +128,10 @@ TEST_F(Parsers, NoticesSurviveTheWire) {
   for (int trial = 0; trial < kTrials; ++trial) {
     const Notice sent = any_notice();
     const Notice got = Notice::parse(encode(sent));
-    ASSERT_EQ(
-        std::tie(got.type, got.reached, got.cause.kind, got.cause.detail, got.cause.culprits),
-        std::tie(sent.type, sent.reached, sent.cause.kind, sent.cause.detail, sent.cause.culprits));
+    ASSERT_EQ(std::tie(got.type, got.reached, got.cause.kind, got.cause.detail, got.cause.culprits,
+                       got.cause.spares),
+              std::tie(sent.type, sent.reached, sent.cause.kind, sent.cause.detail,
+                       sent.cause.culprits, sent.cause.spares));
   }
 }
 

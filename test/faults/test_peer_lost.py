@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from remote_ranks import exchange, group_of, me, on_both_backends, state, total, within
+from remote_ranks import exchange, group_of, hear_of_a_failure, me, on_both_backends, state, total, within
 
 import dist_c10d as dist
 
@@ -121,6 +121,26 @@ def test_a_member_may_leave_straight_after_its_last_call(backend):
 
     with group_of(3, backend) as ranks:
         assert ranks.run(work_and_leave) == [[111] * 10] * 3
+
+
+@pytest.mark.parametrize("listeners", [[0], [0, 2]], ids=["one", "the leaver too"])
+def test_a_receive_that_a_goodbye_ends_spares_the_leavers_last_collective(backend, listeners):
+    def last_call(turn):
+        me.group = dist.new_group(name=f"brief{turn}")
+        if me.rank in listeners:
+            me.receive = dist.irecv(torch.empty(1), 2 - me.rank, me.group)
+        x, root = torch.full((300_000,), 10**me.rank), turn % 2
+        dist.reduce(x, root, group=me.group)
+        if me.rank == 2:
+            me.group.shutdown()
+        return int(x[-1]) if me.rank == root else 0
+
+    with group_of(3, backend) as ranks:
+        for turn in range(20):
+            assert sum(ranks.run(last_call, turn)) == 111
+            ranks[0].start(lambda: me.receive.wait()).fail_with("PeerLost", ranks[2].label)
+            ranks[:2].run(hear_of_a_failure, f"brief{turn}")
+            assert ranks[:2].run(state, f"brief{turn}") == [("PeerLost", [2])] * 2
 
 
 def test_a_message_outlives_its_senders_goodbye(backend):

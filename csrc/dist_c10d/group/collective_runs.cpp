@@ -33,7 +33,7 @@ Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
     try {
       waited = job(backend);
     } catch (...) {
-      outcome = diagnose(std::current_exception(), backend);
+      outcome = diagnose(std::current_exception(), call);
     }
     watch_->finish(call.number);
   }

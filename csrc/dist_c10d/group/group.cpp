@@ -92,18 +92,20 @@ void Group::check_serves(c10::Device device) const {
                     backends_.device ? " takes only CUDA tensors" : " does not communicate");
 }
 
-Group::Outcome Group::diagnose(const std::exception_ptr& error, const Backend& backend) {
+Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& call) {
   park_if_exiting();
   try {
     std::rethrow_exception(error);
   } catch (const embedding::Interrupt&) {
     return {watch_->fail(interruption_of(*watch_)), error};
   } catch (const Disconnected& lost) {
-    return {watch_->fail_for_disconnection(lost.peer, lost.what())};
+    return {
+        watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
   } catch (const Error& ours) {
     const Cause cause{ours.kind(), ours.detail()};
-    const bool is_harmless = cause.kind == ErrorKind::Unavailable ||
-                             (backend.traits().is_foreign && cause.kind != ErrorKind::Mismatch);
+    const bool is_harmless =
+        cause.kind == ErrorKind::Unavailable ||
+        (backend_for(call.device).traits().is_foreign && cause.kind != ErrorKind::Mismatch);
     return {is_harmless ? watch_->cause().value_or(cause) : watch_->fail(cause)};
   } catch (const std::exception& other) {
     // Such as running out of memory. The other members are left in the middle of the call.

@@ -102,7 +102,7 @@ class Group : public std::enable_shared_from_this<Group> {
   /// `attempt` returns false if the message has to be posted instead.
   void transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
                      c10::function_ref<bool()> attempt);
-  Outcome diagnose(const std::exception_ptr& error, const Backend& backend);
+  Outcome diagnose(const std::exception_ptr& error, const CallInfo& call);
   void record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited, const Outcome& outcome);
   void throw_if_failed(const CallInfo& call, const Outcome& outcome) const;
   [[noreturn]] void raise(const CallInfo& call, const Cause& cause) const;

@@ -37,7 +37,7 @@ Work Group::post(const CallInfo& call, const Message& message, std::function<voi
       if (error) std::rethrow_exception(error);
       deliver();
     } catch (...) {
-      outcome = diagnose(std::current_exception(), *backends_.host);
+      outcome = diagnose(std::current_exception(), pending->call());
     }
     watch_->cancel_alarm(alarm);
     record(ticket, pending->call(), 0, outcome);
@@ -80,7 +80,7 @@ void Group::transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
   try {
     took_place = attempt();
   } catch (...) {
-    outcome = diagnose(std::current_exception(), backend_for(call.device));
+    outcome = diagnose(std::current_exception(), call);
   }
   --in_flight;
   if (!took_place) return recorder_.withdraw(ticket);

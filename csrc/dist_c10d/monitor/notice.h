@@ -16,14 +16,19 @@ struct Cause {
   std::string detail;
   /// Global ranks.
   std::vector<int> culprits;
+  /// The culprit finished the collectives up to this number, so each member may finish them too.
+  int64_t spares = 0;
 
-  static void fields(auto& self, auto& visit) { visit(self.kind, self.detail, self.culprits); }
+  static void fields(auto& self, auto& visit) {
+    visit(self.kind, self.detail, self.culprits, self.spares);
+  }
 };
 
 struct Notice {
   enum class Type : uint8_t {
     Failure,      ///< The group has failed, for `cause`.
-    Goodbye,      ///< The sender is leaving cleanly.
+    Leaving,      ///< The sender will make no more calls, but has receives to wait for.
+    Goodbye,      ///< The sender has left cleanly.
     WhereAreYou,  ///< The sender's time is up, and it wants to know who is missing.
     HereIAm,
   };

@@ -39,6 +39,12 @@ void Watch::start(Duration timeout, std::function<void()> on_failure) {
   }
 }
 
+void Watch::begin_leaving() {
+  const std::lock_guard lock(mutex_);
+  leaving_ = true;
+  tell_peers({.type = Notice::Type::Leaving});
+}
+
 bool Watch::say_goodbye() {
   const std::lock_guard lock(mutex_);
   tell_peers({.type = Notice::Type::Goodbye});
@@ -49,9 +55,8 @@ bool Watch::say_goodbye() {
 
 void Watch::stop(Duration linger) {
   std::unique_lock lock(mutex_);
-  news_.wait_for(lock, linger, [&] {
-    return std::ranges::count(peers_, Peer::State::Present, &Peer::state) <= 1;
-  });
+  news_.wait_for(lock, linger,
+                 [&] { return std::ranges::count_if(peers_, &Peer::is_connected) <= 1; });
   for (Peer& peer : peers_) peer.link = {};
   Monitor::instance().remove(*this);
 }
@@ -67,6 +72,11 @@ void Watch::tell_peers(Notice notice) {
 Cause Watch::fail(Cause cause) {
   std::unique_lock lock(mutex_);
   if (cause_) return *cause_;
+  if (finished_ < cause.spares) {
+    if (!postponed_) postponed_ = std::move(cause);
+    news_.notify_all();
+    return *postponed_;
+  }
   if (cause.detail.size() > kMaxDetailBytes) {
     cause.detail.replace(cause.detail.rfind(' ', kMaxDetailBytes) + 1, std::string::npos, "...");
   }
@@ -86,17 +96,17 @@ std::optional<Cause> Watch::cause() const {
   return cause_;
 }
 
-Cause Watch::fail_for_disconnection(int peer, const std::string& symptom) {
+Cause Watch::fail_for_disconnection(int peer, const std::string& symptom, bool in_collective) {
   std::unique_lock lock(mutex_);
   const auto is_gone = [&] {
     return !peers_.empty() && peers_[peer].state != Peer::State::Present;
   };
-  news_.wait_for(lock, kWaitForExplanation, [&] { return cause_ || is_gone(); });
-  Cause cause = is_gone()
-                    ? cause_of_loss(peer)
-                    : Cause{ErrorKind::PeerLost,
-                            "lost the connection to " + members_[peer].name() + ": " + symptom,
-                            {members_[peer].global_rank}};
+  news_.wait_for(lock, kWaitForExplanation, [&] { return cause_ || postponed_ || is_gone(); });
+  const Cause unexplained{ErrorKind::PeerLost,
+                          "lost the connection to " + members_[peer].name() + ": " + symptom,
+                          {members_[peer].global_rank}};
+  Cause cause = postponed_.value_or(is_gone() ? cause_of_loss(peer) : unexplained);
+  if (in_collective) cause.spares = 0;  // It is past saving.
   lock.unlock();
   return fail(std::move(cause));
 }
@@ -135,7 +145,7 @@ void Watch::read_link(int peer) {
     }
   }
   if (sender.link.state() != Link::State::Open) {
-    if (sender.state == Peer::State::Present) {
+    if (sender.is_connected()) {
       const bool silent = sender.link.state() == Link::State::Silent;
       sender.state = silent ? Peer::State::Silent : Peer::State::Dead;
       sender.lost_at = Clock::now();
@@ -156,6 +166,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
   sender.reached = notice.reached;
   switch (notice.type) {
     case Notice::Type::Failure: return notice.cause;
+    case Notice::Type::Leaving: sender.state = Peer::State::Leaving; break;
     case Notice::Type::Goodbye: sender.state = Peer::State::Left; break;
     case Notice::Type::HereIAm: sender.answered = true; break;
     case Notice::Type::WhereAreYou:
@@ -167,24 +178,26 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
 
 Cause Watch::cause_of_loss(int peer) const {
   const Member& member = members_[peer];
+  const Peer& lost = peers_[peer];
   const auto cause = [&](ErrorKind kind, const char* what) {
-    return Cause{kind, member.name() + what, {member.global_rank}};
+    return Cause{
+        kind, member.name() + what, {member.global_rank}, lost.has_retired() ? lost.reached : 0};
   };
-  switch (peers_[peer].state) {
-    case Peer::State::Left: return cause(ErrorKind::PeerLost, " has shut the group down or exited");
-    case Peer::State::Silent:
-      return cause(ErrorKind::Timeout, " is on a host that has gone silent");
-    default: return cause(ErrorKind::PeerLost, " exited");
+  if (lost.has_retired()) return cause(ErrorKind::PeerLost, " has shut the group down or exited");
+  if (lost.state == Peer::State::Silent) {
+    return cause(ErrorKind::Timeout, " is on a host that has gone silent");
   }
+  return cause(ErrorKind::PeerLost, " exited");
 }
 
 std::optional<Cause> Watch::find_loss(Clock::time_point now) const {
+  if (postponed_ && finished_ >= postponed_->spares) return postponed_;
   const int64_t reached = reached_;
   const bool in_collective = reached != finished_;
   std::optional<int> first;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     const Peer& other = peers_[peer];
-    if (other.state == Peer::State::Left) {
+    if (other.has_retired()) {
       if (in_collective && other.reached < reached) return cause_of_loss(peer);
     } else if (other.state != Peer::State::Present) {
       if (!first || other.lost_at < peers_[*first].lost_at) first = peer;

@@ -31,9 +31,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// `on_failure` runs once, on the thread that finds the failure, and must not block. A host
   /// that is silent for `timeout` counts as lost.
   void start(Duration timeout, std::function<void()> on_failure);
-  /// From here on, this member's failures are its own affair.
-  void begin_leaving() { leaving_ = true; }
-  /// Tells the others that this member is leaving, and makes later calls fail. Returns whether the
+  /// Tells the others that this member's collectives are over. Its failures are then its own
+  /// affair.
+  void begin_leaving();
+  /// Tells the others that this member has left, and makes later calls fail. Returns whether the
   /// group had failed before.
   bool say_goodbye();
   /// Gives the others up to `linger` to leave as well, and closes the links.
@@ -41,11 +42,12 @@ class Watch : public std::enable_shared_from_this<Watch> {
 
   bool has_failed() const { return failed_.load(std::memory_order_acquire); }
   /// Records `cause` and tells the others, unless there is an earlier one. Returns the first.
+  /// A cause takes effect only after the collectives that it spares.
   Cause fail(Cause cause);
   std::optional<Cause> cause() const;
   /// A transport lost its connection to `peer`, which is only ever the echo of something else.
   /// Waits briefly to learn what, and fails the group.
-  Cause fail_for_disconnection(int peer, const std::string& symptom);
+  Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
   std::vector<int> failed_ranks() const;
   /// Throws `PeerLost` if the process of one of these global ranks has died.
   void check_alive(const std::vector<int>& global_ranks) const;
@@ -71,7 +73,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
 
  private:
   struct Peer {
-    enum class State : uint8_t { Present, Left, Dead, Silent };
+    enum class State : uint8_t { Present, Leaving, Left, Dead, Silent };
+
+    bool is_connected() const { return state == State::Present || state == State::Leaving; }
+    bool has_retired() const { return state == State::Leaving || state == State::Left; }
 
     Link link;
     State state = State::Present;
@@ -101,7 +106,6 @@ class Watch : public std::enable_shared_from_this<Watch> {
   const uint32_t id_;
 
   std::atomic<bool> failed_ = false;
-  std::atomic<bool> leaving_ = false;
   std::atomic<int64_t> reached_ = 0;
   std::atomic<int64_t> finished_ = 0;
   std::atomic<Duration> running_timeout_;
@@ -110,6 +114,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   std::condition_variable news_;
   std::function<void()> on_failure_;
   std::optional<Cause> cause_;
+  std::optional<Cause> postponed_;
+  bool leaving_ = false;
   std::vector<Peer> peers_;  ///< By group rank, or empty.
   std::vector<Alarm> alarms_;
   uint64_t last_alarm_ = 0;

@@ -1,9 +1,9 @@
 // A table of keys in a file that processes take turns to lock.
 //
-// The format is that of libtorch's FileStore, so both may use one file: a log of records, each a key
-// and then a value, and each of those a 32-bit length and then its bytes. The key "-k" erases "k".
-// A writer that is killed leaves part of a record at the end. Readers stop before it, and the next
-// writer cuts it off.
+// The format is that of libtorch's FileStore, so both may use one file: a log of records, each a
+// key and then a value, and each of those a 32-bit length and then its bytes. The key "-k" erases
+// "k". A writer that is killed leaves part of a record at the end. Readers stop before it, and the
+// next writer cuts it off.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,8 @@
 
 namespace dist_c10d {
 
-/// Not thread-safe. Failures are `std::runtime_error`s that leave it to the caller to name the file.
+/// Not thread-safe. Failures are `std::runtime_error`s that leave it to the caller to name the
+/// file.
 class KeyFile {
  public:
   using Table = std::unordered_map<std::string, std::string>;

@@ -140,7 +140,7 @@ void Mailbox::read_one(Lock& lock, int source) {
   lock.unlock();
   Envelope envelope;
   transport_.read(source, bytes_of(envelope));
-  if (envelope.tag == kEndOfStream) throw PeerLost(members_[source].name(), " is shutting down");
+  if (envelope.tag == kEndOfStream) throw Disconnected(source, "it is shutting down");
 
   lock.lock();
   auto receive = take_receive(source, envelope.tag);

@@ -1,0 +1,78 @@
+// Orders of events that real processes reach only now and then.
+#include "dist_c10d/monitor/watch.h"
+
+#include <sys/socket.h>
+
+#include <array>
+
+#include "support.h"
+
+namespace dist_c10d::testing {
+namespace {
+
+constexpr Duration kPatience{20'000};
+
+/// Three members that have entered collective 1. The last has finished it, and begun to leave.
+class OneIsLeaving : public ::testing::Test {
+ protected:
+  static constexpr int kSize = 3;
+  static constexpr int kLeaver = 2;
+
+  void SetUp() override {
+    std::array<std::vector<Link>, kSize> links;
+    for (auto& of_member : links) of_member.resize(kSize);
+    for (int one = 0; one < kSize; ++one) {
+      for (int other = 0; other < one; ++other) {
+        std::array<int, 2> ends{};
+        ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+        links[one][other] = Link(Descriptor(ends[0]));
+        links[other][one] = Link(Descriptor(ends[1]));
+      }
+    }
+    for (int rank = 0; rank < kSize; ++rank) {
+      watches.push_back(
+          std::make_shared<Watch>(Members{{0}, {1}, {2}}, rank, std::move(links[rank])));
+      watches[rank]->start(kPatience, nullptr);
+      watches[rank]->enter(1, kPatience);
+    }
+    watches[kLeaver]->finish(1);
+    watches[kLeaver]->begin_leaving();
+  }
+
+  void TearDown() override {
+    for (const auto& watch : watches) watch->stop(Duration{0});
+  }
+
+  bool comes_to_fail(int rank, Duration within = kPatience) const {
+    return Patience(within).poll_until([&] { return watches[rank]->has_failed(); });
+  }
+
+  std::vector<std::shared_ptr<Watch>> watches;
+};
+
+TEST_F(OneIsLeaving, ALostMessageFailsEachMemberOnlyAfterTheCollective) {
+  const Cause cause = watches[0]->fail_for_disconnection(kLeaver, "", /*in_collective=*/false);
+  EXPECT_EQ(cause.detail, "rank 2 has shut the group down or exited");
+  for (const int rank : {0, 1}) {
+    EXPECT_FALSE(comes_to_fail(rank, Duration{100}));
+    watches[rank]->finish(1);
+    ASSERT_TRUE(comes_to_fail(rank));
+    EXPECT_EQ(watches[rank]->failed_ranks(), std::vector{kLeaver});
+  }
+}
+
+TEST_F(OneIsLeaving, ALossInTheCollectiveItselfFailsAllAtOnce) {
+  watches[0]->fail_for_disconnection(kLeaver, "", /*in_collective=*/true);
+  EXPECT_TRUE(watches[0]->has_failed());
+  EXPECT_TRUE(comes_to_fail(1));
+}
+
+TEST_F(OneIsLeaving, TheNextCollectiveFails) {
+  watches[0]->finish(1);
+  watches[0]->enter(2, kPatience);
+  ASSERT_TRUE(comes_to_fail(0));
+  EXPECT_EQ(watches[0]->failed_ranks(), std::vector{kLeaver});
+}
+
+}  // namespace
+}  // namespace dist_c10d::testing
