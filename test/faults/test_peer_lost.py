@@ -5,7 +5,16 @@ import time
 
 import pytest
 import torch
-from remote_ranks import exchange, group_of, hear_of_a_failure, me, on_both_backends, state, total, within
+from remote_ranks import (
+    exchange,
+    group_of,
+    hear_of_a_failure,
+    me,
+    on_both_backends,
+    state,
+    total,
+    within,
+)
 
 import dist_c10d as dist
 
