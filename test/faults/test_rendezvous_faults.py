@@ -1,7 +1,6 @@
 """Rendezvous is safe to repeat, and neither it nor a store outstays its timeout."""
 
 import signal
-import socket
 import time
 from datetime import timedelta
 
@@ -90,17 +89,13 @@ def test_a_failed_new_group_leaves_the_name_free_and_the_world_working(backend):
 
 
 def test_a_server_that_never_comes_is_named_on_time():
-    # Bound but not listening: the port is this test's, and refuses connections.
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        port = reserved.getsockname()[1]
-        with processes_of(2, {"MASTER_PORT": port}) as ranks:
+    with processes_of(2) as ranks:
 
-            def attempt():
-                call = ranks[1].start(join, None, timeout=BRIEF)
-                return call.fail_with("StoreError", "127.0.0.1", str(port)).seconds
+        def attempt():
+            call = ranks[1].start(join, None, timeout=BRIEF)
+            return call.fail_with("StoreError", f"127.0.0.1:{ranks[1].job.port}").seconds
 
-            within(0.8, attempt)
+        within(0.8, attempt)
 
 
 def test_a_file_store_in_a_missing_directory_names_it(tmp_path):

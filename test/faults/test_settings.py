@@ -30,10 +30,14 @@ def has_ipv6_loopback():
     return True
 
 
-@on_both_backends
-def test_letter_case_and_white_space_do_not_matter(backend):
-    port = processes.free_port()
+@pytest.fixture
+def port():
+    with processes.reserved_port() as reserved:
+        yield reserved
 
+
+@on_both_backends
+def test_letter_case_and_white_space_do_not_matter(backend, port):
     def env(rank):
         return {
             "RANK": f" {rank}\r",
@@ -60,10 +64,10 @@ def test_letter_case_and_white_space_do_not_matter(backend):
     ],
 )
 @pytest.mark.parametrize("ranks_in", ["arguments", "the query"])
-def test_urls(backend, url, ranks_in, tmp_path):
+def test_urls(backend, url, ranks_in, port, tmp_path):
     if "::1" in url and not has_ipv6_loopback():
         pytest.skip("this machine has no IPv6 loopback address")
-    url = url.format(port=processes.free_port(), folder=tmp_path)
+    url = url.format(port=port, folder=tmp_path)
 
     def join_by_url():
         if ranks_in == "arguments":

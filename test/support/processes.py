@@ -48,10 +48,13 @@ def board():
     return _board
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """A loopback port that a store may listen on, and that the kernel hands to nobody else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def _describe(error):
@@ -134,10 +137,11 @@ class Job:
 
     def __init__(self, world_size):
         self.world_size = world_size
-        self.port = free_port()
         self.processes = []
-        self._folder = tempfile.TemporaryDirectory(prefix="dist_c10d-test-")
-        self.board = Board(self._folder.name)
+        self._held = contextlib.ExitStack()
+        self.port = self._held.enter_context(reserved_port())
+        folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="dist_c10d-test-"))
+        self.board = Board(folder)
 
     def __enter__(self):
         return self
@@ -145,7 +149,7 @@ class Job:
     def __exit__(self, *_exception):
         for process in self.processes:
             process.end()
-        self._folder.cleanup()
+        self._held.close()
 
     def start(self, rank, fn, *args, env=None):
         """Starts `fn(rank, *args)`. `env` overrides variables, and a value of None unsets one."""
