@@ -15,6 +15,7 @@ add_library(dist_c10d_plumbing OBJECT
   dist_c10d/backend/shm/connect.cpp
   dist_c10d/backend/shm/segment.cpp
   dist_c10d/backend/shm/shm_transport.cpp
+  dist_c10d/backend/shm/uncached_copy.cpp
   dist_c10d/base/background.cpp
   dist_c10d/base/descriptor.cpp
   dist_c10d/base/errors.cpp

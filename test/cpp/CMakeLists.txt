@@ -4,7 +4,8 @@ add_custom_target(cpp_tests)
 find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(dist_c10d_tests adapter_test.cpp allocation_test.cpp api_test.cpp engine_test.cpp
-                 faults_test.cpp parsers_test.cpp recorder_test.cpp watch_test.cpp)
+                 faults_test.cpp parsers_test.cpp recorder_test.cpp uncached_copy_test.cpp
+                 watch_test.cpp)
   # The objects, not the library, so that the tests can reach what it does not export.
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_plumbing dist_c10d_core
                         dist_c10d_torchbind GTest::gtest_main)
@@ -24,7 +25,8 @@ if(NOT HAS_THREAD_SANITIZER)
 elseif(NOT DIST_C10D_SANITIZE)
   set(sources ${PROJECT_SOURCE_DIR}/csrc/dist_c10d)
   add_executable(shm_stress shm_stress.cpp ${sources}/backend/shm/segment.cpp
-                 ${sources}/backend/shm/shm_transport.cpp ${sources}/base/descriptor.cpp)
+                 ${sources}/backend/shm/shm_transport.cpp ${sources}/backend/shm/uncached_copy.cpp
+                 ${sources}/base/descriptor.cpp)
   target_include_directories(shm_stress PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
   # It cannot see fences. Ours only decide who sleeps; data is ordered by acquire and release.
   target_compile_options(shm_stress PRIVATE -fsanitize=thread -g1 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)

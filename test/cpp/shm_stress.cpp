@@ -78,7 +78,8 @@ void expect_disconnection(auto wait) {
 }
 
 void run_member(const std::shared_ptr<Segment>& segment, int rank, int size) {
-  ShmTransport transport(segment, rank, size, {.crowded = size > 2});
+  // Many copies go around the cache, whatever the processor.
+  ShmTransport transport(segment, rank, size, {.crowded = size > 2, .uncached_from = 70});
   {
     const std::jthread writer([&] { use_stream(transport, rank, (rank + 1) % size, true); });
     const std::jthread reader(

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <span>
 
 namespace dist_c10d {
@@ -20,6 +21,11 @@ template <class Byte>
 std::span<Byte> clip(std::span<Byte> bytes, size_t offset, size_t most) {
   if (offset >= bytes.size()) return {};
   return bytes.subspan(offset, std::min(most, bytes.size() - offset));
+}
+
+/// GCC 12 makes a slow loop of `std::ranges::copy`, and `memcpy` takes no null pointer.
+inline void copy_bytes(ConstBytes from, std::byte* to) {
+  if (!from.empty() && from.data() != to) std::memcpy(to, from.data(), from.size());
 }
 
 template <class T>

@@ -1,7 +1,6 @@
 #include "dist_c10d/backend/cpu/engine.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "dist_c10d/backend/cpu/reduce.h"
 #include "dist_c10d/backend/header.h"
@@ -11,10 +10,6 @@ namespace {
 
 // Up to here, a second step costs more than every member reading every other's whole tensor.
 constexpr size_t kLargestUnslicedBytes = size_t{16} << 10;
-
-void copy(const std::byte* from, Bytes to) {
-  if (!to.empty() && from != to.data()) std::memcpy(to.data(), from, to.size());
-}
 
 }  // namespace
 
@@ -73,7 +68,7 @@ void Engine::run_directly(const Collective& call) {
     if (reduces) {
       reduce_incoming(call, own, result);
     } else {
-      copy(own, result);
+      copy_bytes({own, result.size()}, result.data());
       deliver_incoming();
     }
     offset += chunk;
@@ -160,7 +155,7 @@ void Engine::reduce_incoming(const Collective& call, const std::byte* own, Bytes
 void Engine::deliver_incoming() {
   for (int peer = 0; peer < size_; ++peer) {
     const Parcel& parcel = parcels_[peer];
-    if (peer != rank_) copy(parcel.incoming, {parcel.destination, parcel.incoming_size});
+    if (peer != rank_) copy_bytes({parcel.incoming, parcel.incoming_size}, parcel.destination);
   }
 }
 

@@ -167,7 +167,7 @@ void Mailbox::read_one(Lock& lock, int source) {
 void Mailbox::deliver(const SetAside& message, const Receive& receive) const {
   receive.done(message.source, error_of([&] {
                  check_fit(message.envelope, message.source, receive.message);
-                 std::ranges::copy(message.payload, receive.message.block.bytes.begin());
+                 copy_bytes(message.payload, receive.message.block.bytes.data());
                }));
 }
 

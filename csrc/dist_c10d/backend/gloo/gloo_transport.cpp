@@ -61,8 +61,8 @@ class GlooTransport final : public Transport {
       std::byte* outbox = outboxes_.get() + peer * (kHeaderRoom + opening_bytes_);
       std::memset(outbox, 0, kHeaderRoom);
       std::memcpy(outbox, &headers[rank_], sizeof(Header));
-      const std::byte* end = std::ranges::copy(parcels[peer].outgoing, outbox + kHeaderRoom).out;
-      batch.send(peer, Tag::Step, {outbox, end});
+      copy_bytes(parcels[peer].outgoing, outbox + kHeaderRoom);
+      batch.send(peer, Tag::Step, {outbox, kHeaderRoom + parcels[peer].outgoing.size()});
     });
     batch.wait();
     for_each_peer([&](int peer) {

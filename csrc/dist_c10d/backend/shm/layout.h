@@ -44,13 +44,13 @@ class Layout {
 
   /// Steps alternate between two slots. A member starts step n + 2 only after all have published
   /// n + 1, which they do only after reading n, so no slot is overwritten while it is read.
-  ///
-  /// Two members swap one pair of slots instead, so that each writes the lines that it has just
-  /// read and already holds. Between cores that share no cache, that doubles the bandwidth.
   Slot& slot(int member, uint32_t step) const {
-    const size_t index = size_ == 2 ? (member + step) % 2 : 2 * member + step % 2;
+    const size_t index = swaps_slots() ? (member + step) % 2 : 2 * member + step % 2;
     return at<Slot>(slots_ + index * slot_bytes_);
   }
+  /// Two members swap one pair of slots, so that each writes the lines that it has just read and
+  /// already holds. Between cores that share no cache, that doubles the bandwidth.
+  bool swaps_slots() const { return size_ == 2; }
 
   Ring& ring(int from, int to) const { return at<Ring>(rings_ + pair(from, to) * sizeof(Ring)); }
   std::byte* ring_data(int from, int to) const {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace dist_c10d {
 namespace {
@@ -112,15 +113,22 @@ void ShmTransport::publish(const Header& header, std::span<const Parcel> parcels
   if (!all_read_the_same) {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      std::ranges::copy(parcels[peer].outgoing,
-                        slot.payload() + Layout::lane(rank_, peer) * stride);
+      fill(slot.payload() + Layout::lane(rank_, peer) * stride, parcels[peer].outgoing);
     }
-  } else if (!longest.empty()) {
-    std::memcpy(slot.payload(), longest.data(), longest.size());
+  } else {
+    fill(slot.payload(), longest);
   }
   slot.stride = static_cast<uint32_t>(stride);
   slot.header = header;
   slot.step.store(step_, std::memory_order_release);
+}
+
+void ShmTransport::fill(std::byte* to, ConstBytes bytes) {
+  if (bytes.size() >= options_.uncached_from && !std::exchange(has_read_slot_[step_ % 2], false)) {
+    copy_uncached(bytes, to);
+  } else {
+    copy_bytes(bytes, to);
+  }
 }
 
 Ticks ShmTransport::collect(std::span<Parcel> parcels) {
@@ -132,6 +140,9 @@ Ticks ShmTransport::collect(std::span<Parcel> parcels) {
                     [&] { return slot.step.load(std::memory_order_acquire) == step_; });
     parcels[peer].incoming = slot.payload() + Layout::lane(peer, rank_) * slot.stride;
     prefetch(parcels[peer]);
+    if (layout_.swaps_slots() && parcels[peer].incoming_size >= options_.uncached_from) {
+      has_read_slot_[(step_ + 1) % 2] = true;
+    }
   }
   // Nobody can go on until all have published, so the bell can wait until now. By now our own
   // stores have drained, and its fence is nearly free.
@@ -152,7 +163,12 @@ void ShmTransport::write(int peer, ConstBytes bytes) {
     await(peer, ring.bell, [&] {
       return written + count - ring.consumed.load(std::memory_order_acquire) <= capacity;
     });
-    std::memcpy(layout_.ring_data(rank_, peer) + at, bytes.data(), count);
+    std::byte* to = layout_.ring_data(rank_, peer) + at;
+    if (count >= options_.uncached_from) {
+      copy_uncached(bytes.first(count), to);
+    } else {
+      copy_bytes(bytes.first(count), to);
+    }
     ring.written.store(written += count, std::memory_order_release);
     ring.bell.ring();
     bytes = bytes.subspan(count);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 
 #include "dist_c10d/backend/cpu/transport.h"
 #include "dist_c10d/backend/shm/layout.h"
 #include "dist_c10d/backend/shm/segment.h"
+#include "dist_c10d/backend/shm/uncached_copy.h"
 
 namespace dist_c10d {
 
@@ -15,6 +17,8 @@ class ShmTransport final : public Transport {
   struct Options {
     /// There are more members than cores, so spinning would only keep the awaited one from running.
     bool crowded = false;
+    /// From this size on, a write over what this member itself wrote last goes around the cache.
+    size_t uncached_from = least_uncached_bytes();
     /// Called now and then during a long wait, which it may end by throwing.
     void (*while_asleep)() = [] {};
   };
@@ -37,6 +41,8 @@ class ShmTransport final : public Transport {
 
  private:
   void publish(const Header& header, std::span<const Parcel> parcels);
+  /// Copies into this step's slot.
+  void fill(std::byte* to, ConstBytes bytes);
   Ticks collect(std::span<Parcel> parcels);
   /// Waits for `peer` to make `ready` true. Returns the time waited, if that was not brief.
   template <class Ready>
@@ -50,6 +56,8 @@ class ShmTransport final : public Transport {
   const Options options_;
   std::function<void()> chore_ = [] {};
   uint32_t step_ = 0;
+  /// For the slots of even and of odd steps: whether its last large parcel came from the peer.
+  std::array<bool, 2> has_read_slot_{};
   std::atomic<bool> interrupted_ = false;
 };
 
