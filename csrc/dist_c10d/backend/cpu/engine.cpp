@@ -27,7 +27,7 @@ Engine::Engine(std::unique_ptr<Transport> transport, Members members, int rank)
 
 Ticks Engine::run(const Collective& call) {
   const size_t total = std::max(call.sends[call.root].size(), call.receives[call.root].size());
-  if (total > kLargestUnslicedBytes && gains_from_slices(call.primitive)) {
+  if (gains_from_slices(call.primitive, total)) {
     run_in_slices(call, total);
   } else {
     run_directly(call);
@@ -35,10 +35,13 @@ Ticks Engine::run(const Collective& call) {
   return waited_;
 }
 
-bool Engine::gains_from_slices(Primitive primitive) const {
+bool Engine::gains_from_slices(Primitive primitive, size_t total) const {
+  if (total <= kLargestUnslicedBytes || size_ == 1) return false;
   switch (primitive) {
-    // Two members send as much either way. Slices halve their arithmetic, but double the steps.
-    case Primitive::AllReduce: return size_ > (limits_.pays_per_receiver ? 2 : 1);
+    // Two members send as much either way. Slices halve their arithmetic, but double the steps of
+    // a tensor that would fit in one.
+    case Primitive::AllReduce:
+      return size_ > 2 || !limits_.pays_per_receiver || total >= 2 * limits_.step_bytes;
     case Primitive::Reduce: return size_ > 2;
     case Primitive::Broadcast: return size_ > 2 && limits_.pays_per_receiver;
     default: return false;

@@ -38,7 +38,7 @@ class Engine final : public Backend {
   /// For a tensor that several members want, or that several contribute to. Each member takes on
   /// a slice, and then passes it to the others, so that none sends more than in a ring.
   void run_in_slices(const Collective& call, size_t total);
-  bool gains_from_slices(Primitive primitive) const;
+  bool gains_from_slices(Primitive primitive, size_t total) const;
 
   /// Exchanges and compares headers along with the first parcels. Returns the longest block.
   size_t open(const Collective& call);
