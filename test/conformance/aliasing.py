@@ -30,6 +30,21 @@ def all_to_all_may_write_over_its_input(member):
         dist.all_to_all(list(x), list(x), member.group)
         assert torch.equal(x, expected)
 
+        x = _rows(member, member.rank, length)
+        dist.all_to_all(list(x)[::-1], list(x), member.group)
+        assert torch.equal(x, expected.flip(0))
+
+
+@check(world_sizes=(3,))
+def all_to_all_may_send_one_output_to_all(member):
+    for length in LENGTHS:
+        for shift in (0, 1):
+            row = (member.rank + shift) % member.size
+            x = _rows(member, member.rank, length)
+            dist.all_to_all(list(x), [x[row]] * member.size, member.group)
+            for r in range(member.size):
+                assert torch.equal(x[r], _rows(member, r, length)[(r + shift) % member.size])
+
 
 @check(world_sizes=(3,))
 def all_gather_may_read_any_part_of_its_output(member):

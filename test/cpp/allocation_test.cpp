@@ -52,6 +52,7 @@ TEST(SmallCalls, AllocateNothing) {
           all_gather_into_tensor(whole, part);
           reduce_scatter_tensor(part, whole);
           all_to_all_single(other, whole);
+          all_to_all_single(whole, whole);
           rank == 0 ? send(part, 1) : void(recv(part, 0));
         };
         make_calls();

@@ -56,7 +56,7 @@ struct Collective {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   int root = 0;
   /// By group rank. A block that is sent overlaps none that is received, unless it is both this
-  /// member's own send and its own receive.
+  /// member's own send and its own receive, or the backend `swaps_in_place`.
   Blocks sends;
   Blocks receives;
   /// Tensors whose shapes must agree too: for each, its extents and then `~dtype`.
@@ -85,6 +85,9 @@ class Backend {
   struct Traits {
     /// Its waits call `poll_interrupt`, so a host's main thread may make them.
     bool polls_interrupts = false;
+
+    /// In an all-to-all, the block that goes to a member may be the one that comes from it.
+    bool swaps_in_place = false;
 
     /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
     /// not end its calls.

@@ -94,10 +94,14 @@ void Stage::copy_sends_that_are_overwritten(Collective& collective) {
   // A block that is this member's own send and receive is safe: each part goes before it changes.
   const Block own = collective.sends[rank_];
   const bool own_is_in_place = own.is(collective.receives[rank_]);
+  const bool swaps =
+      collective.primitive == Primitive::AllToAll && backend_.traits().swaps_in_place;
   Block original;
   Block copy;
-  for (Block& send : collective.sends) {
+  for (int member = 0; member < size_; ++member) {
+    Block& send = collective.sends[member];
     if (own_is_in_place && send.is(own)) continue;
+    if (swaps && send.is(collective.receives[member])) continue;
     const auto overlaps_send = [&](const Block& receive) { return overlap(send, receive); };
     if (std::ranges::none_of(collective.receives, overlaps_send)) continue;
     if (!send.is(original)) {

@@ -14,7 +14,7 @@ constexpr size_t kLargestUnslicedBytes = size_t{16} << 10;
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Transport> transport, Members members, int rank)
-    : Backend({.polls_interrupts = transport->traits().polls_interrupts}),
+    : Backend({.polls_interrupts = transport->traits().polls_interrupts, .swaps_in_place = true}),
       transport_(std::move(transport)),
       limits_(transport_->traits()),
       members_(std::move(members)),

@@ -27,7 +27,8 @@ struct Header {
 struct Parcel {
   ConstBytes outgoing;
   size_t incoming_size = 0;
-  /// Where the incoming bytes are headed, if the transport may put them straight there.
+  /// Where the incoming bytes are headed, if the transport may put them straight there. It may be
+  /// where `outgoing` begins.
   std::byte* destination = nullptr;
   /// Set by the transport: where they are, until the next step.
   const std::byte* incoming = nullptr;

@@ -76,7 +76,9 @@ class GlooTransport final : public Transport {
     Batch batch(*this);
     for_each_peer([&](int peer) {
       Parcel& parcel = parcels[peer];
-      std::byte* landing = parcel.destination != nullptr ? parcel.destination : inbox(peer);
+      const bool is_free =
+          parcel.destination != nullptr && parcel.destination != parcel.outgoing.data();
+      std::byte* landing = is_free ? parcel.destination : inbox(peer);
       batch.receive(peer, Tag::Step, {landing, parcel.incoming_size});
       parcel.incoming = landing;
     });
