@@ -32,6 +32,15 @@ def thread_count(pid):
     return len(os.listdir(f"/proc/{pid}/task"))
 
 
+def scheduling_policies(pid):
+    """The (name, policy) of each thread."""
+    found = set()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            found.add(((task / "comm").read_text().strip(), os.sched_getscheduler(int(task.name))))
+    return found
+
+
 def descriptors(pid):
     """What each open descriptor refers to, such as "socket:[812]"."""
     targets = []

@@ -1,5 +1,6 @@
 """What a job holds while it runs stays bounded, and nothing is left when it ends."""
 
+import os
 import socket
 
 import proc_files
@@ -37,6 +38,21 @@ def test_shm_holds_nothing_that_could_outlive_sigkill(tmp_path):
         for family, _, address in proc_files.listeners(ranks[0].pid):
             assert family != socket.AF_UNIX or address.startswith("\0")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("chosen", "for_gloo"),
+    [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)],
+    ids=["by default", "a user's policy"],
+)
+def test_only_gloos_thread_gives_up_preempting(chosen, for_gloo):
+    with processes_of(2) as ranks:
+        ranks.run(lambda: os.sched_setscheduler(0, chosen, os.sched_param(0)))
+        ranks.run(join, "gloo")
+        assert ranks.run(total) == [11, 11]
+        policies = proc_files.scheduling_policies(ranks[0].pid)
+    assert {policy for name, policy in policies if name == "gloo_tcp_loop"} == {for_gloo}
+    assert {policy for name, policy in policies if name == "dist_c10d"} == {chosen}
 
 
 def holdings(rank):
