@@ -1,6 +1,7 @@
 """Rendezvous is safe to repeat, and neither it nor a store outstays its timeout."""
 
 import signal
+import socket
 import time
 from datetime import timedelta
 
@@ -66,6 +67,28 @@ def test_initialise_destroy_and_initialise_again(backend, through, tmp_path):
     with processes_of(3) as ranks:
         ranks[1:].run(open_store, ranks[0].run(serve_store))
         assert ranks.run(cycle) == [[111] * 6] * 3
+
+
+def greet_one_client_and_close(port):
+    """Acts as a store whose job ends just as a client has connected."""
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.settimeout(20)
+        while True:
+            with listener.accept()[0] as client:
+                # A validation and a ping, of five bytes each. A probe sends nothing.
+                if greeting := client.recv(10, socket.MSG_WAITALL):
+                    client.sendall(greeting[-4:])
+                    return
+
+
+def test_a_rank_that_reaches_a_closing_server_waits_for_the_next():
+    with processes_of(2) as ranks:
+        early = ranks[1:].start(join, None)
+        greet_one_client_and_close(ranks[1].job.port)
+        early.blocked(0.3)
+        ranks[0].run(join, None)
+        early.values()
+        assert ranks.run(total) == [11, 11]
 
 
 @on_both_backends

@@ -75,18 +75,23 @@ std::shared_ptr<StoreConnection> open_tcp(const std::string& host, int64_t port,
     address = Address::of(listener);
     port = address.port();
     settings.masterListenFd = listener.release();
-  } else {
-    address = wait_for_server(*addresses, description(), patience);
   }
   settings.port = port;
 
   std::optional<c10::intrusive_ptr<c10d::TCPStore>> store;
-  try {
-    store = call_abandonably(patience, [server = address.numeric_host(), settings] {
-      return c10::make_intrusive<c10d::TCPStore>(server, settings);
-    });
-  } catch (const std::exception& error) {
-    throw StoreError("cannot connect to ", description(), ": ", message_of(error));
+  while (true) {
+    if (!options.is_master) address = wait_for_server(*addresses, description(), patience);
+    try {
+      store = call_abandonably(patience, [server = address.numeric_host(), settings] {
+        return c10::make_intrusive<c10d::TCPStore>(server, settings);
+      });
+      break;
+    } catch (const std::exception& error) {
+      // The last job's server may close while it greets us, and the next one's take its place.
+      const bool was_cut_off = dynamic_cast<const c10::DistNetworkError*>(&error) != nullptr;
+      if (was_cut_off && !options.is_master && patience.lasts()) continue;
+      throw StoreError("cannot connect to ", description(), ": ", message_of(error));
+    }
   }
   if (!store) {
     throw StoreError(description(), " did not answer within ", describe(patience.timeout()));
