@@ -33,11 +33,11 @@ def thread_count(pid):
 
 
 def scheduling_policies(pid):
-    """The (name, policy) of each thread."""
-    found = set()
-    for task in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            found.add(((task / "comm").read_text().strip(), os.sched_getscheduler(int(task.name))))
+    """The policy of each thread, by its id."""
+    found = {}
+    for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+        with contextlib.suppress(ProcessLookupError):
+            found[thread] = os.sched_getscheduler(thread)
     return found
 
 

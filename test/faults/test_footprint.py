@@ -41,18 +41,20 @@ def test_shm_holds_nothing_that_could_outlive_sigkill(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("chosen", "for_gloo"),
-    [(os.SCHED_OTHER, os.SCHED_BATCH), (os.SCHED_IDLE, os.SCHED_IDLE)],
+    ("chosen", "exceptions"),
+    [(os.SCHED_OTHER, [os.SCHED_BATCH]), (os.SCHED_IDLE, [])],
     ids=["by default", "a user's policy"],
 )
-def test_only_gloos_thread_gives_up_preempting(chosen, for_gloo):
+def test_only_gloos_thread_gives_up_preempting(chosen, exceptions):
     with processes_of(2) as ranks:
         ranks.run(lambda: os.sched_setscheduler(0, chosen, os.sched_param(0)))
+        before = proc_files.scheduling_policies(ranks[0].pid)
         ranks.run(join, "gloo")
         assert ranks.run(total) == [11, 11]
-        policies = proc_files.scheduling_policies(ranks[0].pid)
-    assert {policy for name, policy in policies if name == "gloo_tcp_loop"} == {for_gloo}
-    assert {policy for name, policy in policies if name == "dist_c10d"} == {chosen}
+        after = proc_files.scheduling_policies(ranks[0].pid)
+    # Threads are counted, because older versions of Gloo give theirs no name.
+    changed = [policy for thread, policy in after.items() if policy != before.get(thread, chosen)]
+    assert changed == exceptions
 
 
 def holdings(rank):
