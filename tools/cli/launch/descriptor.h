@@ -16,7 +16,8 @@ Result checked(Result result, const char* purpose) {
   return result;
 }
 
-/// Owns a file descriptor, or holds -1, which `poll` skips.
+/// Owns a file descriptor, or holds -1, which `poll` skips. The library's class of this name closes
+/// in a forked child, whereas the launcher forks to hand its pipes down.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
