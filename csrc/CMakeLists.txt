@@ -25,6 +25,7 @@ add_library(dist_c10d_plumbing OBJECT
   dist_c10d/base/types.cpp
   dist_c10d/base/waiting.cpp
   dist_c10d/monitor/deadlines.cpp
+  dist_c10d/monitor/launches.cpp
   dist_c10d/monitor/monitor.cpp
   dist_c10d/monitor/notice.cpp
   dist_c10d/monitor/watch.cpp
@@ -40,12 +41,18 @@ target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes)
 
 add_library(dist_c10d_core OBJECT
   dist_c10d/backend/adapter/adapter.cpp
+  dist_c10d/backend/adapter/communicator.cpp
+  dist_c10d/backend/adapter/communicators.cpp
+  dist_c10d/backend/adapter/foreign_errors.cpp
+  dist_c10d/backend/adapter/operands.cpp
   dist_c10d/backend/adapter/translate.cpp
   dist_c10d/backend/connect.cpp
   dist_c10d/backend/gloo/gloo_transport.cpp
   dist_c10d/backend/gloo/stock_gloo.cpp
+  dist_c10d/backend/nccl/connect.cpp
   dist_c10d/backend/plugins.cpp
   dist_c10d/backend/registry.cpp
+  dist_c10d/backend/streams.cpp
   dist_c10d/collectives/call.cpp
   dist_c10d/collectives/classic.cpp
   dist_c10d/collectives/coalesced.cpp
@@ -69,13 +76,17 @@ add_library(dist_c10d_core OBJECT
   dist_c10d/frontend/run_local.cpp
   dist_c10d/frontend/subgroup.cpp
   dist_c10d/group/collective_runs.cpp
+  dist_c10d/group/device_runs.cpp
   dist_c10d/group/group.cpp
+  dist_c10d/group/host_call.cpp
+  dist_c10d/group/launch_tracker.cpp
+  dist_c10d/group/launched_call.cpp
   dist_c10d/group/message_runs.cpp
-  dist_c10d/group/pending_call.cpp
   dist_c10d/group/work.cpp
   dist_c10d/interop/adopt.cpp
   dist_c10d/interop/c10d_registry.cpp
   dist_c10d/interop/torch_backend.cpp
+  dist_c10d/interop/torch_work.cpp
   dist_c10d/store/c10d_store.cpp
   dist_c10d/store/file_store.cpp
   dist_c10d/store/open.cpp

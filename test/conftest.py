@@ -1,4 +1,4 @@
-"""Gives every test a deadline, and holds back the tests that run only on request.
+"""Gives every test a deadline, and holds back the tests that cannot run or were not asked for.
 
 pytest puts this folder on sys.path, which is what makes `support` importable.
 """
@@ -29,6 +29,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "deadline(seconds): fail the test once it has run this long")
     config.addinivalue_line("markers", "on_request: run the test only with --on-request")
+    config.addinivalue_line("markers", "gpu: needs a GPU, or the double in its place")
+    config.addinivalue_line("markers", "double: needs what only the double can do")
     config.addinivalue_line("filterwarnings", r"ignore:`torch\.jit\.\w+` is deprecated")
     config.addinivalue_line("filterwarnings", "ignore:ComplexHalf support is experimental")
     # While a test runs, descriptor 2 is a capture file that nobody reads after an _exit.
@@ -36,12 +38,23 @@ def pytest_configure(config):
     config.add_cleanup(lambda: os.close(config.stash[terminal]))
 
 
+def _reasons_to_skip(config):
+    """By marker."""
+    from support import gpus
+
+    if not config.getoption("--on-request"):
+        yield "on_request", "runs only with --on-request"
+    if not gpus.nccl_can_run():
+        yield "gpu", "needs a GPU and a build with NCCL; `tools/dev test --double` needs no GPU"
+    if not gpus.is_double():
+        yield "double", "needs the CUDA double: `tools/dev test --double`"
+
+
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--on-request"):
-        return
-    for item in items:
-        if item.get_closest_marker("on_request"):
-            item.add_marker(pytest.mark.skip(reason="runs only with --on-request"))
+    for marker, reason in _reasons_to_skip(config):
+        for item in items:
+            if item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.hookimpl(wrapper=True)

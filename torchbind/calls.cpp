@@ -47,6 +47,25 @@ void bind_questions(const Definer& define) {
          [](const std::vector<Work>& works, Duration timeout) { wait_all(works, timeout); });
 }
 
+using MaybeInts = const std::vector<MaybeInt>&;
+
+/// A batch comes as a list for each field of its messages.
+std::vector<P2POp> to_batch(const std::vector<std::string>& names, List tensors, MaybeInts peers,
+                            Sizes tags, MaybeInts group_peers) {
+  std::vector<P2POp> ops;
+  for (const size_t count : {tensors.size(), peers.size(), tags.size(), group_peers.size()}) {
+    if (count != names.size()) throw InvalidArgument("the lists of a batch differ in length");
+  }
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i] != "isend" && names[i] != "irecv") {
+      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", names[i]);
+    }
+    ops.push_back({names[i] == "isend" ? P2POp::Kind::Send : P2POp::Kind::Receive, tensors[i],
+                   either_rank("peer", peers[i], group_peers[i]), tags[i]});
+  }
+  return ops;
+}
+
 void bind_messages(const Definer& define) {
   const std::string to =
       "(Tensor tensor, int? dst=None, Group group=None, int tag=0, int? group_dst=None, "
@@ -78,6 +97,13 @@ void bind_messages(const Definer& define) {
          MaybeInt group_dst, MaybeInt group_src, Duration timeout) {
         send_recv(outgoing, one_rank("dst", dst, group_dst), incoming,
                   one_rank("src", src, group_src), {group, tag, timeout});
+      });
+  define(
+      "batch_isend_irecv(str[] ops, Tensor[] tensors, int?[] peers, int[] tags, "
+      "int?[] group_peers, Group group=None, int timeout_ms=0) -> Work[]",
+      [](const std::vector<std::string>& ops, List tensors, MaybeInts peers, Sizes tags,
+         MaybeInts group_peers, Handle group, Duration timeout) {
+        return batch_isend_irecv(to_batch(ops, tensors, peers, tags, group_peers), group, timeout);
       });
 }
 

@@ -112,6 +112,13 @@ struct Convert<std::vector<T>> {
   }
 };
 
+template <>
+inline c10::IValue Convert<std::vector<Work>>::to(const std::vector<Work>& items) {
+  c10::List<c10::intrusive_ptr<Bound<Work>>> list;
+  for (const Work& work : items) list.push_back(c10::make_intrusive<Bound<Work>>(work));
+  return list;
+}
+
 /// The result of an initializer.
 template <class T>
 struct Convert<c10::intrusive_ptr<Bound<T>>> {

@@ -23,7 +23,9 @@ void run_traced(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& st
   const auto arguments = jit::last(stack, schema.arguments().size());
   const c10::TypePtr result_type = schema.returns()[0].type();
   const auto async_op = schema.argumentIndexWithName("async_op");
-  if (result_type->cast<c10::ClassType>() || (async_op && arguments[*async_op].toBool())) {
+  const bool returns_work =
+      result_type->cast<c10::ClassType>() || result_type->cast<c10::ListType>();
+  if (returns_work || (async_op && arguments[*async_op].toBool())) {
     throw InvalidArgument("torch.jit.trace cannot record an asynchronous ", schema.name(),
                           "; script the code instead");
   }

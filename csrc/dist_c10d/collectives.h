@@ -11,6 +11,9 @@ struct CallOptions {
   /// Return at once, with a `Work` to wait for. Otherwise the returned `Work` is a finished one.
   bool async_op = false;
   Duration timeout = kDefaultTimeout;
+  /// For a `Sum` of floating-point tensors: one number, by which this member's input is multiplied
+  /// first. Either every member gives one, or none does.
+  at::Tensor premultiplier;
 };
 
 DIST_C10D_API Work barrier(const CallOptions& options = {});

@@ -27,4 +27,21 @@ DIST_C10D_API Work irecv(const at::Tensor& tensor, std::optional<Rank> src = {},
 DIST_C10D_API void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor,
                              Rank src, const MessageOptions& options = {});
 
+/// One message of a batch.
+struct P2POp {
+  enum class Kind : uint8_t { Send, Receive };
+
+  Kind kind;
+  at::Tensor tensor;
+  /// A receive with none is from anyone.
+  std::optional<Rank> peer;
+  int64_t tag = 0;
+};
+
+/// Starts messages that progress together, so that their order cannot deadlock, and returns a work
+/// for each. If one is refused, none starts. The other ends need not be in batches.
+DIST_C10D_API std::vector<Work> batch_isend_irecv(const std::vector<P2POp>& ops,
+                                                  const ProcessGroup& group = {},
+                                                  Duration timeout = kDefaultTimeout);
+
 }  // namespace dist_c10d

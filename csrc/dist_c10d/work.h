@@ -28,7 +28,7 @@ class DIST_C10D_API Work {
   /// fails. The call's own timeout applies regardless. Over NCCL, without a `timeout`, this only
   /// orders the current stream after the call.
   void wait(Duration timeout = kDefaultTimeout) const;
-  /// True once the call has succeeded or failed.
+  /// True once the call has succeeded or failed. On a GPU stream, a failed call throws instead.
   bool is_completed() const;
   /// Waits, and returns the call's outputs.
   Tensors result() const;

@@ -45,7 +45,7 @@ from .groups import (
 )
 from .interop import adopt, register_backend, to_torch
 from .local import run_local
-from .messages import irecv, isend, recv, send, send_recv, wait_all
+from .messages import P2POp, batch_isend_irecv, irecv, isend, recv, send, send_recv, wait_all
 from .multi_tensor import (
     all_gather_coalesced,
     all_gather_into_tensor_coalesced,
@@ -72,6 +72,7 @@ __all__ = [
     "CompletedCall",
     "FileStore",
     "HashStore",
+    "P2POp",
     "PrefixStore",
     "ProcessGroup",
     "ProcessGroupNCCL",
@@ -96,6 +97,7 @@ __all__ = [
     "all_to_all_single",
     "available_backends",
     "barrier",
+    "batch_isend_irecv",
     "broadcast",
     "broadcast_multigpu",
     "cmake_prefix_path",

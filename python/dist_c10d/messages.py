@@ -3,7 +3,7 @@
 Messages between two ranks with one tag keep their order. A message must fit its buffer exactly.
 """
 
-from typing import Optional
+from typing import NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -79,6 +79,48 @@ def send_recv(
     """Sends and receives at once, so that a ring of members cannot deadlock."""
     torch.ops.dist_c10d.send_recv(
         send_tensor, dst, recv_tensor, src, group, tag, group_dst, group_src, timeout_ms
+    )
+
+
+class P2POp(NamedTuple):
+    """One message of a batch. `op` is "isend" or "irecv" or, outside script, that function."""
+
+    op: str
+    tensor: Tensor
+    peer: Optional[int] = None
+    group: Group = None
+    tag: int = 0
+    group_peer: Optional[int] = None
+
+
+def _name_of(group: Group) -> str:
+    if group is None:
+        return "world"
+    return group if isinstance(group, str) else group.name()
+
+
+@outside_graphs
+def batch_isend_irecv(p2p_op_list: list[P2POp], timeout_ms: int = 0) -> list[Work]:
+    """Starts messages on one group that progress together, and returns a Work for each."""
+    group: Group = None
+    if len(p2p_op_list) > 0:
+        group = p2p_op_list[0].group
+    names: list[str] = []
+    for message in p2p_op_list:
+        if _name_of(message.group) != _name_of(group):
+            raise RuntimeError("[dist_c10d:InvalidArgument] the messages of a batch need one group")
+        if torch.jit.is_scripting():
+            names.append(message.op)
+        else:
+            names.append(getattr(message.op, "__name__", message.op))
+    return torch.ops.dist_c10d.batch_isend_irecv(
+        names,
+        [message.tensor for message in p2p_op_list],
+        [message.peer for message in p2p_op_list],
+        [message.tag for message in p2p_op_list],
+        [message.group_peer for message in p2p_op_list],
+        group,
+        timeout_ms,
     )
 
 

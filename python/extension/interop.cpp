@@ -2,6 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "dist_c10d/interop/torch_backend.h"
 #include "dist_c10d/setup.h"
 #include "extension.h"
 
@@ -60,6 +61,10 @@ void init_on_store(const std::string& backend, const std::string& init_method, i
 }  // namespace
 
 void bind_interop(py::module_& module) {
+  py::module_::import("torch.distributed");  // For the base class.
+  py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "TorchBackend")
+      // What torch.distributed asks of a backend that can split, in a process that is left out.
+      .def("perform_nocolor_split", [](const TorchBackend&, const py::object& /*device*/) {});
   module.def("register_backend", register_factory);
   module.def("adopt", adopt_group);
   module.def("init_on_store", init_on_store, WithoutGil());

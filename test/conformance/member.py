@@ -18,6 +18,7 @@ class Promise(enum.Flag):
     NONE = 0
     ARITHMETIC = enum.auto()  # Every op and dtype, in rank order, rounded once; NaN wins.
     ORDER = enum.auto()  # Asynchronous calls take effect as issued; messages hold up nothing.
+    DUPLEX = enum.auto()  # A message waits for none that goes the other way.
     POLLING = enum.auto()  # Work completes though nobody waits for it.
     TAGS = enum.auto()
     ANY_SOURCE = enum.auto()
@@ -33,12 +34,14 @@ class Backend:
     launch: Callable | None = None
     group: str = "world"
     device: str = "cpu"
+    # Without ARITHMETIC: the ops that it has on every dtype, apart from the commonest reductions.
+    ops: tuple = ()
 
     def keeps(self, promise):
         return not self.exempt & promise
 
     def reduces(self, op, dtype):
-        if self.keeps(Promise.ARITHMETIC):
+        if self.keeps(Promise.ARITHMETIC) or op in self.ops:
             return oracle.is_defined(op, dtype)
         common_dtypes = (torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)
         return op in ("sum", "product", "min", "max") and dtype in common_dtypes

@@ -3,9 +3,11 @@
 import torch
 
 import dist_c10d as dist
+from support.errors import raises
 
 from .member import Promise
 from .registry import check
+from .trial import scripted
 
 # Small and large messages may travel by different routes, and must not overtake each other.
 LENGTHS = [1, 70_001, 0, 5, 600_011, 2]
@@ -31,6 +33,60 @@ def blocking_messages_pass_down_a_chain(member):
             dist.send(_message(member, member.rank, index), member.ranks[member.next], member.group)
 
 
+def _op(member, name, tensor, peer):
+    return dist.P2POp(name, tensor, None, member.group, 0, peer)
+
+
+def _run_batch(ops: list[dist.P2POp]):
+    dist.wait_all(dist.batch_isend_irecv(ops))
+
+
+@check(world_sizes=(2, 4))
+def a_batch_progresses_together_and_keeps_its_order(member):
+    """Everyone lists its receives first, from every other member."""
+    others = [r for r in range(member.size) if r != member.rank]
+    pairs = [(r, index) for r in reversed(others) for index in range(len(LENGTHS))]
+    for run in (_run_batch, scripted(_run_batch)):
+        buffers = [_buffer(member, index) for _, index in pairs]
+        ops = [_op(member, "irecv", x, r) for x, (r, _) in zip(buffers, pairs, strict=True)]
+        run(ops + [_op(member, "isend", _message(member, member.rank, i), r) for r, i in pairs])
+        for x, (r, index) in zip(buffers, pairs, strict=True):
+            assert torch.equal(x, _message(member, r, index))
+
+
+@check()
+def a_batch_meets_single_messages_and_may_send_what_it_overwrites(member):
+    x = _message(member, member.rank, 1)
+    if member.rank == 0:
+        ops = [_op(member, dist.irecv, x, 1), _op(member, dist.isend, x, 1)]
+        receive, send = dist.batch_isend_irecv(ops)
+        assert receive.source_rank() == member.ranks[1]
+        send.wait()
+    elif member.rank == 1:
+        dist.recv(x, group=member.group, group_src=0)
+        dist.send(x + 10, group=member.group, group_dst=0)
+    if member.rank < 2:
+        assert torch.equal(x, _message(member, 1 - member.rank, 1))
+
+
+@check()
+def a_batch_with_one_bad_message_sends_nothing(member):
+    x, peer = _buffer(member, 3), member.next
+    send = _op(member, "isend", x.clone(), peer)
+    for bad in (
+        [_op(member, "isend", x, member.size)],
+        [_op(member, "isend", x, None)],
+        [_op(member, "send", x, peer)],
+        [_op(member, "irecv", x, peer), _op(member, "irecv", x[1:], peer)],
+        [dist.P2POp("isend", x, member.ranks[peer], "another group")],
+    ):
+        with raises("InvalidArgument"):
+            dist.batch_isend_irecv([send, *bad])
+    sent = _message(member, member.rank, 3)
+    _run_batch([_op(member, "isend", sent, peer), _op(member, "irecv", x, member.previous)])
+    assert torch.equal(x, _message(member, member.previous, 3))
+
+
 def _send_all_to_next(member, tags):
     return [
         dist.isend(_message(member, member.rank, i), None, member.group, tag, member.next)
@@ -38,7 +94,7 @@ def _send_all_to_next(member, tags):
     ]
 
 
-@check(Promise.ORDER)
+@check(Promise.ORDER | Promise.DUPLEX)
 def messages_with_one_tag_keep_their_order(member):
     buffers = [_buffer(member, index) for index in range(len(LENGTHS))]
     receives = [dist.irecv(x, group=member.group, group_src=member.previous) for x in buffers]
@@ -86,7 +142,7 @@ def an_any_source_receive_takes_only_its_tag(member):
     dist.wait_all(sends)
 
 
-@check(Promise.ORDER)
+@check(Promise.ORDER | Promise.DUPLEX)
 def unmatched_messages_hold_up_no_collective(member):
     sends = _send_all_to_next(member, [0] * len(LENGTHS))
     member.assert_in_step()

@@ -34,7 +34,9 @@ PRIMITIVES = [
 
 def draw_case(rng, backend, size, call, dtypes=oracle.DTYPES, **fixed):
     if call in calls.REDUCTIONS:
-        pairs = itertools.product(oracle.OPS, dtypes)
+        # Others may divide before they add, which is exact only by a power of two.
+        averages = backend.keeps(Promise.ARITHMETIC) or size.bit_count() == 1
+        pairs = itertools.product([op for op in oracle.OPS if averages or op != "avg"], dtypes)
         op, dtype = rng.choice([pair for pair in pairs if backend.reduces(*pair)])
     else:
         op, dtype = None, rng.choice(dtypes)

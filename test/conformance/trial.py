@@ -17,7 +17,7 @@ _compiling = threading.Lock()
 
 
 @functools.cache
-def _scripted(function):
+def scripted(function):
     with _compiling:
         return dist.jit.script(function)
 
@@ -102,7 +102,7 @@ class Trial:
     def invoke(self, function, *args, **kwargs):
         if self.case.op:
             kwargs["op"] = self.case.op
-        function = _scripted(function) if self.case.scripted else function
+        function = scripted(function) if self.case.scripted else function
         return function(*args, group=self.member.group, **kwargs)
 
     def issue(self, function, *args, **kwargs):

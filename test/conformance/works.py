@@ -25,7 +25,7 @@ def calls_take_effect_in_the_order_issued(member):
         assert x.eq(member.size**5).all()
 
 
-@check(Promise.POLLING)
+@check(Promise.POLLING | Promise.DUPLEX)
 def work_completes_while_it_is_only_polled(member):
     total, received = member.full((2,), 1), member.full((2,), -1)
     part = member.full((2,), 0)
@@ -45,6 +45,7 @@ def work_is_pending_until_the_last_member_arrives(member):
     go = member.tensor([1])
     if member.rank == 1:
         dist.recv(go, group=member.group, group_src=0)
+        assert go.item() == 1
     work = dist.barrier(member.group, async_op=True)
     if member.rank == 0:
         time.sleep(0.02)
@@ -54,7 +55,7 @@ def work_is_pending_until_the_last_member_arrives(member):
     assert work.is_completed()
 
 
-@check(Promise.POLLING)
+@check(Promise.POLLING | Promise.DUPLEX)
 def work_outlives_its_handle_and_its_tensor(member):
     for length in (1, 400_003):
         dist.isend(member.full((length,), member.rank), group=member.group, group_dst=member.next)

@@ -62,7 +62,8 @@ size_t most_bytes_sent(int size, Body body) {
         Engine engine(std::make_unique<MeteredTransport>(segment, rank, size, sent[rank]),
                       Members(size), rank);
         const CallInfo call;
-        Stage stage(engine, /*on_host=*/true, call, rank, size);
+        const at::Tensor no_premultiplier;
+        Stage stage(engine, /*on_host=*/true, call, rank, size, no_premultiplier);
         body(stage, at::full({kElements}, rank + 1.0F));
       });
     }

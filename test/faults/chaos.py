@@ -5,10 +5,14 @@ store still lives; and must hold no socket or segment once it has destroyed its 
 seed fixes its plan, though not the scheduler's timing.
 
     tools/dev run python test/faults/chaos.py --rounds 1000
+
+With --cuda the tensors are on GPUs. Over NCCL a blocking call returns before it is finished, so a
+wrong value is allowed if the barrier after it raises.
 """
 
 import argparse
 import collections
+import dataclasses
 import itertools
 import os
 import random
@@ -18,7 +22,6 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
@@ -29,13 +32,14 @@ import torch
 from remote_ranks import LONG_TIMEOUT, join, me, processes_of, state
 
 import dist_c10d as dist
+from support import gpus
 from support.board import wait_until
 
 ERRORS = {"kill": "PeerLost", "stop": "Timeout", "abort": "Aborted", "mismatch": "Mismatch"}
 SHORT_TIMEOUT_MS = 300
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Plan:
     seed: int
     size: int
@@ -46,6 +50,9 @@ class Plan:
     in_rendezvous: bool
     delay: float  # seconds until a kill, stop or abort
     odd_step: int  # the call that a mismatch spoils
+    cuda: bool = False
+    is_apart: bool = False  # NCCL takes each rank to be on a host of its own
+    is_warm: bool = False  # NCCL has connected before the fault
 
     @classmethod
     def draw(cls, seed):
@@ -62,6 +69,21 @@ class Plan:
             in_rendezvous=fault in ("kill", "stop") and rng.random() < 0.3,
             delay=rng.uniform(0, 0.03),
             odd_step=rng.randrange(12),
+        )
+
+    @classmethod
+    def draw_for_gpus(cls, seed):
+        rng = random.Random(f"gpus {seed}")
+        plan, size = cls.draw(seed), rng.choice([2, 4])
+        return dataclasses.replace(
+            plan,
+            size=size,
+            victim=plan.victim % size,
+            backend=rng.choices(["nccl", "auto", plan.backend], weights=[3, 2, 1])[0],
+            in_rendezvous=False,
+            cuda=True,
+            is_apart=rng.random() < 0.5,
+            is_warm=plan.fault == "stop" or rng.random() < 0.7,
         )
 
     @property
@@ -86,7 +108,15 @@ def join_job(plan, place):
     url = None if plan.store == "tcp" else f"file://{place}"
     if plan.store == "tcp":
         os.environ["MASTER_PORT"] = str(place)
+    if plan.cuda:
+        gpus.claim(me.rank, apart=plan.is_apart)
+        os.environ["DIST_C10D_CHECK_NCCL"] = str(int(plan.fault == "mismatch"))
+    me.device = "cuda" if plan.cuda else "cpu"
     join(plan.backend, init_method=url, timeout=timeout)
+    if plan.is_warm:
+        x = torch.ones(1, device=me.device)
+        dist.send_recv(x, (me.rank + 1) % plan.size, x, (me.rank - 1) % plan.size)
+        dist.all_reduce(x, async_op=True).wait(-1)
 
 
 def checked_step(rng, timeout_ms):
@@ -98,7 +128,8 @@ def checked_step(rng, timeout_ms):
     def data(member):
         return torch.arange(size * count).view(size, count) * (member + 1) + salt
 
-    x, out = data(rank), torch.empty(size, count, dtype=torch.int64)
+    x = data(rank).to(me.device)
+    out = torch.empty_like(x)
     options = {"timeout_ms": timeout_ms, "async_op": rng.random() < 0.3}
     match rng.randrange(6):
         case 0:
@@ -123,8 +154,11 @@ def checked_step(rng, timeout_ms):
         case _:
             return
     if work is not None:
-        work.wait()
-    assert torch.equal(out, expected), "wrong value"
+        work.wait(-1 if out.is_cuda else 0)
+    is_right = torch.equal(out.cpu(), expected)
+    if not is_right and work is None and out.is_cuda and dist.get_backend().endswith("nccl"):
+        dist.barrier(timeout_ms=timeout_ms)
+    assert is_right, "wrong value"
 
 
 def work_until_the_fault(plan):
@@ -134,7 +168,7 @@ def work_until_the_fault(plan):
     rng = random.Random(plan.seed)
     for step in itertools.count():
         if plan.fault == "mismatch" and step == plan.odd_step:
-            dist.all_reduce(torch.ones(4 + is_victim))
+            dist.all_reduce(torch.ones(4 + is_victim, device=me.device))
         checked_step(rng, SHORT_TIMEOUT_MS if plan.fault == "stop" else 0)
 
 
@@ -157,6 +191,12 @@ def recover_and_work(plan):
 def leave():
     dist.destroy_process_group()
     me.server = None
+
+
+def assert_gpu_is_free():
+    torch.cuda.synchronize()
+    if gpus.is_double():
+        wait_until(lambda: gpus.counts().live_communicators == 0, 10, "the communicators to end")
 
 
 # What the conductor does.
@@ -213,8 +253,11 @@ def play(plan):
         if plan.ends_victim:
             ranks[plan.victim].kill()
         survivors.run(leave)
-        for rank, before in zip(survivors, held_before, strict=True):
+        # CUDA keeps sockets and mappings of its own.
+        for rank, before in zip(survivors, held_before, strict=True) if not plan.cuda else ():
             assert_let_go(rank, before)
+        if plan.cuda:
+            survivors.run(assert_gpu_is_free)
     assert not any(rank.process.is_alive() for rank in ranks)
 
 
@@ -235,9 +278,10 @@ def failure_of(plan):
     return None
 
 
-def run(rounds, seed, jobs):
+def run(rounds, seed, jobs, cuda=False):
     """Returns the plans, and a report for each that failed."""
-    plans = [Plan.draw(seed + turn) for turn in range(rounds)]
+    draw = Plan.draw_for_gpus if cuda else Plan.draw
+    plans = [draw(seed + turn) for turn in range(rounds)]
     with ThreadPoolExecutor(jobs) as pool:
         return plans, [report for report in pool.map(failure_of, plans) if report]
 
@@ -247,10 +291,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="the first round's; the rest count up")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="rounds at a time")
+    parser.add_argument("--cuda", action="store_true", help="put the tensors on GPUs")
     options = parser.parse_args()
 
     started = time.monotonic()
-    plans, failures = run(options.rounds, options.seed, options.jobs)
+    plans, failures = run(options.rounds, options.seed, options.jobs, options.cuda)
     faults = collections.Counter(p.fault + " in rendezvous" * p.in_rendezvous for p in plans)
     print(", ".join(f"{count} {fault}" for fault, count in faults.most_common()))
     print(f"{len(failures)} of {len(plans)} rounds failed, in {time.monotonic() - started:.0f} s")

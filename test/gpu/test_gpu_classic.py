@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import dist_c10d as dist
-from support import gpus, processes
+from support import gpus
 from support.errors import raises
 from support.models import to_bytes
 
-pytestmark = gpus.needs_nccl
+pytestmark = pytest.mark.gpu
 
 
 def create(path: str, rank: int, size: int, high_priority: bool):
@@ -46,7 +46,6 @@ def exchange_through_a_saved_model(rank, size, path, high_priority):
 
 @pytest.mark.parametrize(("size", "high_priority"), [(1, False), (2, False), (2, True)])
 def test_a_group_is_made_saved_and_found_again_by_name(size, high_priority, tmp_path):
-    with processes.Job(size) as job:
-        path = str(tmp_path / "store")
-        gpus.start_all(job, exchange_through_a_saved_model, size, path, high_priority)
-        assert job.results() == [[10 * r + rank for r in range(size)] for rank in range(size)]
+    path = str(tmp_path / "store")
+    results = gpus.run_bare(exchange_through_a_saved_model, size, size, path, high_priority)
+    assert results == [[10 * r + rank for r in range(size)] for rank in range(size)]

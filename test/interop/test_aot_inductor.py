@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cpp_ranks import input_of, on_two_cpp_ranks
 
 import dist_c10d as dist
 from support import processes
+from support.cpp_ranks import input_of, on_two_cpp_ranks
 
 pytestmark = pytest.mark.deadline(600)
 

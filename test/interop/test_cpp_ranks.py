@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cpp_ranks import CppRank, input_of, on_two_cpp_ranks
 
 import dist_c10d as dist
 from support import processes
+from support.cpp_ranks import CppRank, input_of, on_two_cpp_ranks
 from support.errors import raises
 
 WEIGHT = torch.arange(16.0).view(8, 2)

@@ -1,16 +1,14 @@
-"""Runs ranks on GPUs: one each if there are enough, and otherwise all on the first."""
+"""Runs ranks on GPUs, or on the double: one each if there are enough, and otherwise shared."""
 
-import pytest
+import ctypes
+import os
+from datetime import timedelta
+
 import torch
 
 import dist_c10d as dist
 
 from . import processes
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-needs_nccl = pytest.mark.skipif(
-    "nccl" not in dist.available_backends(), reason="needs a GPU, and a build with NCCL"
-)
 
 _LOOPBACK_ONLY = {
     "NCCL_SOCKET_IFNAME": "lo",
@@ -21,36 +19,92 @@ _LOOPBACK_ONLY = {
 }
 
 
-def _on_gpu(rank, fn, args):
+class Counts(ctypes.Structure):
+    """What this process has asked of the double."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            "copies",
+            "kernels",
+            "allocations",
+            "synchronizations",
+            "streams",
+            "live_communicators",
+        )
+    )
+
+
+def counts():
+    return Counts.from_buffer_copy(Counts.in_dll(ctypes.CDLL(None), "cuda_double_counts"))
+
+
+def is_double():
+    return hasattr(ctypes.CDLL(None), "cuda_double_counts")
+
+
+def nccl_can_run():
+    return "nccl" in dist.available_backends()
+
+
+def environment(rank, world_size, *, apart=False):
+    """For NCCL. With `apart`, it takes each rank to be on a host of its own."""
+    # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+    if apart or torch.cuda.device_count() < world_size:
+        return {**_LOOPBACK_ONLY, "NCCL_HOSTID": f"host-of-rank-{rank}"}
+    return _LOOPBACK_ONLY
+
+
+def claim(rank, *, apart=False):
+    """Makes the rank's GPU the current device."""
+    os.environ.update(environment(rank, int(os.environ["WORLD_SIZE"]), apart=apart))
     torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def on_gpu(rank, fn, args):
+    claim(rank)
     return fn(rank, *args)
 
 
 def _initialised(rank, fn, backend, args):
-    dist.init_process_group(backend)
+    dist.init_process_group(backend, timeout=timedelta(seconds=60))
     result = fn(rank, *args)
     dist.destroy_process_group()
     return result
 
 
-def start_all(job, fn, *args):
-    """Like `job.start_all`, with each process's GPU made its current device."""
-    for rank in range(job.world_size):
-        env = dict(_LOOPBACK_ONLY)
-        if torch.cuda.device_count() < job.world_size:
-            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
-            env["NCCL_HOSTID"] = f"host-of-rank-{rank}"
-        job.start(rank, _on_gpu, fn, args, env=env)
-    return job.processes[-job.world_size :]
+def initialised_by_torch(rank, fn, backend, bound, args):
+    torch.distributed.init_process_group(
+        backend,
+        f"file://{processes.board().folder}/store",
+        rank=rank,
+        world_size=int(os.environ["WORLD_SIZE"]),
+        device_id=torch.device("cuda", torch.cuda.current_device()) if bound else None,
+        timeout=timedelta(seconds=60),
+    )
+    result = fn(rank, *args)
+    torch.cuda.synchronize()
+    torch.distributed.destroy_process_group()
+    return result
 
 
-def run(fn, world_size, backend, *args, within=100):
-    """Like `processes.run`."""
+def run_bare(fn, world_size, *args, env=None, within=100):
+    """Runs `fn(rank, *args)` in processes that have a GPU but no group."""
     with processes.Job(world_size) as job:
-        start_all(job, _initialised, fn, backend, args)
+        job.start_all(on_gpu, fn, args, env=env)
         return job.results(within)
 
 
-def occupy_the_stream():
-    """Keeps the current stream busy for about 0.1 s, so that work that does not wait is early."""
-    torch.cuda._sleep(200_000_000)
+def run(fn, world_size, backend, *args, **options):
+    """Like `processes.run`."""
+    return run_bare(_initialised, world_size, fn, backend, args, **options)
+
+
+def run_with_torch(fn, world_size, backend, *args, bound=False, **options):
+    """The same on torch.distributed's default group, which with `bound` is given a `device_id`."""
+    return run_bare(initialised_by_torch, world_size, fn, backend, bound, args, **options)
+
+
+def occupy_the_stream(seconds=0.1):
+    """Keeps the current stream busy for about this long, so that what does not wait is early."""
+    torch.cuda._sleep(int(seconds * 2e9))

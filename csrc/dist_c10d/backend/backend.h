@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/ScalarType.h>
+#include <c10/core/Stream.h>
 #include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
@@ -11,6 +12,7 @@
 
 #include "dist_c10d/base/bytes.h"
 #include "dist_c10d/base/ticks.h"
+#include "dist_c10d/errors.h"
 #include "dist_c10d/types.h"
 
 namespace at {
@@ -55,6 +57,8 @@ struct Collective {
   ReduceOp op = ReduceOp::Sum;
   c10::ScalarType dtype = c10::ScalarType::Byte;
   int root = 0;
+  /// What each member's input to a sum is first multiplied by, if the backend `premultiplies`.
+  const at::Tensor* premultiplier = nullptr;
   /// By group rank. A block that is sent overlaps none that is received, unless it is both this
   /// member's own send and its own receive, or the backend `swaps_in_place`.
   Blocks sends;
@@ -92,6 +96,9 @@ class Backend {
     /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
     /// not end its calls.
     bool is_foreign = false;
+
+    /// `run_together` is quicker than packing the tensors into one.
+    bool coalesces = false;
   };
 
   explicit Backend(Traits traits) : traits_(traits) {}
@@ -101,6 +108,14 @@ class Backend {
   /// Blocks or, on a GPU, orders the current stream after the call. One runs at a time. Returns the
   /// time spent waiting for late members.
   virtual Ticks run(const Collective& collective) = 0;
+
+  /// For reductions or gathers of one kind, of which none writes what another reads.
+  virtual void run_together(c10::ArrayRef<Collective> collectives) {
+    for (const Collective& collective : collectives) run(collective);
+  }
+  virtual bool premultiplies(c10::ScalarType /*dtype*/) const { return false; }
+  /// Blocks until what `run` has written on this device can be read, or throws.
+  virtual void synchronize(c10::Device /*device*/) {}
 
   /// Has `chore` run in each collective at the moment when it could only wait for the others, where
   /// a few nanoseconds of work are free. Returns false if the backend is too slow for that to
@@ -123,13 +138,44 @@ class Backend {
   Traits traits_;
 };
 
+/// A backend that launches its calls on the current GPU stream.
+class DeviceBackend : public Backend {
+ public:
+  /// Where a peer is asked for, this stands for the group's collectives.
+  static constexpr int kEveryone = -2;
+
+  /// Something went wrong that names no member. It is often the echo of a death.
+  struct Fault : std::runtime_error {
+    Fault(ErrorKind kind, const std::string& symptom) : std::runtime_error(symptom), kind(kind) {}
+    ErrorKind kind;
+  };
+
+  using Backend::Backend;
+
+  /// Its waits on the host call `check_group`, which throws once the group has failed.
+  virtual void start(std::function<void()> check_group) = 0;
+
+  // These throw `Unavailable`, before a call takes its place.
+  virtual void check_can(std::optional<ReduceOp> op, c10::Device device) = 0;
+  virtual void check_can(const Message& message, c10::Device device) = 0;
+
+  /// The device of its first call, if it has made one.
+  virtual std::optional<c10::Device> home() = 0;
+  /// A stream that only the calls with this peer use.
+  virtual c10::Stream stream_for(int peer, c10::Device device) = 0;
+  /// Messages with one peer, which progress together. Returns the group rank at the other end.
+  virtual int launch(c10::ArrayRef<Message> messages) = 0;
+  /// Throws `Fault` if it knows that its calls with this peer have gone wrong.
+  virtual void check_launched(int peer, c10::Device device) = 0;
+};
+
 /// What a group runs on.
 struct Backends {
   std::string name;
   /// For CPU tensors. Without it they are refused.
   std::shared_ptr<Backend> host;
   /// For CUDA tensors. Without it they go through the host.
-  std::shared_ptr<Backend> device;
+  std::shared_ptr<DeviceBackend> device;
 };
 
 }  // namespace dist_c10d

@@ -18,4 +18,18 @@ inline at::Tensor view_of(const Block& block) {
                                            tensor.storage_offset() + offset / width);
 }
 
+/// The blocks as one, if they follow each other in one tensor.
+inline std::optional<Block> joined(const Blocks& blocks) {
+  Block whole;
+  for (const Block& block : blocks) {
+    if (block.tensor == nullptr) continue;
+    if (whole.tensor == nullptr) whole = {block.tensor, block.bytes.first(0)};
+    if (block.tensor != whole.tensor || block.bytes.data() != whole.bytes.data() + whole.size()) {
+      return std::nullopt;
+    }
+    whole.bytes = {whole.bytes.data(), whole.size() + block.size()};
+  }
+  return whole.tensor != nullptr ? std::optional(whole) : std::nullopt;
+}
+
 }  // namespace dist_c10d

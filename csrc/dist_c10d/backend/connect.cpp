@@ -3,7 +3,7 @@
 #include "dist_c10d/backend/adapter/adapter.h"
 #include "dist_c10d/backend/cpu/engine.h"
 #include "dist_c10d/backend/gloo/connect.h"
-#include "dist_c10d/backend/plugins.h"
+#include "dist_c10d/backend/nccl/connect.h"
 #include "dist_c10d/backend/registry.h"
 #include "dist_c10d/backend/shm/connect.h"
 #include "dist_c10d/base/limits.h"
@@ -14,19 +14,16 @@
 namespace dist_c10d {
 namespace {
 
-std::shared_ptr<Backend> make_nccl(const GroupSpec& spec, const Store& store, Members members) {
-  const auto make = [spec, store] {
-    return TorchGroup(
-        nccl_plugin().create({.store = c10::make_intrusive<StoreView>(store, spec.timeout),
-                              .rank = spec.rank,
-                              .global_ranks = spec.global_ranks,
-                              .name = spec.name,
-                              .timeout = spec.timeout,
-                              .high_priority_stream = spec.high_priority_stream}));
-  };
+std::shared_ptr<DeviceBackend> make_nccl(const GroupSpec& spec, const Store& store,
+                                         Members members) {
   const bool check_calls = spec.check_calls || environment("DIST_C10D_CHECK_NCCL") == "1";
   return std::make_shared<Adapter>(
-      make, Adapter::Options{std::move(members), spec.rank, /*is_nccl=*/true, check_calls});
+      nccl_connector(spec.name, store, spec.timeout),
+      Adapter::Options{.members = std::move(members),
+                       .rank = spec.rank,
+                       .can = kNcclCapabilities,
+                       .check_calls = check_calls,
+                       .high_priority_stream = spec.high_priority_stream});
 }
 
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,

@@ -34,6 +34,17 @@ const NcclPlugin& nccl_plugin() {
   return plugin;
 }
 
+const NcclPlugin* find_nccl_plugin() {
+  static const NcclPlugin* const plugin = []() -> const NcclPlugin* {
+    try {
+      return &nccl_plugin();
+    } catch (const Unavailable&) {
+      return nullptr;
+    }
+  }();
+  return plugin;
+}
+
 void load_mpi_plugin() { load_plugin("mpi", DIST_C10D_MPI_LEFT_OUT_BECAUSE); }
 
 }  // namespace dist_c10d

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "dist_c10d/backend/cpu/reduce.h"
+#include "dist_c10d/backend/streams.h"
 #include "dist_c10d/collectives/overlap.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/frontend/frontend.h"
-#include "dist_c10d/group/streams.h"
 #include "dist_c10d/trace/profiler.h"
 
 namespace dist_c10d {
@@ -59,14 +59,6 @@ int64_t check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
     throw InvalidArgument("a tensor's storage has been freed or shrunk");
   }
   return bytes;
-}
-
-Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, const Group& group,
-              const CallInfo& info) {
-  Stage stage(backend, !group.is_on_stream(info.device), info, group.rank(), group.size());
-  job(stage);
-  stage.commit();
-  return stage.waited();
 }
 
 }  // namespace
@@ -134,7 +126,26 @@ void Call::reduces_with(ReduceOp op) {
       throw InvalidArgument(to_string(op), " is not defined for ", tensor->scalar_type());
     }
   }
+  if (extras_.premultiplier.defined()) [[unlikely]]
+    check_premultiplier(op);
   info_.op = op;
+}
+
+void Call::check_premultiplier(ReduceOp op) const {
+  const at::Tensor& factor = extras_.premultiplier;
+  if (op != ReduceOp::Sum || allows_sparse_) {
+    throw InvalidArgument("only a sum of dense tensors takes a premultiplier");
+  }
+  if (factor.numel() != 1 || factor.is_complex() ||
+      (!factor.is_cpu() && factor.device() != info_.device)) {
+    throw InvalidArgument("a premultiplier must be one real number, on the CPU or on ",
+                          info_.device);
+  }
+  for (const at::Tensor* tensor : tensors_) {
+    if (!is_defined(ReduceOp::Avg, tensor->scalar_type())) {
+      throw InvalidArgument("a premultiplied sum is not defined for ", tensor->scalar_type());
+    }
+  }
 }
 
 void Call::expect_count(const char* what, size_t count, size_t expected) const {
@@ -176,7 +187,6 @@ c10::SmallVector<int64_t, 8> Call::parts_of(int64_t total, at::IntArrayRef given
 }
 
 void Call::accept() {
-  if (tensors_.empty()) info_.device = group_.control_device();
   const bool is_plain =
       written_.empty() || (written_.size() == 1 && !allows_sparse_ && written_[0]->is_contiguous());
   if (!is_plain && elements_overlap(written_)) {
@@ -186,31 +196,67 @@ void Call::accept() {
             : "the outputs overlap in memory");
   }
   group_.check_serves(info_.device);
+  const bool goes_through_host = !info_.device.is_cpu() && !group_.is_on_stream(info_.device);
+  if (goes_through_host) check_not_captured(info_.device, "a call that goes through the host");
   was_accepted_ = true;
   info_.bytes = std::max(bytes_read_, bytes_written_);
   for (const at::Tensor* tensor : written_) {
     if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
   }
   // Another thread, with other streams, may be the one to copy these to the host.
-  if (!info_.device.is_cpu() && !group_.is_on_stream(info_.device)) {
+  if (goes_through_host) {
     for (const at::Tensor* tensor : tensors_) current_stream(tensor->device()).synchronize();
   }
 }
 
+Ticks Call::perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
+                    const CallInfo& info, const Extras& extras) {
+  const bool on_host = !group.is_on_stream(info.device);
+  if (extras.is_barrier && on_host) group.wait_for_launched_collectives();
+  Stage stage(backend, on_host, info, group.rank(), group.size(), extras.premultiplier);
+  job(stage);
+  stage.commit();
+  return stage.waited();
+}
+
 std::optional<Work> Call::try_run_here(c10::function_ref<void(Stage&)> job) {
+  if (tensors_.empty()) info_.device = group_.control_device();
+  if (group_.is_on_stream(info_.device)) return launch(job);
   accept();
-  const auto on_backend = [&](Backend& backend) { return perform(job, backend, group_, info_); };
-  if (group_.is_on_stream(info_.device)) {
-    return group_.launch(info_, on_backend, tensors_,
-                         is_async_ ? std::optional(results()) : std::nullopt);
-  }
+  const auto on_backend = [&](Backend& backend) {
+    return perform(job, backend, group_, info_, extras_);
+  };
   if (!is_async_ && group_.try_run(info_, on_backend)) return Work();
   return std::nullopt;
 }
 
+Work Call::launch(c10::function_ref<void(Stage&)> job) {
+  if (reads_on_host_ || extras_.is_barrier)
+    check_not_captured(info_.device, "a call that waits for the GPU");
+  group_.device_backend().check_can(info_.op, info_.device);
+  accept();
+  // A job that waits for the GPU anyway has nothing to gain from another stream.
+  Group::LaunchOptions options{.is_aside = is_async_ && !reads_on_host_,
+                               .blocks_host = extras_.is_barrier};
+  if (is_async_ || extras_.is_barrier) options.results = results();
+  if (options.is_aside) {
+    for (const at::Tensor* tensor : tensors_) options.used.push_back(*tensor);
+    if (extras_.premultiplier.defined() && extras_.premultiplier.is_cuda())
+      options.used.push_back(extras_.premultiplier);
+  }
+  const auto on_backend = [&](Backend& backend) {
+    return perform(job, backend, group_, info_, extras_);
+  };
+  Work work = group_.launch(info_, on_backend, std::move(options));
+  if (is_async_) return work;
+  work.wait();
+  return {};
+}
+
 Work Call::enqueue(std::function<void(Stage&)> job) {
-  const auto on_backend = [job = std::move(job), &group = group_, info = info_](Backend& backend) {
-    return perform(job, backend, group, info);
+  const auto on_backend = [job = std::move(job), &group = group_, info = info_,
+                           extras = extras_](Backend& backend) {
+    return perform(job, backend, group, info, extras);
   };
   Work work = group_.enqueue(info_, on_backend, is_async_ ? results() : Tensors());
   if (is_async_) return work;
@@ -236,10 +282,11 @@ Work collective(const char* name, const CallOptions& options, c10::function_ref<
   group->check_healthy(call.info());
   try {
     call.begin(options.group, options.timeout);
+    if (options.premultiplier.defined()) call.premultiplies_by(options.premultiplier);
     return body(call);
   } catch (const Error& error) {
     if (call.was_accepted()) throw;
-    if (error.kind() != ErrorKind::Unavailable) group->refuse(call.info(), error.detail());
+    group->refuse(call.info(), error.detail());
     call.raise(error);
   }
 }

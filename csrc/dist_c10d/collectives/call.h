@@ -33,6 +33,11 @@ class Call {
   void allow_mixed_dtypes() { allows_mixed_dtypes_ = true; }
   void allow_mixed_devices() { allows_mixed_devices_ = true; }
 
+  /// The job reads tensors on the host, which on a GPU means waiting for it.
+  void reads_on_host() { reads_on_host_ = true; }
+  /// It ends only when the GPU has finished the collectives before it.
+  void is_barrier() { extras_.is_barrier = true; }
+
   void reads(const at::Tensor& tensor);
   void writes(const at::Tensor& tensor);
   /// An input that is also in the work's result, as the source's tensor of a broadcast is.
@@ -41,6 +46,8 @@ class Call {
   void writes(const Tensors& tensors);
   /// After the tensors.
   void reduces_with(ReduceOp op);
+  /// Before that.
+  void premultiplies_by(const at::Tensor& factor) { extras_.premultiplier = factor; }
 
   void expect_count(const char* what, size_t count, size_t expected) const;
   void expect_elements(const char* what, const at::Tensor& tensor, int64_t expected) const;
@@ -72,6 +79,16 @@ class Call {
  private:
   using TensorRefs = c10::SmallVector<const at::Tensor*, 16>;
 
+  /// What a job needs apart from `CallInfo`, which is copied into the record of every call.
+  struct Extras {
+    at::Tensor premultiplier;
+    bool is_barrier = false;
+  };
+
+  static Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
+                       const CallInfo& info, const Extras& extras);
+  void check_premultiplier(ReduceOp op) const;
+  Work launch(c10::function_ref<void(Stage&)> job);
   /// Returns its size in bytes.
   int64_t add(const at::Tensor& tensor);
   std::optional<Work> try_run_here(c10::function_ref<void(Stage&)> job);
@@ -80,7 +97,9 @@ class Call {
 
   Group& group_;
   CallInfo info_;
+  Extras extras_;
   bool is_async_;
+  bool reads_on_host_ = false;
   bool allows_sparse_ = false;
   bool allows_mixed_dtypes_ = false;
   bool allows_mixed_devices_ = false;

@@ -1,7 +1,9 @@
-// Many independent calls as one: the tensors of each dtype are packed, and travel together.
+// Many independent calls as one. Unless the backend can coalesce them where they lie, the tensors
+// of each dtype are packed, and travel together.
 #include <algorithm>
 
 #include "dist_c10d/collectives/call.h"
+#include "dist_c10d/collectives/overlap.h"
 #include "dist_c10d/collectives/packing.h"
 
 namespace dist_c10d {
@@ -22,6 +24,22 @@ std::vector<at::ScalarType> agreed_dtypes(Stage& stage, const Tensors& tensors) 
 Tensors only(at::ScalarType dtype, Tensors tensors) {
   std::erase_if(tensors, [&](const at::Tensor& tensor) { return tensor.scalar_type() != dtype; });
   return tensors;
+}
+
+/// Runs `primitive(output, input)` for each pair, as one call of a backend that coalesces.
+template <class Primitive>
+void run_pairs(Stage& stage, const Tensors& outputs, const Tensors& inputs, Primitive primitive) {
+  for (const at::Tensor& input : inputs) stage.agree_on(input);
+  stage.together([&] {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto overwrites = [&](const at::Tensor& output) {
+        return &output != &outputs[i] && spans_overlap(output, inputs[i]);
+      };
+      const bool needs_copy = std::ranges::any_of(outputs, overwrites);
+      primitive(stage.write(outputs[i]),
+                stage.read(needs_copy ? stage.keep(inputs[i].detach().clone()) : inputs[i]));
+    }
+  });
 }
 
 void expect_some(Call& call, const Tensors& tensors) {
@@ -47,7 +65,16 @@ Work all_reduce_coalesced(const Tensors& tensors, ReduceOp op, const CallOptions
     call.writes(tensors);
     call.reduces_with(op);
     const auto job = [](Stage& stage, const Tensors& tensors) {
-      for (const at::ScalarType dtype : agreed_dtypes(stage, tensors)) {
+      const auto dtypes = agreed_dtypes(stage, tensors);
+      if (stage.coalesces()) {
+        return stage.together([&] {
+          for (const at::Tensor& tensor : tensors) {
+            const Block block = stage.update(tensor);
+            stage.all_reduce(block, block);
+          }
+        });
+      }
+      for (const at::ScalarType dtype : dtypes) {
         const Tensors batch = only(dtype, tensors);
         const at::Tensor& packed = pack(stage, batch);
         stage.all_reduce(stage.write(packed), stage.read(packed));
@@ -92,6 +119,10 @@ Work all_gather_into_tensor_coalesced(const Tensors& outputs, const Tensors& inp
     expect_pairs(call, outputs, inputs);
     for (size_t i = 0; i < inputs.size(); ++i) call.expect_whole(outputs[i], inputs[i]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
+      if (stage.coalesces()) {
+        return run_pairs(stage, outputs, inputs,
+                         [&](Block all, Block own) { stage.all_gather(all, own); });
+      }
       for (const at::ScalarType dtype : agreed_dtypes(stage, inputs)) {
         unpack(gather_packed(stage, only(dtype, inputs)), only(dtype, outputs));
       }
@@ -110,6 +141,10 @@ Work reduce_scatter_tensor_coalesced(const Tensors& outputs, const Tensors& inpu
     expect_pairs(call, outputs, inputs);
     for (size_t i = 0; i < inputs.size(); ++i) call.expect_whole(inputs[i], outputs[i]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
+      if (stage.coalesces()) {
+        return run_pairs(stage, outputs, inputs,
+                         [&](Block own, Block all) { stage.reduce_scatter(own, all); });
+      }
       for (const at::ScalarType dtype : agreed_dtypes(stage, outputs)) {
         const at::Tensor& all = pack(stage, only(dtype, inputs), stage.size());
         const at::Tensor& own = stage.scratch(all, {1, all.size(1)});

@@ -18,16 +18,17 @@ void expect_list_at_root(const Call& call, int root, const Tensors& list, const 
   call.expect_elements("the root's own item of the list", list[root], own.numel());
 }
 
-}  // namespace
-
-Work barrier(const CallOptions& options) {
-  return collective("barrier", options,
-                    [](Call& call) { return call.run([](Stage& stage) { stage.barrier(); }); });
+Work meet(Call& call) {
+  call.is_barrier();
+  return call.run([](Stage& stage) { stage.barrier(); });
 }
 
+}  // namespace
+
+Work barrier(const CallOptions& options) { return collective("barrier", options, meet); }
+
 void monitored_barrier(const ProcessGroup& group, Duration timeout) {
-  collective("monitored_barrier", {.group = group, .timeout = timeout},
-             [](Call& call) { return call.run([](Stage& stage) { stage.barrier(); }); });
+  collective("monitored_barrier", {.group = group, .timeout = timeout}, meet);
 }
 
 Work broadcast(const Tensor& tensor, Rank src, const CallOptions& options) {

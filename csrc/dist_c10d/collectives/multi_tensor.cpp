@@ -35,6 +35,7 @@ class Partial {
                                 : at::isFloatingType(dtype_) && at::elementSize(dtype_) < 4
                                     ? at::kFloat
                                     : dtype_;
+    stage.synchronize();
     Staging on_host(/*on_host=*/true);
     std::vector<const std::byte*> data;
     for (const at::Tensor& operand : operands)
@@ -95,6 +96,7 @@ Work all_reduce_multigpu(const Tensors& tensors, ReduceOp op, const CallOptions&
     expect_alike(call, tensors);
     call.writes(tensors);
     call.reduces_with(op);
+    call.reads_on_host();
     const auto job = [](Stage& stage, const Tensors& tensors) {
       const Partial partial(stage, pack_each(stage, tensors));
       stage.all_reduce(stage.write(partial.values()), stage.read(partial.values()));
@@ -116,6 +118,7 @@ Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_
       is_destination ? call.writes(tensors[i]) : call.reads_and_returns(tensors[i]);
     }
     call.reduces_with(op);
+    call.reads_on_host();
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t dst_tensor) {
       const Partial partial(stage, pack_each(stage, tensors));
       stage.reduce(stage.write(partial.values()), root);
@@ -164,6 +167,7 @@ Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>&
         call.expect_elements("an input", input, outputs[0].numel());
     }
     call.reduces_with(op);
+    call.reads_on_host();
     const auto job = [](Stage& stage, const Tensors& outputs,
                         const std::vector<Tensors>& input_lists) {
       Tensors packed;

@@ -52,8 +52,18 @@ Parts incoming_parts(const Call& call, const Sizes& given, int64_t own, const ch
   return parts;
 }
 
-void exchange(Stage& stage, const Tensors& outputs, const Tensors& inputs) {
-  stage.all_to_all(stage.write(outputs), stage.read(inputs));
+bool are_equal(const Parts& parts) {
+  return std::ranges::count(parts, parts[0]) == std::ssize(parts);
+}
+
+/// A view of `x` whose rows are its equal parts along `dim`. It takes one copy to stage, or none.
+Tensor by_member(const Tensor& x, int64_t dim, int members) {
+  Parts sizes(x.sizes());
+  Parts strides(x.strides());
+  sizes[dim] /= members;
+  strides.insert(strides.begin(), sizes[dim] * x.stride(dim));
+  sizes.insert(sizes.begin(), members);
+  return x.as_strided(sizes, strides);
 }
 
 }  // namespace
@@ -76,6 +86,14 @@ Tensor all_gather(const char* name, const Tensor& x, int64_t dim, const ProcessG
     dim = checked_dim(x, dim);
     const Parts parts = incoming_parts(call, sizes, x.size(dim), "sizes");
     result = empty_with(x, dim, c10::sum_integers(parts));
+    if (are_equal(parts)) {
+      const auto job = [](Stage& stage, const Tensor& result, const Tensor& rows, const Tensor& x) {
+        stage.agree_on(result);
+        stage.agree_on(x);
+        stage.all_gather(stage.write(rows), stage.read(x));
+      };
+      return call.run(job, result, by_member(result, dim, call.size()), x);
+    }
     const auto job = [](Stage& stage, const Tensor& result, const Tensors& outputs,
                         const Tensor& x) {
       stage.agree_on(result);
@@ -93,6 +111,14 @@ Tensor reduce_scatter(const Tensor& x, ReduceOp op, int64_t dim, const ProcessGr
     dim = checked_dim(x, dim);
     const Parts parts = call.parts_of(x.size(dim), sizes, "sizes");
     result = empty_with(x, dim, parts[call.rank()]);
+    if (are_equal(parts)) {
+      const auto job = [](Stage& stage, const Tensor& result, const Tensor& rows, const Tensor& x) {
+        stage.agree_on(x);
+        stage.agree_on(result);
+        stage.reduce_scatter(stage.write(result), stage.read(rows));
+      };
+      return call.run(job, result, by_member(x, dim, call.size()), x);
+    }
     const auto job = [](Stage& stage, const Tensor& result, const Tensors& inputs,
                         const Tensor& x) {
       stage.agree_on(x);
@@ -138,7 +164,7 @@ Tensor all_to_all_single(const Tensor& x, const Sizes& output_splits, const Size
     result = empty_with(x, 0, c10::sum_integers(received));
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
       stage.agree_on(inputs[0].sizes().slice(1), inputs[0].scalar_type());
-      exchange(stage, outputs, inputs);
+      stage.all_to_all(stage.write(outputs), stage.read(inputs));
     };
     return call.run(job, result.split_with_sizes(received), x.split_with_sizes(sent));
   });
@@ -149,18 +175,16 @@ Tensor shard_dim_all_to_all(const Tensor& x, int64_t gather_dim, int64_t shard_d
   return produce("shard_dim_all_to_all", x, group, [&](Call& call, Tensor& result) {
     gather_dim = checked_dim(x, gather_dim);
     shard_dim = checked_dim(x, shard_dim);
-    const Tensors inputs = x.split_with_sizes(
-        call.parts_of(x.size(shard_dim), {}, "a tensor padded to fit"), shard_dim);
-    const int64_t extent = inputs[0].size(gather_dim);
-    result = empty_with(inputs[0], gather_dim, extent * call.size());
-    const auto job = [](Stage& stage, const Tensor& result, const Tensors& outputs,
-                        const Tensors& inputs) {
+    call.parts_of(x.size(shard_dim), {}, "a tensor padded to fit");
+    const Tensor inputs = by_member(x, shard_dim, call.size());
+    result = empty_with(inputs[0], gather_dim, inputs.size(1 + gather_dim) * call.size());
+    const auto job = [](Stage& stage, const Tensor& result, const Tensor& outputs,
+                        const Tensor& inputs) {
       stage.agree_on(result);
-      stage.agree_on(inputs[0]);
-      exchange(stage, outputs, inputs);
+      stage.agree_on(inputs.sizes().slice(1), inputs.scalar_type());
+      stage.all_to_all(stage.write(outputs), stage.read(inputs));
     };
-    return call.run(job, result, result.split_with_sizes(Parts(call.size(), extent), gather_dim),
-                    inputs);
+    return call.run(job, result, by_member(result, gather_dim, call.size()), inputs);
   });
 }
 

@@ -85,4 +85,11 @@ bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {
   return false;
 }
 
+bool spans_overlap(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0) return false;
+  const auto distance = reinterpret_cast<intptr_t>(b.const_data_ptr()) -
+                        reinterpret_cast<intptr_t>(a.const_data_ptr());
+  return distance < span_in_bytes(a) && -distance < span_in_bytes(b);
+}
+
 }  // namespace dist_c10d

@@ -31,7 +31,7 @@ const at::Tensor& pack(Staging& staging, at::TensorList tensors, int64_t rows) {
 
 void unpack(const at::Tensor& matrix, at::TensorList tensors) {
   for_each_part(matrix, tensors, [](const at::Tensor& tensor, const at::Tensor& part) {
-    tensor.copy_(part.reshape(tensor.sizes()));
+    copy_result(tensor, part.reshape(tensor.sizes()));
   });
 }
 

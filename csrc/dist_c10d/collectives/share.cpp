@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dist_c10d/backend/streams.h"
 #include "dist_c10d/collectives/call.h"
 
 namespace dist_c10d {
@@ -26,8 +27,7 @@ at::Tensor describe(const at::Tensor& tensor) {
 }
 
 at::Tensor make_room(const at::Tensor& description) {
-  const at::Tensor on_host = description.cpu();
-  const auto* fields = on_host.const_data_ptr<int64_t>();
+  const auto* fields = description.const_data_ptr<int64_t>();
   return at::empty({fields + Sizes, static_cast<size_t>(fields[Dimensions])},
                    at::dtype(static_cast<at::ScalarType>(fields[Dtype]))
                        .device(fields[IsCuda] ? at::kCUDA : at::kCPU));
@@ -50,15 +50,18 @@ at::Tensor share(const std::optional<at::Tensor>& tensor, Rank src, const CallOp
       rehearsal.reads(shared);
       rehearsal.accept();
     }
-    description = describe(shared).to(call.group().control_device());
+    const c10::Device device = call.group().control_device();
+    if (!device.is_cpu()) check_not_captured(device, "a call that waits for the GPU");
+    description = describe(shared).to(device);
     call.writes(description);
     const auto job = [](Stage& stage, const at::Tensor& description, int root) {
       stage.agree_on(description);  // Keeps this apart from a plain broadcast of the same size.
       stage.broadcast(stage.update(description), root);
+      if (stage.rank() != root) stage.synchronize();
     };
     return call.run(job, description, root);
   });
-  if (!shared.defined()) shared = make_room(description);
+  if (!shared.defined()) shared = make_room(description.cpu());
   broadcast(shared, src, blocking);
   return shared;
 }

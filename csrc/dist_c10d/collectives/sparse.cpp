@@ -13,6 +13,7 @@ at::Tensor gather_rows(Stage& stage, const at::Tensor& rows, at::IntArrayRef cou
   const at::Tensor& all = stage.scratch(rows, sizes);
   const size_t row_bytes = c10::multiply_integers(rows.sizes().slice(1)) * rows.element_size();
   stage.all_gather(Stage::split(stage.write(all), counts, row_bytes), stage.read(stage.keep(rows)));
+  stage.synchronize();
   return all;
 }
 
@@ -45,10 +46,9 @@ void sum_sparse(Stage& stage, const at::Tensor& tensor) {
   const at::Tensor distinct_indices =
       indices.new_empty({distinct.numel(), indices.size(1)}).index_copy_(0, places, indices);
 
-  const at::Tensor result =
-      at::_sparse_coo_tensor_unsafe(distinct_indices.t().contiguous().to(tensor.device()),
-                                    sums.to(tensor.device(), tensor.scalar_type()), tensor.sizes(),
-                                    tensor.options(), /*is_coalesced=*/true);
+  const at::Tensor result = at::_sparse_coo_tensor_unsafe(
+      distinct_indices.t().contiguous(), sums.to(tensor.scalar_type()), tensor.sizes(),
+      tensor.options().device(sums.device()), /*is_coalesced=*/true);
   tensor.copy_(result);
 }
 
@@ -56,6 +56,7 @@ void sum_sparse(Stage& stage, const at::Tensor& tensor) {
 
 Work all_reduce_sparse(Call& call, const at::Tensor& tensor, ReduceOp op) {
   call.allow_sparse();
+  call.reads_on_host();
   call.writes(tensor);
   call.reduces_with(op);
   if (op != ReduceOp::Sum)

@@ -4,8 +4,10 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "dist_c10d/backend/block_view.h"
+#include "dist_c10d/backend/streams.h"
 
 namespace dist_c10d {
 namespace {
@@ -17,6 +19,12 @@ bool overlap(const Block& a, const Block& b) {
 }
 
 }  // namespace
+
+void copy_result(const at::Tensor& to, const at::Tensor& from) {
+  to.copy_(from);
+  // Into a tensor with gaps, the last step is a kernel on this thread's stream.
+  if (from.is_cpu() && !to.is_cpu()) current_stream(to.device()).synchronize();
+}
 
 Blocks Staging::read(const Tensors& tensors) {
   Blocks blocks;
@@ -46,7 +54,7 @@ Block Staging::stand_in(const at::Tensor& tensor, bool is_read, bool is_written)
 void Staging::copy_back() {
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   for (const auto& [dense, original] : kept_) {
-    if (original.defined()) original.copy_(dense);
+    if (original.defined()) copy_result(original, dense);
   }
 }
 
@@ -86,8 +94,34 @@ void Stage::cut(const Block& whole, Blocks& parts) const {
 }
 
 void Stage::run(Collective& collective) {
+  if (premultiplier_.defined() && is_reduction(collective.primitive)) [[unlikely]]
+    premultiply(collective);
   copy_sends_that_are_overwritten(collective);
+  if (batch_ != nullptr) return batch_->push_back(collective);
   waited_ += backend_.run(collective);
+}
+
+template <class NeedsCopy, class Copy>
+void Stage::replace_sends(Collective& collective, NeedsCopy needs_copy, Copy copy) {
+  // Members must choose alike between a backend's forms for lists and for whole tensors, so a whole
+  // one stays whole.
+  if (collective.primitive == Primitive::ReduceScatter) {
+    if (std::ranges::none_of(std::views::iota(0, size_), needs_copy)) return;
+    if (const auto whole = joined(collective.sends)) {
+      return cut(read(keep(copy(view_of(*whole)))), collective.sends);
+    }
+  }
+  Block original;
+  Block replacement;
+  for (int member = 0; member < size_; ++member) {
+    Block& send = collective.sends[member];
+    if (!needs_copy(member)) continue;
+    if (replacement.tensor == nullptr || !send.is(original)) {
+      original = send;
+      replacement = read(keep(copy(view_of(send))));
+    }
+    send = replacement;
+  }
 }
 
 void Stage::copy_sends_that_are_overwritten(Collective& collective) {
@@ -96,20 +130,36 @@ void Stage::copy_sends_that_are_overwritten(Collective& collective) {
   const bool own_is_in_place = own.is(collective.receives[rank_]);
   const bool swaps =
       collective.primitive == Primitive::AllToAll && backend_.traits().swaps_in_place;
-  Block original;
-  Block copy;
-  for (int member = 0; member < size_; ++member) {
-    Block& send = collective.sends[member];
-    if (own_is_in_place && send.is(own)) continue;
-    if (swaps && send.is(collective.receives[member])) continue;
-    const auto overlaps_send = [&](const Block& receive) { return overlap(send, receive); };
-    if (std::ranges::none_of(collective.receives, overlaps_send)) continue;
-    if (!send.is(original)) {
-      original = send;
-      copy = read(keep(view_of(send).clone()));
-    }
-    send = copy;
+  const auto is_overwritten = [&](int member) {
+    const Block& send = collective.sends[member];
+    if (own_is_in_place && send.is(own)) return false;
+    if (swaps && send.is(collective.receives[member])) return false;
+    return std::ranges::any_of(collective.receives,
+                               [&](const Block& receive) { return overlap(send, receive); });
+  };
+  replace_sends(collective, is_overwritten, [](const at::Tensor& send) { return send.clone(); });
+}
+
+void Stage::premultiply(Collective& collective) {
+  if (backend_.premultiplies(collective.dtype)) {
+    collective.premultiplier = &premultiplier_;
+    return;
   }
+  const auto scaled = [&](const at::Tensor& send) {
+    const at::Tensor factor = premultiplier_.detach().reshape({});
+    const at::Tensor operand = c10::isFloat8Type(send.scalar_type()) ? send.to(at::kFloat) : send;
+    return operand.mul(send.is_cpu() ? factor.cpu() : factor).to(send.scalar_type());
+  };
+  replace_sends(
+      collective, [&](int member) { return collective.sends[member].tensor != nullptr; }, scaled);
+}
+
+void Stage::together(c10::function_ref<void()> add) {
+  std::vector<Collective> batch;
+  batch_ = &batch;
+  add();
+  batch_ = nullptr;
+  backend_.run_together(batch);
 }
 
 void Stage::barrier() {

@@ -10,6 +10,9 @@
 
 namespace dist_c10d {
 
+/// `to.copy_(from)`. From the host it is finished on return, since any thread may have made it.
+void copy_result(const at::Tensor& to, const at::Tensor& from);
+
 /// Gives backends dense blocks of logical values. A tensor that already is one is used where it
 /// lies, and must outlive this. Any other is copied, and if it is written, copied back by `commit`.
 class Staging {
@@ -66,11 +69,13 @@ class Staging {
 /// What a collective's job works with when its turn has come: staging, and the primitives.
 class Stage : public Staging {
  public:
-  Stage(Backend& backend, bool on_host, const CallInfo& call, int rank, int size)
+  Stage(Backend& backend, bool on_host, const CallInfo& call, int rank, int size,
+        const at::Tensor& premultiplier)
       : Staging(on_host),
         op_(call.op.value_or(ReduceOp::Sum)),
         backend_(backend),
         call_(call),
+        premultiplier_(premultiplier),
         rank_(rank),
         size_(size) {}
 
@@ -83,6 +88,15 @@ class Stage : public Staging {
   /// Makes it a `Mismatch` unless all members give the same shapes, in the same order.
   void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
   void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
+
+  /// Blocks until the results of the primitives so far can be read on the host.
+  void synchronize() { backend_.synchronize(call_.device); }
+
+  /// Whether `together` is quicker than packing.
+  bool coalesces() const { return backend_.traits().coalesces; }
+  /// Runs the primitives that `add` calls, which are of one kind, as one. Their results are there
+  /// only afterwards.
+  void together(c10::function_ref<void()> add);
 
   /// Parts of `counts[i] * unit` bytes.
   static Blocks split(const Block& whole, at::IntArrayRef counts, size_t unit);
@@ -108,10 +122,16 @@ class Stage : public Staging {
   void cut(const Block& whole, Blocks& parts) const;
   void run(Collective& collective);
   void copy_sends_that_are_overwritten(Collective& collective);
+  void premultiply(Collective& collective);
+  /// Gives the collective `copy(send)` in place of each send for which `needs_copy(member)`.
+  template <class NeedsCopy, class Copy>
+  void replace_sends(Collective& collective, NeedsCopy needs_copy, Copy copy);
 
   ReduceOp op_;
   Backend& backend_;
   const CallInfo& call_;
+  const at::Tensor& premultiplier_;
+  std::vector<Collective>* batch_ = nullptr;
   int rank_;
   int size_;
   c10::SmallVector<int64_t, 16> shapes_;

@@ -5,6 +5,7 @@
 
 #include "dist_c10d/collectives/call.h"
 #include "dist_c10d/collectives/packing.h"
+#include "dist_c10d/frontend/frontend.h"
 
 namespace dist_c10d {
 namespace {
@@ -36,7 +37,7 @@ at::Tensor agree_on_gradients(const Tensors& parameters, const ProcessGroup& gro
   }
   const at::Tensor presence = at::tensor(own, at::kByte).to(parameters[0].device());
   all_reduce(presence, ReduceOp::Max, {.group = group});
-  return presence.cpu();
+  return Frontend::current().get(group)->read_on_host(presence, "average_gradients");
 }
 
 }  // namespace

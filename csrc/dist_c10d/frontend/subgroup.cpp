@@ -102,7 +102,7 @@ ProcessGroup ProcessGroup::split(int64_t color, int64_t key,
   all_gather_into_tensor(all, own, {.group = *this});
   if (color < 0) return inert(name.value_or(name_ + ".split"));
 
-  const at::Tensor on_host = all.cpu();
+  const at::Tensor on_host = group->read_on_host(all, "split");
   const auto choices = on_host.accessor<int64_t, 2>();
   std::vector<int> members = all_ranks(group->size());
   std::erase_if(members, [&](int member) { return choices[member][0] != color; });

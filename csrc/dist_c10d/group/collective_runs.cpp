@@ -1,13 +1,10 @@
-// The three ways in which a group runs a collective: on the caller's thread, from its queue, and on
-// a GPU stream.
-#include <c10/core/StreamGuard.h>
-
+// The two ways in which a group runs a collective on the host: on the caller's thread, and from its
+// queue.
 #include <utility>
 
 #include "dist_c10d/base/limits.h"
 #include "dist_c10d/group/group.h"
-#include "dist_c10d/group/pending_call.h"
-#include "dist_c10d/group/streams.h"
+#include "dist_c10d/group/host_call.h"
 
 namespace dist_c10d {
 
@@ -16,7 +13,7 @@ void Group::begin_record() {
 }
 
 Group::Outcome Group::execute(const CallInfo& call, JobRef job) {
-  Backend& backend = backend_for(call.device);
+  Backend& backend = *backends_.host;
   // The record would be a tenth of a small call in shared memory, so there it waits for an idle
   // moment.
   constexpr int64_t kSmallBytes = 4096;
@@ -72,45 +69,25 @@ Work Group::enqueue(CallInfo call, Job job, Tensors results) {
   return Work(std::move(pending));
 }
 
-Work Group::launch(CallInfo call, JobRef job, TensorRefs tensors, std::optional<Tensors> results) {
-  const c10::Stream stream =
-      results ? branch_stream(call.device, tensors) : current_stream(call.device);
-  const c10::StreamGuard on_stream(stream);
-  // Calls that are queued for the CPU come first; they have deadlines of their own.
-  Patience(kLongestTimeout).poll_until([&] { return sequencer_.try_take_turn(); });
-  call.number = ++issued_;
-  const Outcome outcome = execute(call, [&](Backend& backend) {
-    if (last_branch_) last_branch_->block(stream);
-    const Ticks waited = job(backend);
-    if (results) last_branch_.emplace(stream.device_type()).record(stream);
-    return waited;
-  });
-  sequencer_.end_turn();
-  throw_if_failed(call, outcome);
-  if (!results) return {};
-  auto pending = make_pending(call, kAnyPeer, *std::move(results));
-  pending->finish_at(stream, -1);
-  return Work(std::move(pending));
-}
-
 void Group::refuse(CallInfo call, const std::string& reason) {
   if (!backends_.host && !backends_.device) return;
-  if (!backends_.host) call.device = control_device();
-  const auto job = [size = size(), timeout = spec_.timeout,
-                    text = c10::str(call.name, " (", reason, ")")](Backend& backend) {
+  const std::string text = c10::str(call.name, " (", reason, ")");
+  // Nobody waits for a refusal, so it has no deadline. The calls behind it have theirs.
+  call = {.name = "refusal", .number = ++issued_, .timeout = kLongestTimeout};
+  // The others may have taken the call to their GPUs, where nothing compares calls.
+  if (backends_.device) watch_->announce_refusal(call.number, text);
+  if (!backends_.host) {
+    watch_->enter(call.number, call.timeout);
+    watch_->finish(call.number);
+    return;
+  }
+  const auto job = [size = size(), timeout = spec_.timeout, text](Backend& backend) {
     return backend.run({.primitive = Primitive::Refusal,
                         .sends = Blocks(size),
                         .receives = Blocks(size),
                         .name = text.c_str(),
                         .timeout = timeout});
   };
-  // Nobody waits for a refusal, so it has no deadline. The calls behind it have theirs.
-  call = {.name = "refusal", .timeout = kLongestTimeout, .device = call.device};
-  if (is_on_stream(call.device)) {
-    launch(call, job, {}, std::nullopt);
-    return;
-  }
-  call.number = ++issued_;
   ++refusals_;
   sequencer_.enqueue([self = shared_from_this(), call, job] {
     self->execute(call, job);

@@ -2,13 +2,13 @@
 #include "dist_c10d/group/group.h"
 
 #include <algorithm>
-#include <set>
 
 #include "dist_c10d/backend/cpu/transport.h"
+#include "dist_c10d/backend/streams.h"
 #include "dist_c10d/base/process.h"
 #include "dist_c10d/embedding.h"
-#include "dist_c10d/group/pending_call.h"
-#include "dist_c10d/group/streams.h"
+#include "dist_c10d/group/host_call.h"
+#include "dist_c10d/group/launch_tracker.h"
 
 namespace dist_c10d {
 namespace {
@@ -33,13 +33,16 @@ Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks
       id_(connection.id),
       watch_(std::make_shared<Watch>(std::move(connection.members), connection.rank,
                                      std::move(connection.links))),
-      hooks_(std::move(hooks)) {
+      hooks_(std::move(hooks)),
+      launches_(backends_.device ? std::make_shared<LaunchTracker>(watch_, backends_.device)
+                                 : nullptr) {
   for (int member = 0; member < size(); ++member) group_ranks_[spec_.global_ranks[member]] = member;
 }
 
 void Group::start(std::function<void()> on_failure) {
   has_idle_moments_ =
       backends_.host && backends_.host->use_idle_moments([this] { begin_record(); });
+  if (backends_.device) backends_.device->start([this] { check_launches(); });
   watch_->start(spec_.timeout, [weak = weak_from_this(), on_failure = std::move(on_failure)] {
     on_failure();
     run_in_background([weak] {
@@ -83,7 +86,8 @@ void Group::check_expected(const ProcessGroup& handle) const {
 
 c10::Device Group::control_device() const {
   if (backends_.host || !backends_.device) return c10::kCPU;
-  return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+  const auto home = backends_.device->home();
+  return home ? *home : c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
 }
 
 void Group::check_serves(c10::Device device) const {
@@ -101,6 +105,8 @@ Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& 
   } catch (const Disconnected& lost) {
     return {
         watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
+  } catch (const DeviceBackend::Fault& fault) {
+    return {watch_->fail_for_fault(symptom_of(fault, *watch_))};
   } catch (const Error& ours) {
     const Cause cause{ours.kind(), ours.detail()};
     const bool is_harmless =
@@ -136,18 +142,15 @@ void Group::raise(const CallInfo& call, const Cause& cause) const {
   throw_error(cause.kind, call.error_prefix(name()) + cause.detail);
 }
 
-std::shared_ptr<PendingCall> Group::make_pending(const CallInfo& call, int peer, Tensors results) {
-  return make_shared_unless_forked<PendingCall>(
-      PendingCall::Setup{.call = call,
-                         .group_name = name(),
-                         .watch = watch_,
-                         .awaited = {call.number, peer},
-                         .may_never_end = backend_for(call.device).traits().is_foreign,
-                         .results = std::move(results)});
+std::shared_ptr<HostCall> Group::make_pending(const CallInfo& call, int peer, Tensors results) {
+  return make_shared_unless_forked<HostCall>(
+      PendingCall::Setup{call, name(), watch_, {call.number, peer}, std::move(results)},
+      /*may_never_end=*/backends_.host->traits().is_foreign);
 }
 
 void Group::tell_backends(void (Backend::*what)()) const {
-  for (Backend* backend : std::set{backends_.host.get(), backends_.device.get()}) {
+  Backend* const device = backends_.device == backends_.host ? nullptr : backends_.device.get();
+  for (Backend* backend : {backends_.host.get(), device}) {
     try {
       if (backend != nullptr) (backend->*what)();
     } catch (const std::exception& error) {
@@ -178,16 +181,18 @@ void Group::finish_pending_work(const Patience& patience) {
   if (receives_ == 0 || watch_->has_failed()) return;
   // Otherwise two members that each have a receive left over would wait for each other.
   watch_->begin_leaving();
-  backends_.host->finish_sending();
+  if (backends_.host) backends_.host->finish_sending();
   wait_until(patience, [&] { return receives_ == 0; });
 }
 
 void Group::close() {
   if (is_closed_.exchange(true)) return;
+  // The goodbye ends the tracking of launches, but not their kernels.
+  const bool was_idle = is_idle();
   const bool had_failed = watch_->say_goodbye();
   if (had_failed) {
     wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
-  } else if (!is_idle()) {
+  } else if (!was_idle || !is_idle()) {
     interrupt_backends();
   }
   // While the process exits, interrupted calls are parked where they are, still using the backends.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/util/FunctionRef.h>
 
 #include "dist_c10d/backend/connect.h"
@@ -11,7 +10,9 @@
 
 namespace dist_c10d {
 
-class PendingCall;
+class HostCall;
+class LaunchTracker;
+struct Launch;
 
 /// One incarnation of a live group. It puts calls in order, runs them on the right backend and
 /// thread, turns whatever goes wrong into the group's first cause, and keeps the record.
@@ -20,7 +21,17 @@ class Group : public std::enable_shared_from_this<Group> {
   /// A call's staging and communication. It blocks, and returns the time it waited for others.
   using Job = std::function<Ticks(Backend&)>;
   using JobRef = c10::function_ref<Ticks(Backend&)>;
-  using TensorRefs = c10::ArrayRef<const at::Tensor*>;
+
+  struct LaunchOptions {
+    /// Run on the group's own stream, and not on the current one.
+    bool is_aside = false;
+    /// The work's `wait` is for the GPU to finish.
+    bool blocks_host = false;
+    /// The caller's tensors, if it runs aside.
+    Tensors used;
+    /// Without these there is no work.
+    std::optional<Tensors> results;
+  };
 
   Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks);
   /// `on_failure` must not block.
@@ -38,6 +49,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// Whether a GPU backend takes this device's tensors. If not, they go through the host.
   bool is_on_stream(c10::Device device) const { return !device.is_cpu() && backends_.device; }
+  DeviceBackend& device_backend() const { return *backends_.device; }
   /// Where calls that have no tensors of the user's take place.
   c10::Device control_device() const;
   /// Throws `Unavailable` if no backend serves the device.
@@ -53,8 +65,6 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Runs the job on this thread, unless calls are queued or the thread must stay interruptible.
   bool try_run(CallInfo& call, JobRef job);
   Work enqueue(CallInfo call, Job job, Tensors results);
-  /// Launches the job on the current stream or, given `results`, on a branch of it.
-  Work launch(CallInfo call, JobRef job, TensorRefs tensors, std::optional<Tensors> results);
   /// Leaves a refusal in the place of a call that this member would not make.
   void refuse(CallInfo call, const std::string& reason);
 
@@ -64,9 +74,17 @@ class Group : public std::enable_shared_from_this<Group> {
                                   c10::function_ref<void()> deliver);
   Work post(const CallInfo& call, const Message& message, std::function<void()> deliver,
             Tensors results);
-  /// `transfer` stages the message and returns the group rank at its other end.
-  Work launch_message(const CallInfo& call, Awaited awaited, bool is_send,
-                      c10::function_ref<int(Backend&)> transfer, const at::Tensor& tensor);
+
+  // Both on GPU streams, in device_runs.cpp.
+
+  Work launch(CallInfo call, JobRef job, LaunchOptions options);
+  /// `transfer` stages the messages, and returns the group rank at their other end.
+  Work launch_messages(const CallInfo& call, int peer, MessageCounts counts,
+                       c10::function_ref<int(DeviceBackend&)> transfer, Tensors tensors);
+  /// Blocks until they are finished, and throws if one failed.
+  void wait_for_launched_collectives();
+  /// The result of a blocking collective, once it is known to be sound.
+  at::Tensor read_on_host(const at::Tensor& result, const char* call);
 
   /// Fails the group on every member, and returns once its backends have been told.
   void abort(const std::string& reason);
@@ -99,14 +117,17 @@ class Group : public std::enable_shared_from_this<Group> {
   /// The caller holds the turn.
   Outcome execute(const CallInfo& call, JobRef job);
   void begin_record();
-  /// `attempt` returns false if the message has to be posted instead.
-  void transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
-                     c10::function_ref<bool()> attempt);
+  void wait_for_turn(const CallInfo& call);
+  /// `job` returns the global rank of a message's source.
+  Work start_launch(const CallInfo& call, const std::shared_ptr<Launch>& launch,
+                    MessageCounts counts, LaunchOptions options, c10::function_ref<int()> job);
+  /// Throws if anything that this process has been told by now fails the group.
+  void check_launches();
   Outcome diagnose(const std::exception_ptr& error, const CallInfo& call);
   void record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited, const Outcome& outcome);
   void throw_if_failed(const CallInfo& call, const Outcome& outcome) const;
   [[noreturn]] void raise(const CallInfo& call, const Cause& cause) const;
-  std::shared_ptr<PendingCall> make_pending(const CallInfo& call, int peer, Tensors results);
+  std::shared_ptr<HostCall> make_pending(const CallInfo& call, int peer, Tensors results);
 
   bool is_idle() const { return sequencer_.turns() == 0 && sends_ == 0 && receives_ == 0; }
   void tell_backends(void (Backend::*what)()) const;
@@ -118,11 +139,14 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::chrono::system_clock::time_point created_ = std::chrono::system_clock::now();
   const std::shared_ptr<Watch> watch_;
   const std::shared_ptr<Hooks> hooks_;
+  /// Null without a backend for GPUs.
+  const std::shared_ptr<LaunchTracker> launches_;
   std::unordered_map<int64_t, int> group_ranks_;
 
   Sequencer sequencer_;
   std::atomic<int64_t> issued_ = 0;
   std::atomic<int> refusals_ = 0;
+  /// With the collectives on GPU streams: all that others may be waiting for, apart from turns.
   std::atomic<int> sends_ = 0;
   std::atomic<int> receives_ = 0;
   std::atomic<bool> was_interrupted_ = false;
@@ -133,8 +157,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // These belong to the turn's holder.
   const CallInfo* unrecorded_ = nullptr;
   Recorder::Ticket ticket_{};
-  /// The end of the last collective that was launched on a branch.
-  std::optional<c10::Event> last_branch_;
+  std::shared_ptr<Launch> last_launched_;
+  std::shared_ptr<Launch> last_captured_;
 };
 
 }  // namespace dist_c10d

@@ -1,9 +1,6 @@
-// How a group runs a message. Messages take no turn, so they hold up no collective.
-#include <c10/core/StreamGuard.h>
-
+// How a group runs a message on the host. Messages take no turn, so they hold up no collective.
 #include "dist_c10d/group/group.h"
-#include "dist_c10d/group/pending_call.h"
-#include "dist_c10d/group/streams.h"
+#include "dist_c10d/group/host_call.h"
 
 namespace dist_c10d {
 
@@ -13,13 +10,26 @@ std::optional<int> Group::try_transfer(const CallInfo& call, const Message& mess
                                        c10::function_ref<void()> deliver) {
   Backend& backend = *backends_.host;
   if (!may_block_here(backend)) return std::nullopt;
+  std::atomic<int>& in_flight = message.is_send ? sends_ : receives_;
+  const Recorder::Ticket ticket = recorder_.begin(call);
+  const ScopedAlarm alarm(*watch_, {.peer = message.peer}, call.timeout);
   std::optional<int> peer;
-  transfer_here(call, {.peer = message.peer}, message.is_send, [&] {
+  Outcome outcome;
+  ++in_flight;
+  try {
     peer = backend.try_transfer(message);
     if (peer) deliver();
-    return peer.has_value();
-  });
-  return peer ? std::optional(global_rank(*peer)) : std::nullopt;
+  } catch (...) {
+    outcome = diagnose(std::current_exception(), call);
+  }
+  --in_flight;
+  if (!peer && !outcome.error) {
+    recorder_.withdraw(ticket);
+    return std::nullopt;
+  }
+  record(ticket, call, 0, outcome);
+  throw_if_failed(call, outcome);
+  return global_rank(*peer);
 }
 
 Work Group::post(const CallInfo& call, const Message& message, std::function<void()> deliver,
@@ -53,39 +63,6 @@ Work Group::post(const CallInfo& call, const Message& message, std::function<voi
     pending->wait(kDefaultTimeout);
   }
   return Work(std::move(pending));
-}
-
-Work Group::launch_message(const CallInfo& call, Awaited awaited, bool is_send,
-                           c10::function_ref<int(Backend&)> transfer, const at::Tensor& tensor) {
-  const c10::Stream stream = branch_stream(call.device, {&tensor});
-  const c10::StreamGuard on_stream(stream);
-  int peer = kAnyPeer;
-  transfer_here(call, awaited, is_send, [&] {
-    peer = transfer(*backends_.device);
-    return true;
-  });
-  auto pending = make_pending(call, peer, {tensor});
-  pending->finish_at(stream, is_send ? -1 : global_rank(peer));
-  return Work(std::move(pending));
-}
-
-void Group::transfer_here(const CallInfo& call, Awaited awaited, bool is_send,
-                          c10::function_ref<bool()> attempt) {
-  std::atomic<int>& in_flight = is_send ? sends_ : receives_;
-  const Recorder::Ticket ticket = recorder_.begin(call);
-  const ScopedAlarm alarm(*watch_, awaited, call.timeout);
-  Outcome outcome;
-  bool took_place = true;
-  ++in_flight;
-  try {
-    took_place = attempt();
-  } catch (...) {
-    outcome = diagnose(std::current_exception(), call);
-  }
-  --in_flight;
-  if (!took_place) return recorder_.withdraw(ticket);
-  record(ticket, call, 0, outcome);
-  throw_if_failed(call, outcome);
 }
 
 }  // namespace dist_c10d

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "dist_c10d/backend/adapter/translate.h"
+#include "dist_c10d/backend/adapter/communicator.h"
 #include "dist_c10d/base/process.h"
 #include "dist_c10d/base/text.h"
 #include "dist_c10d/frontend/frontend.h"

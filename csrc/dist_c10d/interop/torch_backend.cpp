@@ -2,62 +2,23 @@
 
 #include "dist_c10d/base/waiting.h"
 #include "dist_c10d/frontend/frontend.h"
-#include "dist_c10d/messages.h"
+#include "dist_c10d/interop.h"
+#include "dist_c10d/interop/torch_work.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d {
 namespace {
 
-class TorchWork final : public c10d::Work {
- public:
-  TorchWork(dist_c10d::Work work, ProcessGroup group, Tensors results)
-      : work_(std::move(work)), group_(std::move(group)), results_(std::move(results)) {}
-
-  bool isCompleted() override { return work_.is_completed(); }
-  bool isSuccess() const override { return !exception(); }
-  void synchronize() override { wait(kNoTimeout); }
-  void abort() override { group_.abort(); }
-
-  bool wait(Duration timeout) override {
-    with_standard_exceptions([&] { work_.wait(timeout > kNoTimeout ? timeout : kDefaultTimeout); });
-    c10d::Work::synchronize();  // Tells c10d's functional collectives that this was waited for.
-    return true;
-  }
-
-  std::exception_ptr exception() const override {
-    return work_.is_completed() ? work_.get_future()->exception_ptr() : nullptr;
-  }
-
-  int sourceRank() const override {
-    const int source = with_standard_exceptions([&] { return work_.source_rank(); });
-    return source < 0 ? source : get_group_rank(group_, source);
-  }
-
-  Tensors result() override {
-    wait(kNoTimeout);
-    return results_;
-  }
-
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    // A blocking call has no future of its own.
-    if (!work_.is_completed() || exception()) return work_.get_future();
-    work_.wait();
-    std::vector<c10::Device> devices;
-    if (!results_.empty() && results_[0].is_cuda()) devices.push_back(results_[0].device());
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
-    future->markCompleted(results_);
-    return future;
-  }
-
- private:
-  dist_c10d::Work work_;
-  ProcessGroup group_;
-  Tensors results_;
-};
-
 ReduceOp from_c10d(const c10d::ReduceOp& op) {
-  if (op.op_ > c10d::ReduceOp::BXOR) throw Unavailable("dist_c10d has no PREMUL_SUM");
-  return static_cast<ReduceOp>(op.op_);
+  return op.op_ == c10d::ReduceOp::PREMUL_SUM ? ReduceOp::Sum : static_cast<ReduceOp>(op.op_);
+}
+
+at::Tensor premultiplier_of(const c10d::ReduceOp& op) {
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return {};
+  const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  TORCH_CHECK_VALUE(factor != nullptr, "PREMUL_SUM needs a factor");
+  return factor->tensor_factor.defined() ? factor->tensor_factor
+                                         : at::scalar_tensor(factor->double_factor, at::kDouble);
 }
 
 template <class T>
@@ -104,21 +65,65 @@ void TorchBackend::shutdown() {
   if (owns_group_) with_standard_exceptions([&] { group_.shutdown(); });
 }
 
-template <class C10dOptions, class MakeCall>
-C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall make_call) const {
-  const CallOptions options{group_, opts.asyncOp,
-                            opts.timeout > kNoTimeout ? opts.timeout : timeout_};
-  // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
-  const at::NoGradGuard no_grad;
-  return c10::make_intrusive<TorchWork>(
-      with_standard_exceptions([&] { return make_call(options); }), group_, std::move(results));
+c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                      const std::vector<int>& ranks,
+                                                      const c10::intrusive_ptr<Options>& opts) {
+  const auto self = std::ranges::find(ranks, rank_);
+  if (self == ranks.end()) return {};
+  const std::string name = "torch:" + opts->group_name;
+  // Some versions of c10d ask once for each type of device.
+  if (Frontend::current().find(name)) return c10::make_intrusive<TorchBackend>(name, true);
+  std::vector<int> global_ranks;
+  for (const int rank : ranks) global_ranks.push_back(get_global_rank(group_, rank));
+  return with_standard_exceptions([&] {
+    return new_torch_backend(store, static_cast<int>(self - ranks.begin()), global_ranks, name,
+                             opts->timeout);
+  });
 }
 
-template <class MakeCall>
-C10dWork TorchBackend::issue_message(const Tensors& tensors, int tag, MakeCall make_call) const {
+bool TorchBackend::supportsCoalescing() const {
+  // It makes batch_isend_irecv return one work for all. Only messages on GPUs need it, and programs
+  // written for Gloo may count on a work for each.
+  return at::detail::getCUDAHooks().hasCUDA();
+}
+
+void TorchBackend::startCoalescing() { coalesced_.emplace(); }
+
+C10dWork TorchBackend::endCoalescing() {
+  auto [works, messages, results] = std::exchange(coalesced_, std::nullopt).value();
   const at::NoGradGuard no_grad;
-  return c10::make_intrusive<TorchWork>(
-      make_call(only(tensors), MessageOptions{group_, tag, timeout_}), group_, tensors);
+  const auto start = [&, &ops = messages] { return batch_isend_irecv(ops, group_, timeout_); };
+  std::ranges::move(with_standard_exceptions(start), std::back_inserter(works));
+  return c10::make_intrusive<TorchWork>(std::move(works), group_, std::move(results));
+}
+
+template <class C10dOptions, class MakeCall>
+C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall make_call) {
+  CallOptions options{group_, opts.asyncOp, opts.timeout > kNoTimeout ? opts.timeout : timeout_};
+  if constexpr (requires { opts.reduceOp; })
+    options.premultiplier = premultiplier_of(opts.reduceOp);
+  // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
+  const at::NoGradGuard no_grad;
+  const Work work = with_standard_exceptions([&] { return make_call(options); });
+  if (coalesced_) coalesced_->works.push_back(work);
+  return c10::make_intrusive<TorchWork>(opts.asyncOp ? std::vector{work} : std::vector<Work>(),
+                                        group_, std::move(results));
+}
+
+C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
+                                     std::optional<Rank> peer, int tag) {
+  const at::Tensor& tensor = only(tensors);
+  if (coalesced_) {
+    coalesced_->messages.push_back({kind, tensor, peer, tag});
+    coalesced_->results.push_back(tensor);
+    return {};
+  }
+  const at::NoGradGuard no_grad;
+  const MessageOptions options{group_, tag, timeout_};
+  const Work work = with_standard_exceptions([&] {
+    return kind == P2POp::Kind::Send ? isend(tensor, *peer, options) : irecv(tensor, peer, options);
+  });
+  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors);
 }
 
 C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
@@ -237,21 +242,15 @@ C10dWork TorchBackend::alltoall(Tensors& outputs, Tensors& inputs,
 }
 
 C10dWork TorchBackend::send(Tensors& tensors, int dst, int tag) {
-  return issue_message(tensors, tag, [&](const auto& tensor, const auto& options) {
-    return isend(tensor, group_rank(dst), options);
-  });
+  return issue_message(P2POp::Kind::Send, tensors, group_rank(dst), tag);
 }
 
 C10dWork TorchBackend::recv(Tensors& tensors, int src, int tag) {
-  return issue_message(tensors, tag, [&](const auto& tensor, const auto& options) {
-    return irecv(tensor, group_rank(src), options);
-  });
+  return issue_message(P2POp::Kind::Receive, tensors, group_rank(src), tag);
 }
 
 C10dWork TorchBackend::recvAnysource(Tensors& tensors, int tag) {
-  return issue_message(tensors, tag, [&](const auto& tensor, const auto& options) {
-    return irecv(tensor, std::nullopt, options);
-  });
+  return issue_message(P2POp::Kind::Receive, tensors, std::nullopt, tag);
 }
 
 C10dWork TorchBackend::barrier(const c10d::BarrierOptions& opts) {

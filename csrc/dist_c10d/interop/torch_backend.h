@@ -3,11 +3,12 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "dist_c10d/collectives.h"
+#include "dist_c10d/messages.h"
 
 namespace dist_c10d {
 
 /// One of our groups as a c10d backend. Each method is the in-place call of the same meaning.
-class TorchBackend final : public c10d::Backend {
+class DIST_C10D_API TorchBackend final : public c10d::Backend {
  public:
   using C10dWork = c10::intrusive_ptr<c10d::Work>;
   using TensorLists = std::vector<Tensors>;
@@ -23,6 +24,17 @@ class TorchBackend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
+
+  bool supportsSplitting() const override { return true; }
+  /// Only members need to call it.
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& opts) override;
+
+  bool supportsCoalescing() const override;
+  /// Until the end, messages are held back, to start as one batch. Collectives start at once.
+  void startCoalescing() override;
+  C10dWork endCoalescing() override;
 
   C10dWork broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
   C10dWork allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
@@ -60,13 +72,20 @@ class TorchBackend final : public c10d::Backend {
  private:
   /// Makes a call as c10d's options ask. `results` are what its work and future give.
   template <class C10dOptions, class MakeCall>
-  C10dWork issue(const C10dOptions& opts, Tensors results, MakeCall make_call) const;
-  template <class MakeCall>
-  C10dWork issue_message(const Tensors& tensors, int tag, MakeCall make_call) const;
+  C10dWork issue(const C10dOptions& opts, Tensors results, MakeCall make_call);
+  C10dWork issue_message(P2POp::Kind kind, const Tensors& tensors, std::optional<Rank> peer,
+                         int tag);
+
+  struct Coalesced {
+    std::vector<Work> works;
+    std::vector<P2POp> messages;
+    Tensors results;
+  };
 
   const ProcessGroup group_;
   const bool owns_group_;
   Duration timeout_ = kDefaultTimeout;
+  std::optional<Coalesced> coalesced_;
 };
 
 }  // namespace dist_c10d

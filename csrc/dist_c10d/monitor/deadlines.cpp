@@ -18,9 +18,13 @@ uint64_t Watch::set_alarm(Awaited awaited, Duration timeout) {
   return last_alarm_;
 }
 
+std::vector<Watch::Alarm>::iterator Watch::find_alarm(uint64_t id) {
+  return std::ranges::lower_bound(alarms_, id, {}, &Alarm::id);
+}
+
 void Watch::cancel_alarm(uint64_t alarm) {
   const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::lower_bound(alarms_, alarm, {}, &Alarm::id);
+  const auto found = find_alarm(alarm);
   if (found != alarms_.end() && found->id == alarm) alarms_.erase(found);
 }
 

@@ -1,4 +1,5 @@
-// A watch's links and its first cause. deadlines.cpp has its timeouts.
+// A watch's links and its first cause. deadlines.cpp has its timeouts, and launches.cpp
+// its calls on GPU streams.
 #include "dist_c10d/monitor/watch.h"
 
 #include <algorithm>
@@ -62,17 +63,18 @@ void Watch::stop(Duration linger) {
 }
 
 void Watch::tell_peers(Notice notice) {
-  notice.reached = notice.type == Notice::Type::Goodbye ? finished_ : reached_;
-  const std::string frame = encode(notice);
+  const bool is_goodbye = notice.type == Notice::Type::Goodbye;
+  notice.reached = is_goodbye ? finished() : reached_.load();
   for (Peer& peer : peers_) {
-    if (peer.link.socket()) peer.link.send(frame);
+    notice.messages = is_goodbye ? peer.finished : peer.launched;
+    if (peer.link.socket()) peer.link.send(encode(notice));
   }
 }
 
 Cause Watch::fail(Cause cause) {
   std::unique_lock lock(mutex_);
   if (cause_) return *cause_;
-  if (finished_ < cause.spares) {
+  if (finished() < cause.spares) {
     if (!postponed_) postponed_ = std::move(cause);
     news_.notify_all();
     return *postponed_;
@@ -111,6 +113,15 @@ Cause Watch::fail_for_disconnection(int peer, const std::string& symptom, bool i
   return fail(std::move(cause));
 }
 
+Cause Watch::fail_for_fault(Cause symptom) {
+  std::unique_lock lock(mutex_);
+  news_.wait_for(lock, kWaitForExplanation, [&] { return cause_.has_value(); });
+  Cause cause = postponed_.value_or(std::move(symptom));
+  cause.spares = 0;
+  lock.unlock();
+  return fail(std::move(cause));
+}
+
 std::vector<int> Watch::failed_ranks() const {
   const std::lock_guard lock(mutex_);
   std::set<int> ranks;
@@ -132,6 +143,7 @@ void Watch::check_alive(const std::vector<int>& global_ranks) const {
 }
 
 void Watch::read_link(int peer) {
+  const std::lock_guard reading(reading_);
   std::unique_lock lock(mutex_);
   Peer& sender = peers_[peer];
   while (sender.link.socket()) {
@@ -164,11 +176,13 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
   }
   Peer& sender = peers_[peer];
   sender.reached = notice.reached;
+  sender.its_total = notice.messages;
   switch (notice.type) {
     case Notice::Type::Failure: return notice.cause;
     case Notice::Type::Leaving: sender.state = Peer::State::Leaving; break;
     case Notice::Type::Goodbye: sender.state = Peer::State::Left; break;
     case Notice::Type::HereIAm: sender.answered = true; break;
+    case Notice::Type::Refusal: note_refusal(notice.refused, peer, notice.cause.detail); break;
     case Notice::Type::WhereAreYou:
       sender.link.send(encode(Notice{.type = Notice::Type::HereIAm, .reached = reached_}));
       break;
@@ -191,14 +205,17 @@ Cause Watch::cause_of_loss(int peer) const {
 }
 
 std::optional<Cause> Watch::find_loss(Clock::time_point now) const {
-  if (postponed_ && finished_ >= postponed_->spares) return postponed_;
+  if (postponed_ && finished() >= postponed_->spares) return postponed_;
+  for (const Alarm& alarm : alarms_) {
+    if (auto doom = alarm.launched && !postponed_ ? find_doom(alarm) : std::nullopt) return doom;
+  }
   const int64_t reached = reached_;
   const bool in_collective = reached != finished_;
   std::optional<int> first;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     const Peer& other = peers_[peer];
     if (other.has_retired()) {
-      if (in_collective && other.reached < reached) return cause_of_loss(peer);
+      if (in_collective && !postponed_ && other.reached < reached) return cause_of_loss(peer);
     } else if (other.state != Peer::State::Present) {
       if (!first || other.lost_at < peers_[*first].lost_at) first = peer;
     }

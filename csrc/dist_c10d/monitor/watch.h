@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -48,6 +49,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// A transport lost its connection to `peer`, which is only ever the echo of something else.
   /// Waits briefly to learn what, and fails the group.
   Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
+  /// The same for a backend's fault that names nobody. `symptom` stands if nothing explains it.
+  Cause fail_for_fault(Cause symptom);
   std::vector<int> failed_ranks() const;
   /// Throws `PeerLost` if the process of one of these global ranks has died.
   void check_alive(const std::vector<int>& global_ranks) const;
@@ -62,6 +65,19 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Any other deadline. The group fails with `Timeout` unless the alarm is cancelled in time.
   uint64_t set_alarm(Awaited awaited, Duration timeout);
   void cancel_alarm(uint64_t alarm);
+
+  // Calls on GPU streams, in launches.cpp. Several may be unfinished at once, and the backend
+  // notices neither that a member has left nor that one has refused a call.
+
+  /// Sets an alarm that also goes off if a member leaves without having done its part.
+  uint64_t begin_launch(Awaited awaited, MessageCounts messages, Duration timeout);
+  /// For a launch that the GPU is done with. Returns the group's cause unless the result is sound.
+  /// A member that gives up sends garbage, after its notice, so `catch_up` must come first.
+  std::optional<Cause> end_launch(uint64_t alarm);
+  /// Acts on every notice that has arrived.
+  void catch_up();
+  /// The members that launch this collective all the same fail with `Mismatch`.
+  void announce_refusal(int64_t number, const std::string& call);
 
   const Members& members() const { return members_; }
   const Member& self() const { return members_[rank_]; }
@@ -83,6 +99,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
     Clock::time_point lost_at;
     int64_t reached = 0;
     bool answered = false;
+    MessageCounts launched;
+    MessageCounts finished;
+    /// As it counts them, once it has retired.
+    MessageCounts its_total;
   };
 
   struct Alarm {
@@ -90,16 +110,31 @@ class Watch : public std::enable_shared_from_this<Watch> {
     Awaited awaited;
     Duration timeout{};
     Clock::time_point due;
+    /// Set for a launch: the messages with its peer, up to and including its own.
+    std::optional<MessageCounts> launched;
+  };
+
+  /// A collective that some members have refused.
+  struct Refusal {
+    int members = 0;
+    bool is_own = false;
+    std::string detail;
   };
 
   // These expect `mutex_` to be held.
   void tell_peers(Notice notice);
+  /// Every collective up to this number is finished, on the GPU too.
+  int64_t finished() const;
   std::optional<Cause> handle(int peer, std::string_view frame);
   Cause cause_of_loss(int peer) const;
   std::optional<Cause> find_loss(Clock::time_point now) const;
   std::optional<Alarm> find_expired(Clock::time_point now);
   std::optional<Cause> find_timeout(Clock::time_point now);
   Cause name_the_missing(const Alarm& alarm) const;
+  std::vector<Alarm>::iterator find_alarm(uint64_t id);
+  void note_refusal(int64_t number, int member, const std::string& detail);
+  /// Why a launch can never finish well, if that is known.
+  std::optional<Cause> find_doom(const Alarm& launch) const;
 
   const Members members_;
   const int rank_;
@@ -110,6 +145,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   std::atomic<int64_t> finished_ = 0;
   std::atomic<Duration> running_timeout_;
 
+  /// Held from reading a notice until it has taken effect. It comes before `mutex_`.
+  std::mutex reading_;
   mutable std::mutex mutex_;
   std::condition_variable news_;
   std::function<void()> on_failure_;
@@ -119,6 +156,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   std::vector<Peer> peers_;  ///< By group rank, or empty.
   std::vector<Alarm> alarms_;
   uint64_t last_alarm_ = 0;
+  std::map<int64_t, Refusal> refusals_;
   Alarm running_;  ///< For the collective in progress, from when the monitor first saw it.
   std::optional<Clock::time_point> asked_at_;
 };

@@ -2,103 +2,180 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
+#include "dist_c10d/backend/adapter/foreign_errors.h"
+#include "dist_c10d/backend/adapter/operands.h"
 #include "dist_c10d/backend/adapter/translate.h"
 #include "dist_c10d/backend/header.h"
+#include "dist_c10d/backend/streams.h"
 #include "dist_c10d/base/background.h"
+#include "dist_c10d/base/limits.h"
 #include "dist_c10d/base/text.h"
 
 namespace dist_c10d {
 namespace {
 
-/// c10d's errors have no kinds, so their wording has to do.
-ErrorKind guess_kind(const std::string& message) {
-  const std::string text = lowercase(message);
-  const auto mentions = [&](std::initializer_list<const char*> words) {
-    return std::ranges::any_of(words, [&](const char* w) { return text.find(w) != text.npos; });
-  };
-  if (mentions({"not support", "unsupported", "not implemented", "notimplemented",
-                "cannot use reduceop", "no backend type associated"})) {
-    return ErrorKind::Unavailable;
-  }
-  if (mentions({"timed out", "timeout"})) return ErrorKind::Timeout;
-  if (mentions({"by peer", "remote process", "remoteerror"})) return ErrorKind::PeerLost;
-  return ErrorKind::Aborted;
-}
+using C10dWork = c10::intrusive_ptr<c10d::Work>;
 
 template <class Fn>
-auto with_our_errors(Fn fn) {
+auto with_our_errors(bool is_foreign, Fn fn) {
   try {
     return fn();
+  } catch (const StoreError& error) {
+    if (is_foreign) throw;
+    throw DeviceBackend::Fault(error.kind(), error.detail());
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    const std::string message = message_of(error);
-    throw_error(guess_kind(message), "the backend reports: " + message);
+    if (is_foreign) throw_foreign_error(error);
+    throw DeviceBackend::Fault(ErrorKind::Aborted, message_of(error));
   }
 }
 
-int wait_for_message(const c10::intrusive_ptr<c10d::Work>& work, int peer) {
-  return with_our_errors([&] {
-    if (work) work->wait();
-    return peer == kAnySource ? work->sourceRank() : peer;
+C10dWork start_message(c10d::ProcessGroup& group, const Message& message, int peer) {
+  Tensors tensors = {movable_view(message.block)};
+  const int tag = static_cast<int>(message.tag);
+  if (message.is_send) return group.send(tensors, peer, tag);
+  return peer == kAnySource ? group.recvAnysource(tensors, tag) : group.recv(tensors, peer, tag);
+}
+
+int finish_message(const C10dWork& work, int peer) {
+  if (work) work->wait();
+  return peer == kAnySource ? work->sourceRank() : peer;
+}
+
+/// NCCL connects each direction at its first message, and blocks the host until the other end has
+/// made its own. Now is the one moment when that end is known to be ready.
+void open_both_directions(c10d::ProcessGroup& pair, c10::Device device) {
+  const Tensors tokens = at::empty({2, 1}, device).unbind();
+  Tensors outgoing = {tokens[0]};
+  Tensors incoming = {tokens[1]};
+  coalesced(pair, [&] {
+    pair.send(outgoing, 1 - pair.getRank(), 0);
+    pair.recv(incoming, 1 - pair.getRank(), 0);
   });
 }
 
 }  // namespace
 
-Adapter::Adapter(std::function<TorchGroup()> make, Options options)
-    : Backend({.is_foreign = !options.is_nccl}),
-      options_(std::move(options)),
-      make_(std::move(make)) {}
+Adapter::Adapter(const TorchGroup& target, const Options& options)
+    : DeviceBackend({.is_foreign = true, .coalesces = options.can.coalescing}),
+      options_(options),
+      foreign_(std::make_shared<Communicator>(target)),
+      communicators_(
+          std::make_shared<Communicators>(nullptr, options.members, options.rank, false)) {}
 
-Adapter::Adapter(const TorchGroup& target, Options options)
-    : Adapter(std::function<TorchGroup()>(), std::move(options)) {
-  set_target(target);
-}
+Adapter::Adapter(Connector connect, const Options& options)
+    : DeviceBackend({.coalesces = options.can.coalescing}),
+      options_(options),
+      communicators_(std::make_shared<Communicators>(std::move(connect), options.members,
+                                                     options.rank, options.high_priority_stream)) {}
 
-void Adapter::set_target(const TorchGroup& target) {
-  target_ = target;
-  group_ = target.backend ? wrap_backend(target.backend) : target.group;
-}
-
-c10::intrusive_ptr<c10d::ProcessGroup> Adapter::target() {
-  const std::lock_guard lock(mutex_);
-  if (make_) {
-    set_target(make_());
-    make_ = nullptr;
+std::shared_ptr<Communicator> Adapter::communicator(int peer, c10::Device device) {
+  if (foreign_) return foreign_;
+  auto found = communicators_->find(peer, device);
+  if (!found) {
+    found = communicators_->connect(peer, device, check_group_);
+    if (peer != kEveryone)
+      found->use(true, [&](auto& pair) { open_both_directions(pair, device); });
   }
-  if (!group_) throw Aborted("the backend was shut down");
-  // NCCL's watchdog notes a fault in an earlier call, and aborts the communicator.
-  const auto fault = options_.is_nccl ? target_->backend->getError() : c10d::ErrorType::SUCCESS;
-  if (fault == c10d::ErrorType::TIMEOUT) throw Timeout("an earlier NCCL call timed out");
-  if (fault != c10d::ErrorType::SUCCESS) throw PeerLost("NCCL failed in an earlier call");
-  return group_;
+  if (capture_id(current_stream(device)) != 0) found->is_in_graphs = true;
+  return found;
+}
+
+template <class Fn>
+auto Adapter::on_group(int peer, c10::Device device, Fn fn) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  return with_our_errors(traits().is_foreign,
+                         [&] { return communicator(peer, device)->use(options_.can.streams, fn); });
+}
+
+void Adapter::check_connected_unless_eager(int peer, c10::Device device) {
+  if (foreign_ || communicators_->find(peer, device)) return;
+  check_not_captured(
+      device, peer == kEveryone ? "a group's first collective on a GPU, which connects its members,"
+                                : "the first message between two members, which connects them,");
+}
+
+void Adapter::check_can(std::optional<ReduceOp> op, c10::Device device) {
+  if (op >= ReduceOp::BitAnd && !options_.can.bitwise_ops) {
+    throw Unavailable("the backend for GPU tensors has no ", to_string(*op));
+  }
+  if (options_.check_calls) check_not_captured(device, "a call that is compared between members");
+  check_connected_unless_eager(kEveryone, device);
+}
+
+void Adapter::check_can(const Message& message, c10::Device device) {
+  if (message.tag != 0 && !options_.can.tags) {
+    throw Unavailable("the backend for GPU tensors has no tags");
+  }
+  if (message.peer == kAnySource && !options_.can.any_source) {
+    throw Unavailable("the backend for GPU tensors cannot receive from any source");
+  }
+  check_connected_unless_eager(message.peer, device);
+}
+
+void Adapter::check_launched(int peer, c10::Device device) {
+  const auto own = communicators_->find(peer, device);
+  if (own && own->reports_error()) {
+    throw Fault(ErrorKind::PeerLost, "its communicator has lost a connection");
+  }
+}
+
+void Adapter::synchronize(c10::Device device) {
+  if (device.is_cpu()) return;
+  const c10::Event end = end_of(current_stream(device));
+  const auto check = [&] {
+    check_launched(kEveryone, device);
+    check_group_();
+  };
+  Patience(kLongestTimeout, check).poll_until([&] { return is_reached(end); });
+  check();
+}
+
+bool Adapter::premultiplies(c10::ScalarType dtype) const {
+  // libtorch hands NCCL the first two bytes of a float as the factor of a bfloat16.
+  return options_.can.premultiplied_sums && dtype != at::kBFloat16;
+}
+
+c10::Device Adapter::device_of(const Collective& call) {
+  for (const Block* block : {&call.sends[call.root], &call.receives[call.root]}) {
+    if (block->tensor != nullptr) return block->tensor->device();
+  }
+  return options_.can.streams ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice() : c10::kCPU;
 }
 
 Ticks Adapter::run(const Collective& call) {
-  if (call.primitive == Primitive::Refusal && !options_.check_calls) return 0;
-  with_our_errors([&] {
-    if (options_.is_nccl) check_nccl_can(call);
-    const auto group = target();
-    if (options_.check_calls) compare_calls(*group, call);
-    run_on_c10d(*group, call, options_.rank, options_.is_nccl);
-  });
+  run_together(call);
   return 0;
 }
 
-void Adapter::compare_calls(c10d::ProcessGroup& group, const Collective& call) const {
+void Adapter::run_together(c10::ArrayRef<Collective> calls) {
+  const c10::Device device = device_of(calls[0]);
+  // The first one's header covers the shapes of all.
+  if (options_.check_calls) compare_calls(calls[0], options_.can.streams ? device : c10::kCPU);
+  if (calls[0].primitive == Primitive::Refusal) return;
+  on_group(kEveryone, device, [&](c10d::ProcessGroup& group) {
+    run_on_c10d(group, calls, options_.rank, options_.can);
+  });
+}
+
+void Adapter::compare_calls(const Collective& call, c10::Device device) {
   const Header header = make_header(call, options_.rank);
   std::string own(reinterpret_cast<const char*>(&header), sizeof(header));
   own += describe(call, options_.members);
 
   const auto size = std::ssize(options_.members);
-  Tensors input = {at::from_blob(own.data(), {std::ssize(own)}, at::kByte)
-                       .to(control_device(), at::kByte, false, true)};
-  const at::Tensor gathered = input[0].new_empty({size, std::ssize(own)});
+  const at::Tensor gathered =
+      at::empty({size, std::ssize(own)}, at::device(device).dtype(at::kByte));
+  Tensors input = {at::empty_like(gathered[0])};
+  synchronize(device);  // The copy would wait too, but could not be interrupted.
+  input[0].copy_(at::from_blob(own.data(), {std::ssize(own)}, at::kByte));
   std::vector<Tensors> outputs = {gathered.unbind()};
-  group.allgather(outputs, input, {.timeout = call.timeout})->wait();
+  on_group(kEveryone, device, [&](c10d::ProcessGroup& group) {
+    group.allgather(outputs, input, {.timeout = timeout_for_c10d(call, options_.can)})->wait();
+  });
+  synchronize(device);
 
   const at::Tensor rows = gathered.cpu();
   std::vector<Header> headers(size);
@@ -111,31 +188,37 @@ void Adapter::compare_calls(c10d::ProcessGroup& group, const Collective& call) c
   if (!all_agree(headers)) throw_mismatch(descriptions, options_.members);
 }
 
-c10::intrusive_ptr<c10d::Work> Adapter::start(const Message& message) {
-  if (options_.is_nccl && message.tag != 0) throw Unavailable("NCCL has no tags");
-  if (options_.is_nccl && message.peer == kAnySource) {
-    throw Unavailable("NCCL cannot receive from any source");
-  }
-  return with_our_errors([&] {
-    Tensors tensors = {movable_view(message.block)};
-    const int tag = static_cast<int>(message.tag);
-    if (message.is_send) return target()->send(tensors, message.peer, tag);
-    if (message.peer == kAnySource) return target()->recvAnysource(tensors, tag);
-    return target()->recv(tensors, message.peer, tag);
+int Adapter::launch(c10::ArrayRef<Message> messages) {
+  int peer = messages[0].peer;
+  on_group(peer, messages[0].block.tensor->device(), [&](c10d::ProcessGroup& group) {
+    const int other_end = foreign_ ? peer : 1 - group.getRank();
+    std::vector<C10dWork> works;
+    // In an order that both ends share, in case the backend runs one at a time.
+    const auto start_all = [&] {
+      for (const bool sends : {options_.rank < peer, options_.rank >= peer}) {
+        for (const Message& message : messages) {
+          if (message.is_send == sends) works.push_back(start_message(group, message, other_end));
+        }
+      }
+    };
+    if (options_.can.coalescing) return coalesced(group, start_all);
+    start_all();
+    for (const C10dWork& work : works) peer = finish_message(work, messages[0].peer);
   });
+  return peer;
 }
 
-std::optional<int> Adapter::try_transfer(const Message& message) {
-  return wait_for_message(start(message), message.peer);
-}
+std::optional<int> Adapter::try_transfer(const Message& message) { return launch(message); }
 
 void Adapter::post(const Message& message, MessageCallback done) {
-  const auto work = start(message);
+  const auto work = on_group(message.peer, c10::kCPU, [&](c10d::ProcessGroup& group) {
+    return start_message(group, message, message.peer);
+  });
   run_in_background([work, peer = message.peer, done = std::move(done)] {
     int other_end = peer;
     std::exception_ptr error;
     try {
-      other_end = wait_for_message(work, peer);
+      other_end = with_our_errors(/*is_foreign=*/true, [&] { return finish_message(work, peer); });
     } catch (...) {
       error = std::current_exception();
     }
@@ -144,21 +227,13 @@ void Adapter::post(const Message& message, MessageCallback done) {
 }
 
 void Adapter::interrupt() {
-  if (!options_.owned) return;
-  std::unique_lock lock(mutex_);
-  const auto group = group_;
-  lock.unlock();
-  if (group) group->abort();
+  if (foreign_ && options_.owned) foreign_->abort();
+  communicators_->abort();
 }
 
 void Adapter::close() {
-  std::unique_lock lock(mutex_);
-  make_ = nullptr;
-  const auto group = std::exchange(group_, {});
-  // NCCL's memory goes now. A Python object stays, since a call may still be inside it.
-  const auto target = options_.is_nccl ? std::exchange(target_, {}) : target_;
-  lock.unlock();
-  if (group && options_.owned) target->shutdown();
+  communicators_->close();
+  if (foreign_ && options_.owned) foreign_->shutdown();
 }
 
 }  // namespace dist_c10d

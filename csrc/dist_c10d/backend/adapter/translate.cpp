@@ -1,8 +1,9 @@
 #include "dist_c10d/backend/adapter/translate.h"
 
 #include <algorithm>
-#include <array>
+#include <map>
 
+#include "dist_c10d/backend/adapter/operands.h"
 #include "dist_c10d/backend/block_view.h"
 
 // The older names of c10d's methods are those that every supported libtorch has.
@@ -11,40 +12,26 @@
 namespace dist_c10d {
 namespace {
 
-bool is_common(at::ScalarType dtype) {
-  constexpr std::array kCommon = {at::kByte, at::kChar,     at::kInt,   at::kLong,
-                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
-  return std::ranges::count(kCommon, dtype) != 0;
+void finish(const c10::intrusive_ptr<c10d::Work>& work) {
+  if (work) work->wait();
 }
-
-at::Tensor flat(const at::Tensor& dense) { return dense.as_strided({dense.numel()}, {1}); }
 
 bool all_equal(const Blocks& blocks) {
   return std::ranges::count(blocks, blocks[0].size(), &Block::size) == std::ssize(blocks);
 }
 
-/// The blocks as one, if they follow each other in one tensor.
-std::optional<Block> joined(const Blocks& blocks) {
-  Block whole;
-  for (const Block& block : blocks) {
-    if (block.tensor == nullptr) continue;
-    if (whole.tensor == nullptr) whole = {block.tensor, block.bytes.first(0)};
-    if (block.tensor != whole.tensor || block.bytes.data() != whole.bytes.data() + whole.size()) {
-      return std::nullopt;
-    }
-    whole.bytes = {whole.bytes.data(), whole.size() + block.size()};
-  }
-  return whole.tensor != nullptr ? std::optional(whole) : std::nullopt;
+Tensors flat_views(const Blocks& blocks) {
+  Tensors views;
+  for (const Block& block : blocks) views.push_back(flat(movable_view(block)));
+  return views;
 }
 
 class Translation {
  public:
-  Translation(c10d::ProcessGroup& group, const Collective& call, int rank, bool is_nccl)
-      : group_(group), call_(call), rank_(rank), is_nccl_(is_nccl) {}
+  Translation(c10d::ProcessGroup& group, const Collective& call, int rank, const Capabilities& can)
+      : group_(group), call_(call), operands_(call), rank_(rank), can_(can) {}
 
   void run() {
-    const Block& own_send = call_.sends[rank_];
-    const Block& own_receive = call_.receives[rank_];
     switch (call_.primitive) {
       case Primitive::Refusal: return;
       case Primitive::Barrier: return barrier();
@@ -52,50 +39,113 @@ class Translation {
       case Primitive::AllGather: return all_gather();
       // Only the root knows whether these two are even, which c10d's own forms need.
       case Primitive::Gather:
-      case Primitive::Scatter:
-      case Primitive::AllToAll: return all_to_all();
-      case Primitive::AllReduce: return all_reduce(own_send, own_receive);
+      case Primitive::Scatter: return can_.coalescing ? as_messages() : packed_all_to_all();
+      case Primitive::AllToAll: return can_.uneven_lists ? all_to_all() : packed_all_to_all();
+      case Primitive::AllReduce: return all_reduce();
       case Primitive::Reduce: return reduce(call_.sends[call_.root], call_.root);
       case Primitive::ReduceScatter: return reduce_scatter();
     }
   }
 
+  /// With others of the same primitive and dtype. Gathers and scatters are of whole tensors.
+  void run_coalesced(const std::vector<const Collective*>& calls) {
+    Tensors outputs;
+    Tensors inputs;
+    for (const Collective* call : calls) {
+      const Block& send = call->sends[rank_];
+      const Block& receive = call->receives[rank_];
+      if (call_.primitive == Primitive::AllReduce) {
+        outputs.push_back(operands_.accumulator(send, receive));
+      } else if (call_.primitive == Primitive::AllGather) {
+        outputs.push_back(flat(movable_view(joined(call->receives).value())));
+        inputs.push_back(flat(movable_view(send)));
+      } else {
+        outputs.push_back(flat(operands_.of(receive)));
+        inputs.push_back(flat(operands_.of(joined(call->sends).value())));
+      }
+    }
+    if (call_.primitive == Primitive::AllGather) {
+      return finish(group_.allgather_into_tensor_coalesced(outputs, inputs,
+                                                           options<c10d::AllgatherOptions>()));
+    }
+    finish(call_.primitive == Primitive::AllReduce
+               ? group_.allreduce_coalesced(outputs, options<c10d::AllreduceCoalescedOptions>())
+               : group_.reduce_scatter_tensor_coalesced(outputs, inputs,
+                                                        options<c10d::ReduceScatterOptions>()));
+    for (size_t i = 0; i < calls.size(); ++i)
+      operands_.store(outputs[i], calls[i]->receives[rank_]);
+  }
+
  private:
-  static void finish(const c10::intrusive_ptr<c10d::Work>& work) {
-    if (work) work->wait();
+  template <class Options>
+  Options options(int root = 0) const {
+    Options options;
+    options.timeout = timeout_for_c10d(call_, can_);
+    options.asyncOp = !can_.streams;
+    if constexpr (requires { options.reduceOp; }) options.reduceOp = operands_.op();
+    if constexpr (requires { options.rootRank; }) options.rootRank = root;
+    return options;
   }
 
   void barrier() {
-    if (!is_nccl_) return finish(group_.barrier({.timeout = call_.timeout}));
-    // NCCL's own barrier guesses a device. This one takes the current device.
-    Tensors token = {at::zeros({1}, at::kCUDA)};
-    finish(group_.allreduce(token, {.timeout = call_.timeout}));
-    token[0].item();
+    if (!can_.streams) return finish(group_.barrier(options<c10d::BarrierOptions>()));
+    // NCCL's own barrier guesses a device, and blocks the host where nothing can interrupt it.
+    Tensors token = {at::empty({1}, at::device(at::kCUDA).dtype(at::kByte))};
+    finish(group_.allreduce(token, options<c10d::AllreduceOptions>()));
   }
 
   void broadcast(const Block& block, int root) {
     Tensors tensors = {movable_view(block)};
-    finish(group_.broadcast(tensors, {.rootRank = root, .timeout = call_.timeout}));
+    finish(group_.broadcast(tensors, options<c10d::BroadcastOptions>(root)));
   }
 
   void all_gather() {
-    const Block& input = call_.sends[rank_];
-    if (!all_equal(call_.receives)) {
-      flat(movable_view(call_.receives[rank_])).copy_(flat(movable_view(input)));
+    const bool is_even = all_equal(call_.receives);
+    Tensors inputs = {movable_view(call_.sends[rank_])};
+    if (const auto whole = joined(call_.receives); whole && is_even && can_.whole_tensors) {
+      at::Tensor output = flat(movable_view(*whole));
+      inputs[0] = flat(inputs[0]);
+      return finish(group_._allgather_base(output, inputs[0], options<c10d::AllgatherOptions>()));
+    }
+    std::vector<Tensors> outputs = {flat_views(call_.receives)};
+    if (is_even) {
+      for (at::Tensor& output : outputs[0]) output = output.view_as(inputs[0]);
+      finish(group_.allgather(outputs, inputs, options<c10d::AllgatherOptions>()));
+    } else if (can_.uneven_lists) {
+      inputs[0] = flat(inputs[0]);
+      finish(group_.allgather(outputs, inputs, options<c10d::AllgatherOptions>()));
+    } else {
+      outputs[0][rank_].copy_(flat(inputs[0]));
       for (int root = 0; root < std::ssize(call_.receives); ++root) {
         if (call_.receives[root].size() != 0) broadcast(call_.receives[root], root);
       }
-      return;
     }
-    Tensors inputs = {movable_view(input)};
-    if (const auto whole = joined(call_.receives); whole && is_nccl_) {
-      at::Tensor output = movable_view(*whole);
-      return finish(group_._allgather_base(output, inputs[0], {.timeout = call_.timeout}));
-    }
-    std::vector<Tensors> outputs(1);
-    for (const Block& block : call_.receives)
-      outputs[0].push_back(movable_view(block).view_as(inputs[0]));
-    finish(group_.allgather(outputs, inputs, {.timeout = call_.timeout}));
+  }
+
+  void as_messages() {
+    const auto is_moved = [&](const Blocks& blocks, int peer) {
+      return blocks[peer].tensor != nullptr && (peer != rank_ || blocks[peer].size() == 0 ||
+                                                !call_.sends[peer].is(call_.receives[peer]));
+    };
+    if (std::ssize(call_.sends) == 1 && !is_moved(call_.sends, 0)) return;
+    coalesced(group_, [&] {
+      for (int peer = 0; peer < std::ssize(call_.sends); ++peer) {
+        if (is_moved(call_.sends, peer)) {
+          Tensors outgoing = {movable_view(call_.sends[peer])};
+          group_.send(outgoing, peer, 0);
+        }
+        if (is_moved(call_.receives, peer)) {
+          Tensors incoming = {movable_view(call_.receives[peer])};
+          group_.recv(incoming, peer, 0);
+        }
+      }
+    });
+  }
+
+  void all_to_all() {
+    Tensors outputs = flat_views(call_.receives);
+    Tensors inputs = flat_views(call_.sends);
+    finish(group_.alltoall(outputs, inputs, options<c10d::AllToAllOptions>()));
   }
 
   /// Blocks as the one tensor and the splits that c10d's all-to-all takes.
@@ -121,7 +171,7 @@ class Translation {
     return call_.sends[call_.root].tensor ? call_.sends[call_.root] : call_.receives[call_.root];
   }
 
-  void all_to_all() {
+  void packed_all_to_all() {
     Packed input = pack(call_.sends);
     Packed output = pack(call_.receives);
     const auto for_each_part = [](const Packed& packed, const Blocks& blocks, auto copy) {
@@ -134,120 +184,82 @@ class Translation {
     for_each_part(input, call_.sends,
                   [](const auto& part, const auto& block) { part.copy_(block); });
     finish(group_.alltoall_base(output.whole, input.whole, output.splits, input.splits,
-                                {.timeout = call_.timeout}));
+                                options<c10d::AllToAllOptions>()));
     for_each_part(output, call_.receives,
                   [](const auto& part, const auto& block) { block.copy_(part); });
   }
 
-  /// The block as numbers that c10d can combine, with the same result. It may be a copy.
-  at::Tensor operand(const Block& block) const {
-    const at::Tensor view = view_of(block);
-    if (view.is_complex()) return at::view_as_real(view);
-    if (call_.dtype == at::kBool) return flat(view).view(at::kByte);
-    if (call_.dtype == at::kShort || call_.dtype == at::kUInt16) return view.to(at::kInt);
-    if (call_.dtype == at::kUInt32) return view.to(at::kLong);
-    if (call_.dtype == at::kUInt64) {
-      // As int64 it wraps alike, and with its top bit flipped it compares alike.
-      const at::Tensor bits = flat(view).view(at::kLong);
-      return compares_uint64() ? bits.bitwise_xor(INT64_MIN) : bits;
-    }
-    return c10::isFloat8Type(call_.dtype) ? view.to(at::kFloat) : view;
-  }
-
-  void store(const at::Tensor& result, const Block& block) const {
-    if (block.size() == 0 || result.const_data_ptr() == block.bytes.data()) return;
-    if (compares_uint64()) result.bitwise_xor_(INT64_MIN);
-    const at::Tensor target = flat(view_of(block));
-    const bool same_bytes = result.nbytes() == block.size();
-    (same_bytes ? target.view(result.scalar_type()) : target).copy_(flat(result));
-  }
-
-  bool compares_uint64() const {
-    return call_.dtype == at::kUInt64 && (call_.op == ReduceOp::Min || call_.op == ReduceOp::Max);
-  }
-
-  c10d::ReduceOp op() const {
-    const bool is_or = call_.dtype == at::kBool && call_.op == ReduceOp::Sum;
-    static_assert(static_cast<int>(ReduceOp::BitXor) == c10d::ReduceOp::BXOR, "the same order");
-    return static_cast<c10d::ReduceOp::RedOpType>(is_or ? ReduceOp::Max : call_.op);
-  }
-
-  void all_reduce(const Block& input, const Block& output) {
-    Tensors tensors = {input.is(output) ? operand(input) : operand(input).clone()};
-    finish(group_.allreduce(tensors, {.reduceOp = op(), .timeout = call_.timeout}));
-    store(tensors[0], output);
+  void all_reduce() {
+    const Block& output = call_.receives[rank_];
+    Tensors tensors = {operands_.accumulator(call_.sends[rank_], output)};
+    finish(group_.allreduce(tensors, options<c10d::AllreduceOptions>()));
+    operands_.store(tensors[0], output);
   }
 
   void reduce(const Block& input, int root) {
-    // Gloo uses the tensors of the other members as scratch space.
-    Tensors tensors = {operand(input).clone()};
+    const Block output = root == rank_ ? call_.receives[rank_] : Block();
+    Tensors tensors = {root != rank_ && can_.read_only_inputs
+                           ? operands_.of(input)
+                           : operands_.accumulator(input, output)};
     try {
-      finish(
-          group_.reduce(tensors, {.reduceOp = op(), .rootRank = root, .timeout = call_.timeout}));
+      finish(group_.reduce(tensors, options<c10d::ReduceOptions>(root)));
     } catch (const c10::Error&) {
       // A Python subclass that has no reduce. In older versions of torch, none can have one.
       if (group_.hasBackends()) throw;
-      finish(group_.allreduce(tensors, {.reduceOp = op(), .timeout = call_.timeout}));
+      finish(group_.allreduce(tensors, options<c10d::AllreduceOptions>()));
     }
-    if (root == rank_) store(tensors[0], call_.receives[rank_]);
+    operands_.store(tensors[0], output);
   }
 
   void reduce_scatter() {
-    if (!all_equal(call_.sends)) {
+    const bool is_even = all_equal(call_.sends);
+    if (!is_even && !can_.uneven_lists) {
       for (int root = 0; root < std::ssize(call_.sends); ++root) {
         if (call_.sends[root].size() != 0) reduce(call_.sends[root], root);
       }
       return;
     }
-    const c10d::ReduceScatterOptions options{.reduceOp = op(), .timeout = call_.timeout};
-    Tensors outputs = {flat(operand(call_.receives[rank_]))};
-    if (const auto whole = joined(call_.sends); whole && is_nccl_) {
-      at::Tensor input = flat(operand(*whole));
-      finish(group_._reduce_scatter_base(outputs[0], input, options));
+    Tensors outputs = {flat(operands_.of(call_.receives[rank_]))};
+    if (const auto whole = joined(call_.sends); whole && is_even && can_.whole_tensors) {
+      at::Tensor input = flat(operands_.of(*whole));
+      finish(group_._reduce_scatter_base(outputs[0], input, options<c10d::ReduceScatterOptions>()));
     } else {
       std::vector<Tensors> inputs(1);
-      for (const Block& block : call_.sends) inputs[0].push_back(flat(operand(block)));
-      finish(group_.reduce_scatter(outputs, inputs, options));
+      for (const Block& block : call_.sends) inputs[0].push_back(flat(operands_.of(block)));
+      finish(group_.reduce_scatter(outputs, inputs, options<c10d::ReduceScatterOptions>()));
     }
-    store(outputs[0], call_.receives[rank_]);
+    operands_.store(outputs[0], call_.receives[rank_]);
   }
 
   c10d::ProcessGroup& group_;
   const Collective& call_;
+  const Operands operands_;
   const int rank_;
-  const bool is_nccl_;
+  const Capabilities& can_;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
-    const c10::intrusive_ptr<c10d::Backend>& backend) {
-  auto group =
-      c10::make_intrusive<c10d::ProcessGroup>(nullptr, backend->getRank(), backend->getSize());
-  group->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
-  // setBackend binds the backend to the group's device, or unbinds it.
-  group->setBoundDeviceId(backend->getBoundDeviceId());
-  for (const auto device : {at::kCPU, at::kCUDA}) {
-    group->setBackend(device, c10d::ProcessGroup::CUSTOM, backend);
+void coalesced(c10d::ProcessGroup& group, c10::function_ref<void()> start) {
+  group.startCoalescing(at::kCUDA);
+  try {
+    start();
+  } catch (const std::exception&) {
+    // NCCL's group belongs to the thread. Left open, it would swallow the calls of later groups.
+    group.endCoalescing(at::kCUDA);
+    throw;
   }
-  return group;
+  finish(group.endCoalescing(at::kCUDA));
 }
 
-at::Tensor movable_view(const Block& block) {
-  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  const at::Tensor view = view_of(block);
-  return is_common(view.scalar_type()) ? view : flat(view).view(at::kByte);
-}
-
-void check_nccl_can(const Collective& call) {
-  if (is_reduction(call.primitive) && call.op >= ReduceOp::BitAnd) {
-    throw Unavailable("NCCL has no ", to_string(call.op));
+void run_on_c10d(c10d::ProcessGroup& group, c10::ArrayRef<Collective> calls, int rank,
+                 const Capabilities& can) {
+  if (calls.size() == 1) return Translation(group, calls[0], rank, can).run();
+  std::map<at::ScalarType, std::vector<const Collective*>> by_dtype;
+  for (const Collective& call : calls) by_dtype[call.dtype].push_back(&call);
+  for (const auto& [dtype, alike] : by_dtype) {
+    Translation(group, *alike[0], rank, can).run_coalesced(alike);
   }
-}
-
-void run_on_c10d(c10d::ProcessGroup& group, const Collective& call, int rank, bool is_nccl) {
-  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  Translation(group, call, rank, is_nccl).run();
 }
 
 }  // namespace dist_c10d

@@ -1,22 +1,23 @@
 // Our collectives in terms of c10d's.
 #pragma once
 
+#include "dist_c10d/backend/adapter/capabilities.h"
 #include "dist_c10d/backend/backend.h"
 #include "dist_c10d/interop.h"
 
 namespace dist_c10d {
 
-/// A c10d process group that hands CPU and CUDA tensors alike to `backend`.
-c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
-    const c10::intrusive_ptr<c10d::Backend>& backend);
+/// Makes the calls and waits for them or, on a GPU, orders the current stream after them. There is
+/// only one unless the backend can coalesce.
+void run_on_c10d(c10d::ProcessGroup& group, c10::ArrayRef<Collective> calls, int rank,
+                 const Capabilities& can);
 
-/// The block as a tensor that any backend can move: as bytes, if its dtype is an unusual one.
-at::Tensor movable_view(const Block& block);
+/// The GPU messages that `start` posts progress together, and the current stream waits for them.
+void coalesced(c10d::ProcessGroup& group, c10::function_ref<void()> start);
 
-/// Throws `Unavailable` for a reduction that NCCL lacks.
-void check_nccl_can(const Collective& call);
-
-/// Makes the call and waits for it. NCCL has faster forms for tensors that lie in one piece.
-void run_on_c10d(c10d::ProcessGroup& group, const Collective& call, int rank, bool is_nccl);
+/// On a stream, the group's watch keeps the only deadline.
+inline Duration timeout_for_c10d(const Collective& call, const Capabilities& can) {
+  return can.streams ? c10d::kUnsetTimeout : call.timeout;
+}
 
 }  // namespace dist_c10d

@@ -2,6 +2,8 @@
 // CUDA is missing.
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -14,15 +16,21 @@ struct NcclSettings {
   int rank = 0;
   std::vector<int> global_ranks;
   std::string name;
-  Duration timeout{};
+  /// For what cannot run on the current stream. Its device is the communicator's.
+  c10::Stream stream;
   bool high_priority_stream = false;
 };
 
 struct NcclPlugin {
   /// Why NCCL cannot run, or an empty string.
   std::string (*probe)();
-  /// Does not communicate: NCCL connects at its first call.
-  c10::intrusive_ptr<c10d::Backend> (*create)(const NcclSettings& settings);
+  /// Blocks until every member has called it. Nothing can end that wait.
+  c10::intrusive_ptr<c10d::Backend> (*connect)(const NcclSettings& settings);
+
+  // As in streams.h.
+  c10::Stream (*new_stream)(c10::Device device, bool high_priority);
+  uint64_t (*capture_id)(const c10::Stream& stream);
+  bool (*is_reached)(const c10::Event& event);
 };
 
 inline constexpr const char* kNcclPluginSymbol = "dist_c10d_nccl_plugin";

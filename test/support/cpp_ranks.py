@@ -1,4 +1,4 @@
-"""Makes interop_rank.cpp a rank of a test's job."""
+"""Makes a C++ program, by default interop_rank.cpp, a rank of a test's job."""
 
 import os
 import shutil
@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 
-from support import processes
+from . import processes
 
 
 def input_of(rank):
-    """What the program takes as its input."""
+    """What the programs take as its input."""
     return torch.arange(4.0) + 10 * rank
 
 
@@ -22,22 +22,24 @@ def _become(_rank, command, output):
 
 
 class CppRank:
-    def __init__(self, job, rank, *arguments):
-        program = shutil.which("interop_rank") or pytest.skip("interop_rank is not on the PATH")
+    def __init__(self, job, rank, *arguments, name="interop_rank", env=None):
+        program = shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
         self._output = job.board.folder / f"output-of-rank-{rank}"
-        self._process = job.start(rank, _become, [program, *map(str, arguments)], self._output)
+        self._process = job.start(
+            rank, _become, [program, *map(str, arguments)], self._output, env=env
+        )
 
-    def _errors(self):
+    def errors(self):
         return self._output.with_suffix(".errors").read_text()
 
     def tensors(self):
         """What it printed, as lists."""
-        assert self._process.exit_code() == 0, self._errors()
+        assert self._process.exit_code() == 0, self.errors()
         return [list(map(float, line.split())) for line in self._output.read_text().splitlines()]
 
     def error(self):
-        assert self._process.exit_code() == 1, self._errors()
-        return self._errors()
+        assert self._process.exit_code() == 1, self.errors()
+        return self.errors()
 
 
 def on_two_cpp_ranks(mode, files):

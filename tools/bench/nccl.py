@@ -1,0 +1,116 @@
+"""Times our calls on GPUs beside the same calls on a raw ProcessGroupNCCL, from eager Python.
+
+Each figure is rank 0's median over rounds in which the two take turns. "launch" is the time that a
+call takes the host, and "total" lasts until the GPU has finished a run of them.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dist_c10d as dist
+
+Call = Callable[[], object]
+SIZES = [8, 4 << 10, 1 << 20, 64 << 20]
+c10d: Any = torch.distributed.distributed_c10d
+
+
+def options(kind: str, *, is_async: bool = False) -> Any:
+    made = getattr(c10d, kind)()
+    made.asyncOp = is_async
+    return made
+
+
+def contenders(raw: Any, size: int) -> dict[str, tuple[Call, Call]]:
+    """Ours and the raw one, for a tensor of `size` bytes from each member."""
+    x = torch.zeros(size // 4, device="cuda")
+    whole = x.repeat(dist.get_world_size())
+    reduce, later = options("AllreduceOptions"), options("AllreduceOptions", is_async=True)
+    gather, scatter = options("AllgatherOptions"), options("ReduceScatterOptions")
+    broadcast = options("BroadcastOptions")
+
+    def start_and_wait() -> None:
+        work = dist.all_reduce(x, async_op=True)
+        assert work is not None
+        work.wait()
+
+    return {
+        "all_reduce": (lambda: dist.all_reduce(x), lambda: raw.allreduce([x], reduce)),
+        "all_reduce, async": (start_and_wait, lambda: raw.allreduce([x], later).wait()),
+        "broadcast": (lambda: dist.broadcast(x, 0), lambda: raw.broadcast([x], broadcast)),
+        "all_gather": (
+            lambda: dist.all_gather_into_tensor(whole, x),
+            lambda: raw._allgather_base(whole, x, gather),
+        ),
+        "reduce_scatter": (
+            lambda: dist.reduce_scatter_tensor(x, whole),
+            lambda: raw._reduce_scatter_base(x, whole, scatter),
+        ),
+    }
+
+
+def time_calls(call: Call, count: int) -> tuple[float, float]:
+    """Microseconds for each: to launch it, and in total."""
+    dist.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    launched = time.perf_counter()
+    torch.cuda.synchronize()
+    return (launched - start) * 1e6 / count, (time.perf_counter() - start) * 1e6 / count
+
+
+def run_rank(arguments: argparse.Namespace) -> None:
+    rank, size = dist.init_process_group().rank(), dist.get_world_size()
+    torch.cuda.set_device(rank)
+    c10d.init_process_group("nccl", f"file://{arguments.store}", rank=rank, world_size=size)
+    raw = c10d._get_default_group()._get_backend(torch.device("cuda"))
+    lines = [
+        f"{size} x {torch.cuda.get_device_name()}, torch {torch.__version__}; µs for each call",
+        f"{'':18}{'bytes':>10}{'launch':>10}{'raw':>10}{'total':>10}{'raw':>10}",
+    ]
+    for size_in_bytes in arguments.sizes:
+        count = arguments.calls if size_in_bytes <= 1 << 20 else max(arguments.calls // 10, 1)
+        for name, pair in contenders(raw, size_in_bytes).items():
+            # The first round connects, and is left out.
+            rounds = [
+                [time_calls(call, count) for call in pair] for _ in range(1 + arguments.rounds)
+            ]
+            medians = (
+                statistics.median(times[who][what] for times in rounds[1:])
+                for what in (0, 1)
+                for who in (0, 1)
+            )
+            lines.append(f"{name:18}{size_in_bytes:10}" + "".join(f"{m:10.1f}" for m in medians))
+    if rank == 0:
+        print("\n".join(lines))
+    c10d.destroy_process_group()
+    dist.destroy_process_group()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count(), help="one a GPU")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="in bytes")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=200, help="in a round; a tenth above 1 MiB")
+    parser.add_argument("--store", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.store:
+        run_rank(arguments)
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        rank = [sys.executable, *sys.argv, "--store", f"{folder}/store"]
+        return subprocess.call(["dist-c10d", "launch", "-n", str(arguments.ranks), "--", *rank])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
