@@ -47,23 +47,27 @@ void bind_questions(const Definer& define) {
          [](const std::vector<Work>& works, Duration timeout) { wait_all(works, timeout); });
 }
 
-using MaybeInts = const std::vector<MaybeInt>&;
-
-/// A batch comes as a list for each field of its messages.
-std::vector<P2POp> to_batch(const std::vector<std::string>& names, List tensors, MaybeInts peers,
-                            Sizes tags, MaybeInts group_peers) {
+/// Each message is a tuple of the fields of Python's `P2POp`.
+std::vector<Work> start_batch(const std::vector<c10::IValue>& messages, Duration timeout) {
   std::vector<P2POp> ops;
-  for (const size_t count : {tensors.size(), peers.size(), tags.size(), group_peers.size()}) {
-    if (count != names.size()) throw InvalidArgument("the lists of a batch differ in length");
-  }
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i] != "isend" && names[i] != "irecv") {
-      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", names[i]);
+  ProcessGroup group;
+  for (const c10::IValue& message : messages) {
+    const std::vector<c10::IValue> fields = message.toTupleRef().elements().vec();
+    Text name = fields[0].toStringRef();
+    if (name != "isend" && name != "irecv") {
+      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", name);
     }
-    ops.push_back({names[i] == "isend" ? P2POp::Kind::Send : P2POp::Kind::Receive, tensors[i],
-                   either_rank("peer", peers[i], group_peers[i]), tags[i]});
+    const ProcessGroup its_group = Convert<ProcessGroup>::from(fields[3]);
+    if (ops.empty()) group = its_group;
+    if (its_group.name() != group.name()) {
+      throw InvalidArgument("the messages of a batch must be on one group");
+    }
+    ops.push_back(
+        {name == "isend" ? P2POp::Kind::Send : P2POp::Kind::Receive, fields[1].toTensor(),
+         either_rank("peer", fields[2].toOptional<int64_t>(), fields[5].toOptional<int64_t>()),
+         fields[4].toInt()});
   }
-  return ops;
+  return batch_isend_irecv(ops, group, timeout);
 }
 
 void bind_messages(const Definer& define) {
@@ -99,12 +103,9 @@ void bind_messages(const Definer& define) {
                   one_rank("src", src, group_src), {group, tag, timeout});
       });
   define(
-      "batch_isend_irecv(str[] ops, Tensor[] tensors, int?[] peers, int[] tags, "
-      "int?[] group_peers, Group group=None, int timeout_ms=0) -> Work[]",
-      [](const std::vector<std::string>& ops, List tensors, MaybeInts peers, Sizes tags,
-         MaybeInts group_peers, Handle group, Duration timeout) {
-        return batch_isend_irecv(to_batch(ops, tensors, peers, tags, group_peers), group, timeout);
-      });
+      "batch_isend_irecv((str, Tensor, int?, Group, int, int?)[] p2p_op_list, "
+      "int timeout_ms=0) -> Work[]",
+      &start_batch);
 }
 
 const std::string kUsualParameters =

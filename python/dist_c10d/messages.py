@@ -93,35 +93,15 @@ class P2POp(NamedTuple):
     group_peer: Optional[int] = None
 
 
-def _name_of(group: Group) -> str:
-    if group is None:
-        return "world"
-    return group if isinstance(group, str) else group.name()
-
-
 @outside_graphs
 def batch_isend_irecv(p2p_op_list: list[P2POp], timeout_ms: int = 0) -> list[Work]:
     """Starts messages on one group that progress together, and returns a Work for each."""
-    group: Group = None
-    if len(p2p_op_list) > 0:
-        group = p2p_op_list[0].group
-    names: list[str] = []
-    for message in p2p_op_list:
-        if _name_of(message.group) != _name_of(group):
-            raise RuntimeError("[dist_c10d:InvalidArgument] the messages of a batch need one group")
-        if torch.jit.is_scripting():
-            names.append(message.op)
-        else:
-            names.append(getattr(message.op, "__name__", message.op))
-    return torch.ops.dist_c10d.batch_isend_irecv(
-        names,
-        [message.tensor for message in p2p_op_list],
-        [message.peer for message in p2p_op_list],
-        [message.tag for message in p2p_op_list],
-        [message.group_peer for message in p2p_op_list],
-        group,
-        timeout_ms,
-    )
+    rows: list[tuple[str, Tensor, Optional[int], Group, int, Optional[int]]] = []
+    for op, tensor, peer, group, tag, group_peer in p2p_op_list:
+        if not torch.jit.is_scripting():
+            op = getattr(op, "__name__", op)
+        rows.append((op, tensor, peer, group, tag, group_peer))
+    return torch.ops.dist_c10d.batch_isend_irecv(rows, timeout_ms)
 
 
 @outside_graphs

@@ -8,6 +8,7 @@ import torch
 from programs import output_of, run
 
 import dist_c10d as dist
+from support import gpus
 
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"]
 QUICK_BENCH = ["dist-c10d", "bench", "--seconds", 0]
@@ -113,12 +114,17 @@ def test_bench_names_an_unknown_backend():
     assert "[dist_c10d:InvalidArgument]" in result.stderr and "pigeon" in result.stderr
 
 
+BENCH_ON_A_GPU = [*QUICK_BENCH, "--device", "cuda", "-b", "nccl", "-n", 1, "-s", "4K", "--json"]
+
+
+@pytest.mark.gpu
 def test_bench_on_a_gpu():
-    options = ["--device", "cuda", "-b", "nccl", "-n", 1, "-s", "4K", "--json"]
-    result = run(*QUICK_BENCH, *options)
-    if "nccl" in dist.available_backends():
-        assert result.returncode == 0, result.stderr
-        assert {row["wrong"] for row in json.loads(result.stdout)["results"]} == {0}
-    else:
-        assert result.returncode == 1
-        assert "[dist_c10d:Unavailable]" in result.stderr
+    report = json.loads(output_of(*BENCH_ON_A_GPU, env=gpus.environment(0, 1)))
+    assert {row["wrong"] for row in report["results"]} == {0}
+
+
+@pytest.mark.skipif(gpus.nccl_can_run(), reason="NCCL can run here")
+def test_bench_says_that_there_is_no_gpu():
+    result = run(*BENCH_ON_A_GPU)
+    assert result.returncode == 1
+    assert "[dist_c10d:Unavailable]" in result.stderr
