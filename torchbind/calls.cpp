@@ -103,7 +103,8 @@ void bind_messages(const Definer& define) {
                   one_rank("src", src, group_src), {group, tag, timeout});
       });
   define(
-      "batch_isend_irecv((str, Tensor, int?, Group, int, int?)[] p2p_op_list, "
+      "batch_isend_irecv("
+      "(str, Tensor, int?, Union(str, ProcessGroup, NoneType), int, int?)[] p2p_op_list, "
       "int timeout_ms=0) -> Work[]",
       &start_batch);
 }
