@@ -47,6 +47,9 @@ else()
   set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib;${DIST_C10D_TORCH_LIBRARY_DIR}")
 endif()
 
+set(DIST_C10D_LIBRARY_LINK_OPTIONS LINKER:--no-undefined LINKER:-z,nodelete LINKER:-Bsymbolic-functions
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
 add_subdirectory(csrc)
 add_subdirectory(torchbind)
 add_subdirectory(tools)

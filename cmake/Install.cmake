@@ -2,9 +2,9 @@
 # installed where they are defined.
 include(CMakePackageConfigHelpers)
 
-file(GLOB public_headers ${PROJECT_SOURCE_DIR}/csrc/dist_c10d/*.h)
+file(GLOB public_headers ${PROJECT_SOURCE_DIR}/csrc/include/dist_c10d/*.h)
 install(FILES ${public_headers} DESTINATION include/dist_c10d)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/csrc ${PACKAGE_DIR}/include SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/csrc/include ${PACKAGE_DIR}/include SYMBOLIC)
 
 if(NOT SKBUILD)
   get_filename_component(BUILD_TORCH_ROOT ${DIST_C10D_TORCH_LIBRARY_DIR} DIRECTORY)

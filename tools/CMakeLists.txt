@@ -12,9 +12,9 @@ target_compile_definitions(dist-c10d PRIVATE DIST_C10D_VERSION="${PROJECT_VERSIO
 
 # dist-c10d finds these beside itself.
 add_executable(dist-c10d-info cli/info.cpp)
-target_link_libraries(dist-c10d-info PRIVATE tools_common dist_c10d)
+target_link_libraries(dist-c10d-info PRIVATE tools_common dist_c10d_core)
 add_executable(dist-c10d-bench bench/bench.cpp)
-target_link_libraries(dist-c10d-bench PRIVATE tools_common dist_c10d ${CMAKE_DL_LIBS})
+target_link_libraries(dist-c10d-bench PRIVATE tools_common dist_c10d_core ${CMAKE_DL_LIBS})
 
 set(commands dist-c10d dist-c10d-info dist-c10d-bench)
 add_dependencies(product ${commands})

@@ -13,14 +13,12 @@ add_library(dist_c10d_torchbind OBJECT
   work.cpp)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})
-target_precompile_headers(dist_c10d_torchbind REUSE_FROM dist_c10d_core)
+target_precompile_headers(dist_c10d_torchbind REUSE_FROM dist_c10d_tensors)
 
 add_library(dist_c10d SHARED)
 add_library(dist_c10d::dist_c10d ALIAS dist_c10d)
-target_link_libraries(dist_c10d PUBLIC dist_c10d_includes
-                      PRIVATE dist_c10d_plumbing dist_c10d_core dist_c10d_torchbind)
-target_link_options(dist_c10d PRIVATE LINKER:--no-undefined LINKER:-z,nodelete LINKER:-Bsymbolic-functions
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_libraries(dist_c10d PUBLIC dist_c10d_core PRIVATE dist_c10d_torchbind)
+target_link_options(dist_c10d PRIVATE ${DIST_C10D_LIBRARY_LINK_OPTIONS})
 add_dependencies(product dist_c10d)
 install(TARGETS dist_c10d DESTINATION lib)
 

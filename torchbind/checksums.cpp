@@ -6,8 +6,8 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include <algorithm>
+#include <iomanip>
 
-#include "dist_c10d/base/text.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d::torchbind {
@@ -82,7 +82,7 @@ void verify_checksums(const std::shared_ptr<File>& file) {
     while (const size_t size = reader.next(chunk.data()))
       checksum = crc32_fast(chunk.data(), size, checksum);
     if (checksum != expected)
-      throw InvalidArgument("it is damaged: ", quote(record), " does not match its checksum");
+      throw InvalidArgument("it is damaged: ", std::quoted(record), " does not match its checksum");
   }
 }
 

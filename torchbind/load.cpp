@@ -7,9 +7,9 @@
 #include <caffe2/serialize/in_memory_adapter.h>
 #include <torch/csrc/jit/serialization/import.h>
 
+#include <iomanip>
 #include <utility>
 
-#include "dist_c10d/base/text.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
 #include "torchbind/checksums.h"
@@ -71,7 +71,7 @@ void embedding::load_checked(const std::string& source, std::optional<std::strin
         torchbind::check_is_nccl(handle);
     }
   } catch (const Error& error) {
-    throw_error(error.kind(), "loading " + quote(source) + ": " + error.detail());
+    throw_error(error.kind(), c10::str("loading ", std::quoted(source), ": ", error.detail()));
   }
 }
 

@@ -1,5 +1,6 @@
 // The classic NCCL classes. They exist in every build, so that files which hold them load.
-#include "dist_c10d/frontend/init.h"
+#include <iomanip>
+
 #include "dist_c10d/setup.h"
 #include "torchbind/classes.h"
 
@@ -17,10 +18,15 @@ ProcessGroup checked(Self self) {
 }  // namespace
 
 void check_is_nccl(const ProcessGroup& group) {
-  const auto live = Frontend::current().find(group.name());
-  if (live && !live->backend_name().ends_with("nccl")) {
-    throw InvalidArgument("a ProcessGroupNCCL names ", quote(group.name()), ", whose backend is ",
-                          live->backend_name());
+  std::string backend;
+  try {
+    backend = get_backend(group.name());
+  } catch (const GroupNotFound&) {
+    return;
+  }
+  if (!backend.ends_with("nccl")) {
+    throw InvalidArgument("a ProcessGroupNCCL names ", std::quoted(group.name()),
+                          ", whose backend is ", backend);
   }
 }
 
@@ -38,7 +44,7 @@ void bind_process_group_nccl(const ClassBinder& group, const ClassBinder& option
              const std::string& name) {
             const GroupOptions settings{name, "nccl", options.timeout,
                                         options.is_high_priority_stream};
-            return hold<BoundNccl>(create_on_store(store, rank, size, {}, settings, Role::Plain));
+            return hold<BoundNccl>(new_standalone_group(size, rank, store, settings));
           })
       .method("__getstate__() -> str[]", [](Self self) { return self.state(); })
       .initializer("__setstate__(str[] state) -> NoneType",

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "dist_c10d/store/connection.h"
 #include "torchbind/classes.h"
 
 namespace dist_c10d::torchbind {
@@ -104,8 +103,7 @@ void bind_stores(const StoreClasses& classes) {
           [](Text host, int64_t port, int64_t /*world_size*/, bool is_master, Duration timeout) {
             return hold<BoundStore<TCPStore>>(TCPStore(host, port, {is_master, timeout}));
           })
-      .method("port() -> int",
-              [](const Store& self) { return self.connection().endpoint()->port; });
+      .method("port() -> int", [](const Store& self) { return TCPStore::port_of(self); });
 }
 
 }  // namespace dist_c10d::torchbind

@@ -2,8 +2,8 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "dist_c10d/interop/torch_backend.h"
 #include "dist_c10d/setup.h"
+#include "dist_c10d/torch_backend.h"
 #include "extension.h"
 
 namespace dist_c10d::python {

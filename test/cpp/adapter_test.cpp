@@ -1,11 +1,11 @@
 // The adapter over c10d's backends, with stock Gloo behind it. test/gpu has NCCL.
-#include "dist_c10d/backend/adapter/adapter.h"
+#include "backend/c10d/adapter.h"
 
-#include "dist_c10d/backend/gloo/stock_gloo.h"
 #include "dist_c10d/collectives.h"
 #include "dist_c10d/run_local.h"
 #include "dist_c10d/setup.h"
 #include "support.h"
+#include "transport/gloo/stock_gloo.h"
 
 namespace dist_c10d::testing {
 namespace {

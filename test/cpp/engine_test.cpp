@@ -1,15 +1,15 @@
 // What the CPU engine costs, and what its kernels compute.
-#include "dist_c10d/backend/cpu/engine.h"
+#include "backend/cpu/engine.h"
 
 #include <ATen/ATen.h>
 
 #include <thread>
 
-#include "dist_c10d/backend/cpu/kernel.h"
-#include "dist_c10d/backend/cpu/reduce.h"
-#include "dist_c10d/backend/shm/shm_transport.h"
-#include "dist_c10d/collectives/stage.h"
+#include "backend/cpu/kernel.h"
+#include "backend/cpu/reduce.h"
+#include "calls/stage.h"
 #include "support.h"
+#include "transport/shm/shm_transport.h"
 
 namespace dist_c10d::testing {
 namespace {
@@ -63,7 +63,7 @@ size_t most_bytes_sent(int size, Body body) {
                       Members(size), rank);
         const CallInfo call;
         const at::Tensor no_premultiplier;
-        Stage stage(engine, /*on_host=*/true, call, rank, size, no_premultiplier);
+        Stage stage(engine, /*on_cpu=*/true, call, rank, size, no_premultiplier);
         body(stage, at::full({kElements}, rank + 1.0F));
       });
     }
@@ -110,7 +110,7 @@ void expect_rounding_once(at::ScalarType dtype, Reduce reduce) {
       {ReduceOp::Product, a * b * c},
       {ReduceOp::Min, a.minimum(b).minimum(c)},
       {ReduceOp::Max, a.maximum(b).maximum(c)}};
-  Staging staging(/*on_host=*/true);
+  Staging staging(/*on_cpu=*/true);
   std::vector<const std::byte*> data;
   for (const Block& block : staging.read(operands)) data.push_back(block.bytes.data());
   for (const auto& [op, wide] : expected) {

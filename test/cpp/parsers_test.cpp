@@ -4,13 +4,13 @@
 #include <array>
 #include <random>
 
-#include "dist_c10d/base/text.h"
-#include "dist_c10d/base/wire.h"
-#include "dist_c10d/monitor/notice.h"
+#include "base/text.h"
+#include "base/wire.h"
 #include "dist_c10d/process_group.h"
-#include "dist_c10d/rendezvous/link.h"
-#include "dist_c10d/rendezvous/roster.h"
-#include "dist_c10d/rendezvous/url.h"
+#include "membership/link.h"
+#include "membership/notice.h"
+#include "membership/roster.h"
+#include "membership/url.h"
 #include "support.h"
 
 namespace dist_c10d::testing {
@@ -129,14 +129,14 @@ TEST_F(Parsers, NoticesSurviveTheWire) {
     const Notice sent = any_notice();
     const Notice got = Notice::parse(encode(sent));
     ASSERT_EQ(std::tie(got.type, got.reached, got.cause.kind, got.cause.detail, got.cause.culprits,
-                       got.cause.spares),
+                       got.cause.after_collective),
               std::tie(sent.type, sent.reached, sent.cause.kind, sent.cause.detail,
-                       sent.cause.culprits, sent.cause.spares));
+                       sent.cause.culprits, sent.cause.after_collective));
   }
 }
 
 TEST_F(Parsers, OnlyWhatAWriterCouldHaveWrittenIsRead) {
-  const Roster roster{1, 2, {make_card(0, {0, 1}, "shm"), make_card(1, {0, 1}, "shm")}};
+  const Roster roster{1, 2, {make_entry(0, {0, 1}, "shm"), make_entry(1, {0, 1}, "shm")}};
   int refused = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
     const bool is_notice = below(2) == 0;

@@ -1,4 +1,4 @@
-#include "dist_c10d/trace/recorder.h"
+#include "group/recorder.h"
 
 #include <gtest/gtest.h>
 

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "dist_c10d/backend/shm/shm_transport.h"
+#include "transport/shm/shm_transport.h"
 
 namespace dist_c10d {
 namespace {

@@ -1,4 +1,4 @@
-#include "dist_c10d/backend/shm/uncached_copy.h"
+#include "transport/shm/uncached_copy.h"
 
 #include <gtest/gtest.h>
 

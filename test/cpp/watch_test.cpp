@@ -1,5 +1,5 @@
 // Orders of events that real processes reach only now and then.
-#include "dist_c10d/monitor/watch.h"
+#include "membership/watch.h"
 
 #include <sys/socket.h>
 
@@ -44,7 +44,7 @@ class OneIsLeaving : public ::testing::Test {
   }
 
   bool comes_to_fail(int rank, Duration within = kPatience) const {
-    return Patience(within).poll_until([&] { return watches[rank]->has_failed(); });
+    return Deadline(within).poll_until([&] { return watches[rank]->has_failed(); });
   }
 
   std::vector<std::shared_ptr<Watch>> watches;

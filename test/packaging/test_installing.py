@@ -61,9 +61,9 @@ def test_it_configures_without_python_and_says_that_nccl_is_left_out(tmp_path):
 
 def test_only_what_the_public_headers_declare_is_exported():
     declared = set()
-    for header in (ROOT / "csrc" / "dist_c10d").glob("*.h"):
+    for header in (ROOT / "csrc/include/dist_c10d").glob("*.h"):
         declared.update(re.findall(r"\w+", header.read_text()))
-    library = Path(dist.cmake_prefix_path, "lib", "libdist_c10d.so")
+    library = Path(dist.cmake_prefix_path, "lib", "libdist_c10d_core.so")
     symbols = run(f"nm --dynamic --defined-only --demangle '{library}'", ROOT).splitlines()
     names = [
         re.search(r" (?:typeinfo (?:name )?for |vtable for )?dist_c10d::([\w:]+)", s)

@@ -1,0 +1,45 @@
+#include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+
+#include <mutex>
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+
+#include "backend/c10d/nccl/make_backend.h"
+#include "base/limits.h"
+
+namespace dist_c10d {
+namespace {
+
+using Nccl = c10d::nccl2::ProcessGroupNCCL;
+
+c10::intrusive_ptr<c10d::Backend> make_unconnected(const NcclSettings& settings) {
+  auto options = Nccl::Options::create(settings.high_priority_stream);
+  options->timeout = kLongestTimeout;
+  options->group_name = settings.name;
+  options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
+
+  // Only this variable, which the constructor reads, keeps the watchdog from acting on a fault.
+  // It gets its value back, since it reaches torch.distributed's groups too.
+  constexpr const char* kErrorHandling = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const auto restore = c10::make_scope_exit([before = c10::utils::get_env(kErrorHandling)] {
+    before ? c10::utils::set_env(kErrorHandling, before->c_str())
+           : c10::utils::unset_env(kErrorHandling);
+  });
+  c10::utils::set_env(kErrorHandling, std::to_string(c10d::NoHandling).c_str());
+  return c10::make_intrusive<Nccl>(settings.store, settings.rank,
+                                   static_cast<int>(settings.global_ranks.size()),
+                                   std::move(options));
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const NcclSettings& settings) {
+  auto backend = make_unconnected(settings);
+  backend->setBoundDeviceId(settings.stream.device());
+  backend->eagerConnectSingleDevice(settings.stream.device());
+  return backend;
+}
+
+}  // namespace dist_c10d

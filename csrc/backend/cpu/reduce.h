@@ -1,0 +1,17 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include "base/bytes.h"
+#include "dist_c10d/types.h"
+
+namespace dist_c10d {
+
+bool is_defined(ReduceOp op, c10::ScalarType dtype);
+
+/// Combines the operands from first to last. Floats narrower than float32 accumulate in it and
+/// round once, and NaN wins `Min` and `Max`. `result` may be one of the operands.
+void reduce_in_order(std::span<const std::byte* const> operands, Bytes result,
+                     c10::ScalarType dtype, ReduceOp op);
+
+}  // namespace dist_c10d

@@ -1,0 +1,101 @@
+#include "backend/header.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/text.h"
+#include "dist_c10d/errors.h"
+
+namespace dist_c10d {
+namespace {
+
+std::vector<size_t> counts(const Blocks& blocks, c10::ScalarType dtype) {
+  std::vector<size_t> elements;
+  for (const Block& block : blocks) elements.push_back(block.size() / c10::elementSize(dtype));
+  return elements;
+}
+
+std::string describe_sizes(const Collective& call) {
+  const auto sends = counts(call.sends, call.dtype);
+  const auto receives = counts(call.receives, call.dtype);
+  const size_t most_sent = std::ranges::max(sends);
+  const size_t most_received = std::ranges::max(receives);
+  switch (call.primitive) {
+    case Primitive::Broadcast:
+    case Primitive::AllReduce:
+    case Primitive::Reduce:
+      return c10::str("of ", std::max(most_sent, most_received), " ", call.dtype, " elements");
+    default:
+      return c10::str("of ", call.dtype, ", sending [", join(sends), "] and expecting [",
+                      join(receives), "] elements");
+  }
+}
+
+std::string describe_shapes(c10::IntArrayRef shapes) {
+  std::vector<std::string> tensors;
+  std::vector<int64_t> extents;
+  for (const int64_t value : shapes) {
+    if (value >= 0) {
+      extents.push_back(value);
+    } else {
+      const auto dtype = static_cast<c10::ScalarType>(~value);
+      tensors.push_back(c10::str(dtype, "[", join(std::exchange(extents, {})), "]"));
+    }
+  }
+  return join(tensors);
+}
+
+std::string describe_in_full(const Collective& call, const Members& members) {
+  std::string text(call.name);
+  if (call.primitive == Primitive::Refusal) return "refused " + text;
+  text = "called " + text;
+  if (call.primitive == Primitive::Barrier) return text;
+  if (is_reduction(call.primitive)) text += c10::str(" ", to_string(call.op));
+  const int root = members[call.root].global_rank;
+  if (call.primitive == Primitive::Broadcast || call.primitive == Primitive::Scatter) {
+    text += c10::str(" from rank ", root);
+  } else if (call.primitive == Primitive::Reduce || call.primitive == Primitive::Gather) {
+    text += c10::str(" to rank ", root);
+  }
+  text += " " + describe_sizes(call);
+  return call.shapes.empty() ? text : text + ", for " + describe_shapes(call.shapes);
+}
+
+}  // namespace
+
+std::string describe(const Collective& call, const Members& members) {
+  std::string text = describe_in_full(call, members);
+  if (text.size() > kDescriptionBytes) {
+    text.replace(text.rfind(' ', kDescriptionBytes - 4) + 1, std::string::npos, "...");
+  }
+  text.resize(kDescriptionBytes);
+  return text;
+}
+
+void throw_mismatch(std::string_view descriptions, const Members& members) {
+  struct Camp {
+    std::string_view description;
+    std::vector<std::string> names;
+  };
+  std::vector<Camp> camps;
+  for (size_t rank = 0; rank < members.size(); ++rank) {
+    std::string_view text = descriptions.substr(rank * kDescriptionBytes, kDescriptionBytes);
+    text = text.substr(0, text.find('\0'));
+    auto camp = std::ranges::find(camps, text, &Camp::description);
+    if (camp == camps.end()) camp = camps.insert(camp, {text});
+    camp->names.push_back(members[rank].name());
+  }
+  std::vector<std::string> statements;
+  statements.reserve(camps.size());
+  for (auto& [description, names] : camps) {
+    constexpr size_t kMostNames = 4;
+    if (const size_t count = names.size(); count > kMostNames + 1) {
+      names.resize(kMostNames);
+      names.back() += c10::str(" and ", count - kMostNames, " more");
+    }
+    statements.push_back(c10::str(join(names), " ", description));
+  }
+  throw Mismatch("the ranks disagree: ", join(statements, "; "));
+}
+
+}  // namespace dist_c10d

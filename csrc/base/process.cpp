@@ -1,0 +1,89 @@
+#include "base/process.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "base/hash.h"
+
+namespace dist_c10d {
+namespace {
+
+unsigned generation = 0;
+std::atomic<pid_t> exiting_thread = 0;
+[[maybe_unused]] const int kCountingForks = pthread_atfork(nullptr, nullptr, [] {
+  ++generation;
+  exiting_thread = 0;
+});
+
+}  // namespace
+
+unsigned fork_generation() { return generation; }
+
+void begin_exit() { exiting_thread = gettid(); }
+
+bool is_exiting() { return exiting_thread != 0; }
+
+void park_if_exiting() {
+  while (exiting_thread != 0 && exiting_thread != gettid()) pause();
+}
+
+uint64_t random_id() {
+  std::random_device entropy("/dev/urandom");
+  return (uint64_t{entropy()} << 32 | entropy()) >> 1;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+uint64_t host_id() {
+  std::string boot;
+  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot)) boot = host_name();
+  struct stat network{};
+  stat("/proc/thread-self/ns/net", &network);
+  return mix(digest(boot), network.st_ino) >> 1;
+}
+
+std::vector<int> usable_cores() {
+  cpu_set_t allowed;
+  const bool known = sched_getaffinity(0, sizeof(allowed), &allowed) == 0;
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!known || CPU_ISSET(core, &allowed)) cores.push_back(core);
+  }
+  return cores;
+}
+
+void survive_broken_pipes() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  // Unlike SIG_IGN, a handler is not passed on to the programs that this one starts.
+  action.sa_handler = [](int) {};
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGPIPE, &action, nullptr);
+}
+
+void allow_many_descriptors() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::string system_error_text(const std::string& what) {
+  return what + ": " + std::generic_category().message(errno);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,300 @@
+#include "calls/call.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "backend/cpu/reduce.h"
+#include "backend/streams.h"
+#include "calls/overlap.h"
+#include "dist_c10d/embedding.h"
+#include "frontend/frontend.h"
+#include "group/profiler.h"
+
+namespace dist_c10d {
+namespace {
+
+using c10::DispatchKey;
+
+// Keys that say nothing of where a tensor's values are.
+constexpr c10::DispatchKeySet kBookkeeping =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+// Tensors that have no plain memory of their own.
+constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
+                                         DispatchKey::FuncTorchBatched,
+                                         DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                         DispatchKey::ZeroTensor});
+
+/// For all but the usual dense CPU tensor.
+[[gnu::cold]] void check_kind(const at::Tensor& tensor, bool allows_sparse) {
+  if (!tensor.defined()) throw InvalidArgument("a tensor is undefined");
+  if (tensor.key_set().has_any(kWrappers)) {
+    throw InvalidArgument(
+        "a tensor subclass, or a tensor that is being compiled or transformed, cannot take part; "
+        "under torch.compile and torch.export, use dist_c10d.functional with a group's name");
+  }
+  if (!tensor.is_cpu() && !tensor.is_cuda())
+    throw InvalidArgument("tensors on ", tensor.device(), " cannot take part");
+  if (tensor.layout() != at::kStrided && !(tensor.is_sparse() && allows_sparse)) {
+    throw InvalidArgument(
+        "a ", tensor.layout(),
+        " tensor cannot take part: only all_reduce with sum takes sparse ones, in COO form");
+  }
+  if (tensor.is_nested() || tensor.is_quantized())
+    throw InvalidArgument("a nested or quantized tensor cannot take part");
+}
+
+/// Returns the size of its values in bytes.
+int64_t check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (impl.key_set() - kBookkeeping != c10::DispatchKeySet(DispatchKey::CPU)) [[unlikely]] {
+    check_kind(tensor, allows_sparse);
+    if (tensor.is_sparse()) return tensor._values().numel() * tensor.element_size();
+  }
+  const auto width = static_cast<int64_t>(impl.dtype().itemsize());
+  const int64_t bytes = impl.numel() * width;
+  const int64_t end =
+      impl.storage_offset() * width + (impl.is_contiguous() ? bytes : span_in_bytes(tensor));
+  if (bytes != 0 && std::cmp_greater(end, impl.unsafe_storage().nbytes())) [[unlikely]] {
+    throw InvalidArgument("a tensor's storage has been freed or shrunk");
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void Call::begin(const ProcessGroup& handle, Duration timeout) {
+  group_.check_expected(handle);
+  info_.timeout = timeout == kDefaultTimeout ? group_.spec().timeout : resolve_timeout(timeout, {});
+}
+
+int Call::root(Rank member) {
+  const int64_t position = member.is_global ? group_.group_rank(member.value) : member.value;
+  info_.root = group_.global_rank(position);
+  return static_cast<int>(position);
+}
+
+int64_t Call::add(const at::Tensor& tensor) {
+  const int64_t bytes = check_has_memory(tensor, allows_sparse_);
+  if (tensors_.empty()) {
+    info_.device = tensor.device();
+    info_.dtype = tensor.scalar_type();
+  } else if (tensor.scalar_type() != info_.dtype && !allows_mixed_dtypes_) {
+    throw InvalidArgument("the tensors must have one dtype, not ", info_.dtype, " and ",
+                          tensor.scalar_type());
+  } else if (tensor.device() != info_.device &&
+             !(allows_mixed_devices_ && tensor.device().type() == info_.device.type())) {
+    throw InvalidArgument("the tensors must be on one device, not ", info_.device, " and ",
+                          tensor.device());
+  }
+  tensors_.push_back(&tensor);
+  return bytes;
+}
+
+void Call::reads(const at::Tensor& tensor) { bytes_read_ += add(tensor); }
+
+void Call::reads_and_returns(const at::Tensor& tensor) {
+  reads(tensor);
+  returned_.push_back(&tensor);
+}
+
+void Call::writes(const at::Tensor& tensor) {
+  bytes_written_ += add(tensor);
+  // Most tensors have never met autograd, which is quicker to ask.
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr && tensor.requires_grad() &&
+      c10::GradMode::is_enabled() && !tensor.is_leaf()) {
+    throw InvalidArgument(
+        "autograd cannot see in-place calls, so this one would give a tensor that requires grad a "
+        "wrong gradient; pass tensor.detach(), or use dist_c10d.functional");
+  }
+  written_.push_back(&tensor);
+  returned_.push_back(&tensor);
+}
+
+void Call::reads(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) reads(tensor);
+}
+
+void Call::writes(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) writes(tensor);
+}
+
+void Call::reduces_with(ReduceOp op) {
+  if (op > ReduceOp::BitXor) throw InvalidArgument("there is no op ", static_cast<int>(op));
+  for (const at::Tensor* tensor : tensors_) {
+    if (!is_defined(op, tensor->scalar_type())) {
+      throw InvalidArgument(to_string(op), " is not defined for ", tensor->scalar_type());
+    }
+  }
+  if (extras_.premultiplier.defined()) [[unlikely]]
+    check_premultiplier(op);
+  info_.op = op;
+}
+
+void Call::check_premultiplier(ReduceOp op) const {
+  const at::Tensor& factor = extras_.premultiplier;
+  if (op != ReduceOp::Sum || allows_sparse_) {
+    throw InvalidArgument("only a sum of dense tensors takes a premultiplier");
+  }
+  if (factor.numel() != 1 || factor.is_complex() ||
+      (!factor.is_cpu() && factor.device() != info_.device)) {
+    throw InvalidArgument("a premultiplier must be one real number, on the CPU or on ",
+                          info_.device);
+  }
+  for (const at::Tensor* tensor : tensors_) {
+    if (!is_defined(ReduceOp::Avg, tensor->scalar_type())) {
+      throw InvalidArgument("a premultiplied sum is not defined for ", tensor->scalar_type());
+    }
+  }
+}
+
+void Call::expect_count(const char* what, size_t count, size_t expected) const {
+  if (count != expected)
+    throw InvalidArgument(what, " has ", count, " items, but needs ", expected);
+}
+
+void Call::expect_elements(const char* what, const at::Tensor& tensor, int64_t expected) const {
+  if (tensor.numel() != expected) {
+    throw InvalidArgument(what, " has ", tensor.numel(), " elements, but needs ", expected);
+  }
+}
+
+void Call::expect_whole(const at::Tensor& whole, const at::Tensor& part) const {
+  if (whole.numel() == part.numel() * size()) {
+    if (whole.dim() <= 1 || part.dim() <= 1 || whole.numel() == 0) return;
+    const at::IntArrayRef row = whole.sizes().slice(1);
+    const bool is_by_member = whole.size(0) == size();
+    if (is_by_member || row == part.sizes().slice(1)) return;
+  }
+  throw InvalidArgument("a tensor of shape ", whole.sizes(), " is not ", size(),
+                        " tensors of shape ", part.sizes(),
+                        ", concatenated or stacked along dimension 0");
+}
+
+c10::SmallVector<int64_t, 8> Call::parts_of(int64_t total, at::IntArrayRef given,
+                                            const char* what) const {
+  if (given.empty()) {
+    if (total % size() != 0)
+      throw InvalidArgument(total, " does not divide among ", size(), " ranks; give ", what);
+    return c10::SmallVector<int64_t, 8>(size(), total / size());
+  }
+  expect_count(what, given.size(), size());
+  int64_t left = total;
+  for (const int64_t part : given) left = part < 0 || left < 0 ? -1 : left - part;
+  if (left != 0)
+    throw InvalidArgument(what, " ", given, " must not be negative, and must add up to ", total);
+  return {given.begin(), given.end()};
+}
+
+void Call::accept() {
+  const bool is_plain =
+      written_.empty() || (written_.size() == 1 && !allows_sparse_ && written_[0]->is_contiguous());
+  if (!is_plain && elements_overlap(written_)) {
+    throw InvalidArgument(
+        written_.size() == 1
+            ? "the output overlaps itself, as an expanded tensor does; pass a clone"
+            : "the outputs overlap in memory");
+  }
+  group_.check_serves(info_.device);
+  const bool goes_through_cpu = !info_.device.is_cpu() && !group_.is_on_stream(info_.device);
+  if (goes_through_cpu) check_not_captured(info_.device, "a call that goes through the CPU");
+  was_accepted_ = true;
+  info_.bytes = std::max(bytes_read_, bytes_written_);
+  for (const at::Tensor* tensor : written_) {
+    if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
+  }
+  // Another thread, with other streams, may be the one to copy these to the CPU.
+  if (goes_through_cpu) {
+    for (const at::Tensor* tensor : tensors_) current_stream(tensor->device()).synchronize();
+  }
+}
+
+Ticks Call::perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
+                    const CallInfo& info, const Extras& extras) {
+  const bool on_cpu = !group.is_on_stream(info.device);
+  if (extras.is_barrier && on_cpu) group.wait_for_launched_collectives();
+  Stage stage(backend, on_cpu, info, group.rank(), group.size(), extras.premultiplier);
+  job(stage);
+  stage.commit();
+  return stage.waited();
+}
+
+std::optional<Work> Call::try_run_here(c10::function_ref<void(Stage&)> job) {
+  if (tensors_.empty()) info_.device = group_.control_device();
+  if (group_.is_on_stream(info_.device)) return launch(job);
+  accept();
+  const auto on_backend = [&](Backend& backend) {
+    return perform(job, backend, group_, info_, extras_);
+  };
+  if (!is_async_ && group_.try_run(info_, on_backend)) return Work();
+  return std::nullopt;
+}
+
+Work Call::launch(c10::function_ref<void(Stage&)> job) {
+  if (reads_on_cpu_ || extras_.is_barrier)
+    check_not_captured(info_.device, "a call that waits for the GPU");
+  group_.gpu_backend().check_can(info_.op, info_.device);
+  accept();
+  // A job that waits for the GPU anyway has nothing to gain from another stream.
+  Group::LaunchOptions options{.is_aside = is_async_ && !reads_on_cpu_,
+                               .blocks_cpu = extras_.is_barrier};
+  if (is_async_ || extras_.is_barrier) options.results = results();
+  if (options.is_aside) {
+    for (const at::Tensor* tensor : tensors_) options.used.push_back(*tensor);
+    if (extras_.premultiplier.defined() && extras_.premultiplier.is_cuda())
+      options.used.push_back(extras_.premultiplier);
+  }
+  const auto on_backend = [&](Backend& backend) {
+    return perform(job, backend, group_, info_, extras_);
+  };
+  Work work = group_.launch(info_, on_backend, std::move(options));
+  if (is_async_) return work;
+  work.wait();
+  return {};
+}
+
+Work Call::enqueue(std::function<void(Stage&)> job) {
+  const auto on_backend = [job = std::move(job), &group = group_, info = info_,
+                           extras = extras_](Backend& backend) {
+    return perform(job, backend, group, info, extras);
+  };
+  Work work = group_.enqueue(info_, on_backend, is_async_ ? results() : Tensors());
+  if (is_async_) return work;
+  work.wait();
+  return {};
+}
+
+Tensors Call::results() const {
+  Tensors results;
+  for (const at::Tensor* tensor : returned_) results.push_back(*tensor);
+  return results;
+}
+
+void Call::raise(const Error& error) const {
+  throw_error(error.kind(), info_.error_prefix(group_.name()) + error.detail());
+}
+
+Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body) {
+  if (options.group.is_inert()) return {};
+  const ProfiledScope profiled(name);
+  const auto group = Frontend::current().get(options.group.name());
+  Call call(*group, name, options.async_op);
+  group->check_healthy(call.info());
+  try {
+    call.begin(options.group, options.timeout);
+    if (options.premultiplier.defined()) call.premultiplies_by(options.premultiplier);
+    return body(call);
+  } catch (const Error& error) {
+    if (call.was_accepted()) throw;
+    group->refuse(call.info(), error.detail());
+    call.raise(error);
+  }
+}
+
+void embedding::refuse_collective(const char* name, const ProcessGroup& group, const Error& error) {
+  collective(name, {.group = group},
+             [&](Call&) -> Work { throw_error(error.kind(), error.detail()); });
+  throw_error(error.kind(), error.detail());
+}
+
+}  // namespace dist_c10d

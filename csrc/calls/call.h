@@ -1,0 +1,118 @@
+// The one road that every call takes: find the group, check the arguments, translate ranks, and
+// hand the group a job that stages the tensors and runs primitives.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <type_traits>
+
+#include "calls/stage.h"
+#include "dist_c10d/collectives.h"
+#include "group/group.h"
+
+namespace dist_c10d {
+
+/// A call that is being checked. Every check throws `InvalidArgument`. The tensors that it is told
+/// of must outlive it.
+class Call {
+ public:
+  Call(Group& group, const char* name, bool is_async) : group_(group), is_async_(is_async) {
+    info_.name = name;
+  }
+
+  int rank() const { return group_.rank(); }
+  int size() const { return group_.size(); }
+  Group& group() const { return group_; }
+  const CallInfo& info() const { return info_; }
+
+  /// Returns the group rank of the call's root, or of a message's other end.
+  int root(Rank member);
+
+  // The tensors must be strided, and share a dtype and a device, unless these come first.
+  void allow_sparse() { allows_sparse_ = true; }
+  void allow_mixed_dtypes() { allows_mixed_dtypes_ = true; }
+  void allow_mixed_devices() { allows_mixed_devices_ = true; }
+
+  /// The job reads tensors on the CPU, which on a GPU means waiting for it.
+  void reads_on_cpu() { reads_on_cpu_ = true; }
+  /// It ends only when the GPU has finished the collectives before it.
+  void is_barrier() { extras_.is_barrier = true; }
+
+  void reads(const at::Tensor& tensor);
+  void writes(const at::Tensor& tensor);
+  /// An input that is also in the work's result, as the source's tensor of a broadcast is.
+  void reads_and_returns(const at::Tensor& tensor);
+  void reads(const Tensors& tensors);
+  void writes(const Tensors& tensors);
+  /// After the tensors.
+  void reduces_with(ReduceOp op);
+  /// Before that.
+  void premultiplies_by(const at::Tensor& factor) { extras_.premultiplier = factor; }
+
+  void expect_count(const char* what, size_t count, size_t expected) const;
+  void expect_elements(const char* what, const at::Tensor& tensor, int64_t expected) const;
+  /// `whole` must be one `part` for each member, concatenated, stacked or flattened.
+  void expect_whole(const at::Tensor& whole, const at::Tensor& part) const;
+  /// The members' extents along a dimension of `total`: those given, or else equal ones.
+  c10::SmallVector<int64_t, 8> parts_of(int64_t total, at::IntArrayRef given,
+                                        const char* what) const;
+
+  /// Runs `job(stage, args...)` in the group's order. The arguments are copied only if the job has
+  /// to wait in the queue, so `job` must capture nothing.
+  template <class Job, class... Args>
+  Work run(Job job, const Args&... args) {
+    static_assert(std::is_empty_v<Job>);
+    if (auto work = try_run_here([&](Stage& stage) { job(stage, args...); }))
+      return *std::move(work);
+    return enqueue([job, args...](Stage& stage) { job(stage, args...); });
+  }
+
+  /// Ends the checks, and tells autograd what will be written. `run` does this itself.
+  void accept();
+
+  /// Starts the checks. Throws `WrongShard` too.
+  void begin(const ProcessGroup& handle, Duration timeout);
+  bool was_accepted() const { return was_accepted_; }
+  /// Throws `error` again, saying which call it was.
+  [[noreturn]] void raise(const Error& error) const;
+
+ private:
+  using TensorRefs = c10::SmallVector<const at::Tensor*, 16>;
+
+  /// What a job needs apart from `CallInfo`, which is copied into the record of every call.
+  struct Extras {
+    at::Tensor premultiplier;
+    bool is_barrier = false;
+  };
+
+  static Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
+                       const CallInfo& info, const Extras& extras);
+  void check_premultiplier(ReduceOp op) const;
+  Work launch(c10::function_ref<void(Stage&)> job);
+  /// Returns its size in bytes.
+  int64_t add(const at::Tensor& tensor);
+  std::optional<Work> try_run_here(c10::function_ref<void(Stage&)> job);
+  Work enqueue(std::function<void(Stage&)> job);
+  Tensors results() const;
+
+  Group& group_;
+  CallInfo info_;
+  Extras extras_;
+  bool is_async_;
+  bool reads_on_cpu_ = false;
+  bool allows_sparse_ = false;
+  bool allows_mixed_dtypes_ = false;
+  bool allows_mixed_devices_ = false;
+  bool was_accepted_ = false;
+  int64_t bytes_read_ = 0;
+  int64_t bytes_written_ = 0;
+  TensorRefs tensors_;
+  TensorRefs written_;
+  TensorRefs returned_;
+};
+
+/// Makes a collective: `body` checks the arguments, and returns `call.run(...)`. If it refuses
+/// them, a refusal takes the call's place in the group's order. With an inert handle, does nothing.
+Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body);
+
+}  // namespace dist_c10d

@@ -1,0 +1,192 @@
+#include "dist_c10d/messages.h"
+
+#include <deque>
+
+#include "calls/call.h"
+#include "calls/overlap.h"
+#include "frontend/frontend.h"
+#include "group/profiler.h"
+
+namespace dist_c10d {
+namespace {
+
+using enum P2POp::Kind;
+
+/// A message whose arguments have been checked. The tensor must outlive it.
+class Transfer {
+ public:
+  Transfer(const char* name, P2POp::Kind kind, const at::Tensor& tensor, std::optional<Rank> peer,
+           const MessageOptions& options)
+      : group_(Frontend::current().get(options.group.name())),
+        call_(*group_, name, false),
+        tensor_(&tensor) {
+    group_->check_healthy(call_.info());
+    message_.is_send = kind == Send;
+    message_.tag = options.tag;
+    try {
+      call_.begin(options.group, options.timeout);
+      message_.is_send ? call_.reads(tensor) : call_.writes(tensor);
+      if (peer) message_.peer = call_.root(*peer);
+      if (message_.is_send && !peer) throw InvalidArgument("a send needs a destination");
+      if (message_.peer == call_.rank())
+        throw InvalidArgument("rank ", call_.info().root, " cannot exchange a message with itself");
+      if (call_.size() == 1) throw InvalidArgument("the group has no other member");
+      if (options.tag < 0 || options.tag > INT32_MAX)
+        throw InvalidArgument("a tag must be from 0 to ", INT32_MAX, ", not ", options.tag);
+      if (is_on_stream()) group_->gpu_backend().check_can(message_, tensor.device());
+      call_.accept();
+    } catch (const Error& error) {
+      call_.raise(error);
+    }
+    message_.dtype = tensor.scalar_type();
+    message_.timeout = call_.info().timeout;
+  }
+
+  /// Returns the global rank of a receive's source.
+  int complete() {
+    if (!is_on_stream()) {
+      Staging staging(/*on_cpu=*/true);
+      stage(staging, *tensor_);
+      if (const auto peer = group_->try_transfer(call_.info(), message_, [&] { staging.commit(); }))
+        return *peer;
+    }
+    return start().source_rank();
+  }
+
+  Work start() {
+    if (is_on_stream()) return launch({this});
+    const auto staging = std::make_shared<Staging>(/*on_cpu=*/true);
+    stage(*staging, staging->keep(*tensor_));
+    return group_->post(call_.info(), message_, [staging] { staging->commit(); }, {*tensor_});
+  }
+
+  /// Starts them so that none waits for another. Returns a work for each.
+  static std::vector<Work> start_together(std::deque<Transfer>& transfers) {
+    keep_apart(transfers);
+    std::vector<Work> works(transfers.size());
+    std::map<std::pair<int, c10::DeviceIndex>, std::vector<size_t>> by_peer;
+    for (size_t i = 0; i < transfers.size(); ++i) {
+      Transfer& transfer = transfers[i];
+      if (transfer.is_on_stream()) {
+        by_peer[{transfer.message_.peer, transfer.tensor_->device().index()}].push_back(i);
+      } else {
+        works[i] = transfer.start();
+      }
+    }
+    // In ascending order of peers, which every member's pairs agree with. So no cycle of members
+    // can wait for each other, not even to connect.
+    for (const auto& [peer, indices] : by_peer) {
+      std::vector<Transfer*> with_peer;
+      for (const size_t i : indices) with_peer.push_back(&transfers[i]);
+      const Work work = launch(with_peer);
+      for (const size_t i : indices) works[i] = work;
+    }
+    return works;
+  }
+
+ private:
+  bool is_on_stream() const { return group_->is_on_stream(tensor_->device()); }
+
+  void stage(Staging& staging, const at::Tensor& tensor) {
+    message_.block = message_.is_send ? staging.read(tensor) : staging.write(tensor);
+  }
+
+  /// Refuses receives that overlap, and gives a copy to each send that one might overwrite.
+  static void keep_apart(std::deque<Transfer>& transfers) {
+    c10::SmallVector<const at::Tensor*, 8> received;
+    for (const Transfer& transfer : transfers) {
+      if (!transfer.message_.is_send) received.push_back(transfer.tensor_);
+    }
+    if (received.size() > 1 && elements_overlap(received)) {
+      transfers[0].call_.raise(InvalidArgument("the tensors that receive overlap in memory"));
+    }
+    for (Transfer& transfer : transfers) {
+      const auto overwrites = [&](const at::Tensor* other) {
+        return spans_overlap(*transfer.tensor_, *other);
+      };
+      if (!transfer.message_.is_send || std::ranges::none_of(received, overwrites)) continue;
+      transfer.copy_ = transfer.tensor_->detach().clone();
+      transfer.tensor_ = &transfer.copy_;
+    }
+  }
+
+  /// For messages with one peer, on one GPU.
+  static Work launch(const std::vector<Transfer*>& transfers) {
+    const Transfer& first = *transfers[0];
+    CallInfo call = first.call_.info();
+    call.bytes = 0;
+    MessageCounts counts;
+    Tensors tensors;
+    for (const Transfer* transfer : transfers) {
+      call.bytes += transfer->call_.info().bytes;
+      ++(transfer->message_.is_send ? counts.sent : counts.received);
+      tensors.push_back(*transfer->tensor_);
+    }
+    const auto on_backend = [&](GpuBackend& backend) {
+      Staging staging(/*on_cpu=*/false);
+      std::vector<Message> messages;
+      for (Transfer* transfer : transfers) {
+        transfer->stage(staging, *transfer->tensor_);
+        messages.push_back(transfer->message_);
+      }
+      const int peer = backend.launch(messages);
+      staging.commit();
+      return peer;
+    };
+    return first.group_->launch_messages(call, first.message_.peer, counts, on_backend,
+                                         std::move(tensors));
+  }
+
+  std::shared_ptr<Group> group_;
+  Call call_;
+  const at::Tensor* tensor_;
+  at::Tensor copy_;
+  Message message_;
+};
+
+}  // namespace
+
+void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
+  const ProfiledScope profiled("send");
+  if (!options.group.is_inert()) Transfer("send", Send, tensor, dst, options).complete();
+}
+
+int recv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
+  const ProfiledScope profiled("recv");
+  return options.group.is_inert() ? -1 : Transfer("recv", Receive, tensor, src, options).complete();
+}
+
+Work isend(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
+  const ProfiledScope profiled("isend");
+  return options.group.is_inert() ? Work() : Transfer("isend", Send, tensor, dst, options).start();
+}
+
+Work irecv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
+  const ProfiledScope profiled("irecv");
+  return options.group.is_inert() ? Work()
+                                  : Transfer("irecv", Receive, tensor, src, options).start();
+}
+
+void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor, Rank src,
+               const MessageOptions& options) {
+  if (options.group.is_inert()) return;
+  const ProfiledScope profiled("send_recv");
+  std::deque<Transfer> transfers;
+  transfers.emplace_back("send_recv", Send, send_tensor, dst, options);
+  transfers.emplace_back("send_recv", Receive, recv_tensor, src, options);
+  wait_all(Transfer::start_together(transfers));
+}
+
+std::vector<Work> batch_isend_irecv(const std::vector<P2POp>& ops, const ProcessGroup& group,
+                                    Duration timeout) {
+  if (group.is_inert()) return std::vector<Work>(ops.size());
+  const ProfiledScope profiled("batch_isend_irecv");
+  std::deque<Transfer> transfers;
+  for (const P2POp& op : ops) {
+    transfers.emplace_back("batch_isend_irecv", op.kind, op.tensor, op.peer,
+                           MessageOptions{group, op.tag, timeout});
+  }
+  return Transfer::start_together(transfers);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,185 @@
+// Calls in which each member brings several participants. A member first combines its own tensors,
+// on the CPU, so that these send no more than the plain calls do.
+#include <ATen/ATen.h>
+
+#include "backend/cpu/reduce.h"
+#include "calls/call.h"
+#include "calls/packing.h"
+
+namespace dist_c10d {
+namespace {
+
+void expect_alike(Call& call, const Tensors& tensors, int64_t chosen = 0) {
+  call.allow_mixed_devices();
+  if (tensors.empty()) throw InvalidArgument("the list of tensors is empty");
+  if (chosen < 0 || chosen >= std::ssize(tensors)) {
+    throw InvalidArgument("there is no tensor ", chosen, " in a list of ", tensors.size());
+  }
+  for (const at::Tensor& tensor : tensors)
+    call.expect_elements("a tensor of the list", tensor, tensors[0].numel());
+}
+
+/// This member's contribution to a reduction over all participants.
+class Partial {
+ public:
+  /// `operands` has one packed matrix for each of this member's participants.
+  Partial(Stage& stage, const Tensors& operands)
+      : stage_(stage),
+        count_(std::ssize(operands)),
+        dtype_(operands[0].scalar_type()),
+        is_average_(stage.op() == ReduceOp::Avg) {
+    stage.agree_on({count_}, dtype_);
+    if (is_average_) stage.set_op(ReduceOp::Sum);
+    // Narrow floats stay wide until the end, so that they round once.
+    const at::ScalarType wide = dtype_ == at::kComplexHalf ? at::kComplexFloat
+                                : at::isFloatingType(dtype_) && at::elementSize(dtype_) < 4
+                                    ? at::kFloat
+                                    : dtype_;
+    stage.synchronize();
+    Staging on_cpu(/*on_cpu=*/true);
+    std::vector<const std::byte*> data;
+    for (const at::Tensor& operand : operands)
+      data.push_back(on_cpu.read(on_cpu.keep(operand.to(wide))).bytes.data());
+    const at::Tensor total = at::empty(operands[0].sizes(), wide);
+    reduce_in_order(data, on_cpu.write(total).bytes, wide, stage.op());
+    values_ = total.to(operands[0].device());
+  }
+
+  const at::Tensor& values() const { return values_; }
+
+  /// Turns the reduction of all members' values into the call's result.
+  at::Tensor finish(const at::Tensor& total) const {
+    if (is_average_)
+      (total.is_complex() ? at::view_as_real(total) : total).div_(count_ * stage_.size());
+    return total.to(dtype_);
+  }
+
+ private:
+  const Stage& stage_;
+  int64_t count_;
+  at::ScalarType dtype_;
+  bool is_average_;
+  at::Tensor values_;
+};
+
+Tensors pack_each(Stage& stage, const Tensors& tensors) {
+  Tensors packed;
+  for (const at::Tensor& tensor : tensors) packed.push_back(pack(stage, tensor));
+  return packed;
+}
+
+}  // namespace
+
+Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
+                        const CallOptions& options) {
+  return collective("broadcast_multigpu", options, [&](Call& call) {
+    expect_alike(call, tensors, src_tensor);
+    const int root = call.root(src);
+    for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+      const bool is_source = call.rank() == root && i == src_tensor;
+      is_source ? call.reads_and_returns(tensors[i]) : call.writes(tensors[i]);
+    }
+    const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t src_tensor) {
+      const at::Tensor& packed = pack(stage, tensors[src_tensor]);
+      stage.broadcast(stage.write(packed), root);
+      for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+        if (stage.rank() != root || i != src_tensor) unpack(packed, tensors[i]);
+      }
+    };
+    return call.run(job, tensors, root, src_tensor);
+  });
+}
+
+Work all_reduce_multigpu(const Tensors& tensors, ReduceOp op, const CallOptions& options) {
+  if (tensors.size() == 1) return all_reduce(tensors[0], op, options);
+  return collective("all_reduce_multigpu", options, [&](Call& call) {
+    expect_alike(call, tensors);
+    call.writes(tensors);
+    call.reduces_with(op);
+    call.reads_on_cpu();
+    const auto job = [](Stage& stage, const Tensors& tensors) {
+      const Partial partial(stage, pack_each(stage, tensors));
+      stage.all_reduce(stage.write(partial.values()), stage.read(partial.values()));
+      const at::Tensor result = partial.finish(partial.values());
+      for (const at::Tensor& tensor : tensors) unpack(result, tensor);
+    };
+    return call.run(job, tensors);
+  });
+}
+
+Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_tensor,
+                     const CallOptions& options) {
+  if (tensors.size() == 1 && dst_tensor == 0) return reduce(tensors[0], dst, op, options);
+  return collective("reduce_multigpu", options, [&](Call& call) {
+    expect_alike(call, tensors, dst_tensor);
+    const int root = call.root(dst);
+    for (int64_t i = 0; i < std::ssize(tensors); ++i) {
+      const bool is_destination = call.rank() == root && i == dst_tensor;
+      is_destination ? call.writes(tensors[i]) : call.reads_and_returns(tensors[i]);
+    }
+    call.reduces_with(op);
+    call.reads_on_cpu();
+    const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t dst_tensor) {
+      const Partial partial(stage, pack_each(stage, tensors));
+      stage.reduce(stage.write(partial.values()), root);
+      if (stage.rank() == root) unpack(partial.finish(partial.values()), tensors[dst_tensor]);
+    };
+    return call.run(job, tensors, root, dst_tensor);
+  });
+}
+
+Work all_gather_multigpu(const std::vector<Tensors>& output_lists, const Tensors& inputs,
+                         const CallOptions& options) {
+  if (inputs.size() == 1 && output_lists.size() == 1)
+    return all_gather(output_lists[0], inputs[0], options);
+  return collective("all_gather_multigpu", options, [&](Call& call) {
+    expect_alike(call, inputs);
+    call.reads(inputs);
+    call.expect_count("the list of output lists", output_lists.size(), inputs.size());
+    for (const Tensors& outputs : output_lists) {
+      call.writes(outputs);
+      call.expect_count("a list of outputs", outputs.size(), inputs.size() * call.size());
+      for (const at::Tensor& output : outputs)
+        call.expect_elements("an output", output, inputs[0].numel());
+    }
+    const auto job = [](Stage& stage, const std::vector<Tensors>& output_lists,
+                        const Tensors& inputs) {
+      stage.agree_on({std::ssize(inputs)}, inputs[0].scalar_type());
+      const at::Tensor all = gather_packed(stage, inputs).flatten().unsqueeze(0);
+      for (const Tensors& outputs : output_lists) unpack(all, outputs);
+    };
+    return call.run(job, output_lists, inputs);
+  });
+}
+
+Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>& input_lists,
+                             ReduceOp op, const CallOptions& options) {
+  if (outputs.size() == 1 && input_lists.size() == 1)
+    return reduce_scatter(outputs[0], input_lists[0], op, options);
+  return collective("reduce_scatter_multigpu", options, [&](Call& call) {
+    expect_alike(call, outputs);
+    call.writes(outputs);
+    call.expect_count("the list of input lists", input_lists.size(), outputs.size());
+    for (const Tensors& inputs : input_lists) {
+      call.reads(inputs);
+      call.expect_count("a list of inputs", inputs.size(), outputs.size() * call.size());
+      for (const at::Tensor& input : inputs)
+        call.expect_elements("an input", input, outputs[0].numel());
+    }
+    call.reduces_with(op);
+    call.reads_on_cpu();
+    const auto job = [](Stage& stage, const Tensors& outputs,
+                        const std::vector<Tensors>& input_lists) {
+      Tensors packed;
+      for (const Tensors& inputs : input_lists) packed.push_back(pack(stage, inputs));
+      const Partial partial(stage, packed);
+      const at::Tensor& own =
+          stage.scratch(partial.values(), {1, partial.values().numel() / stage.size()});
+      stage.reduce_scatter(stage.write(own), stage.read(partial.values()));
+      unpack(partial.finish(own), outputs);
+    };
+    return call.run(job, outputs, input_lists);
+  });
+}
+
+}  // namespace dist_c10d

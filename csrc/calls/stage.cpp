@@ -1,0 +1,247 @@
+#include "calls/stage.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "backend/block_view.h"
+#include "backend/streams.h"
+
+namespace dist_c10d {
+namespace {
+
+bool overlap(const Block& a, const Block& b) {
+  const std::less<> before;
+  return a.size() != 0 && b.size() != 0 && before(a.bytes.data(), b.bytes.data() + b.size()) &&
+         before(b.bytes.data(), a.bytes.data() + a.size());
+}
+
+}  // namespace
+
+void copy_result(const at::Tensor& to, const at::Tensor& from) {
+  to.copy_(from);
+  // Into a tensor with gaps, the last step is a kernel on this thread's stream.
+  if (from.is_cpu() && !to.is_cpu()) current_stream(to.device()).synchronize();
+}
+
+Blocks Staging::read(const Tensors& tensors) {
+  Blocks blocks;
+  for (const at::Tensor& tensor : tensors) blocks.push_back(read(tensor));
+  return blocks;
+}
+
+Blocks Staging::write(const Tensors& tensors) {
+  Blocks blocks;
+  for (const at::Tensor& tensor : tensors) blocks.push_back(write(tensor));
+  return blocks;
+}
+
+const at::Tensor& Staging::scratch(const at::Tensor& like, at::IntArrayRef sizes) {
+  return keep(
+      at::empty(sizes, at::dtype(like.scalar_type()).device(on_cpu_ ? at::kCPU : like.device())));
+}
+
+Block Staging::stand_in(const at::Tensor& tensor, bool is_read, bool is_written) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  const at::Tensor& dense = scratch(tensor, tensor.sizes());
+  if (is_written) kept_.front().second = tensor;
+  if (is_read) dense.copy_(tensor);
+  return writable(dense);
+}
+
+void Staging::copy_back() {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (const auto& [dense, original] : kept_) {
+    if (original.defined()) copy_result(original, dense);
+  }
+}
+
+void Stage::agree_on(at::IntArrayRef sizes, at::ScalarType dtype) {
+  shapes_.append(sizes.begin(), sizes.end());
+  shapes_.push_back(~static_cast<int64_t>(dtype));
+}
+
+Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
+  Blocks parts;
+  size_t offset = 0;
+  for (const int64_t count : counts) {
+    parts.push_back(whole.part(offset, count * unit));
+    offset += count * unit;
+  }
+  return parts;
+}
+
+Collective Stage::begin(Primitive primitive, const Block& typical, int root) const {
+  // Field by field: an initialiser would also clear the lists' unused room.
+  Collective collective;
+  collective.primitive = primitive;
+  if (is_reduction(primitive)) collective.op = op_;
+  if (typical.tensor != nullptr) collective.dtype = typical.tensor->scalar_type();
+  collective.root = root;
+  collective.sends.resize(size_);
+  collective.receives.resize(size_);
+  collective.shapes = shapes_;
+  collective.name = call_.name;
+  collective.timeout = call_.timeout;
+  return collective;
+}
+
+void Stage::cut(const Block& whole, Blocks& parts) const {
+  const size_t part = whole.size() / size_;
+  for (int member = 0; member < size_; ++member) parts[member] = whole.part(member * part, part);
+}
+
+void Stage::run(Collective& collective) {
+  if (premultiplier_.defined() && is_reduction(collective.primitive)) [[unlikely]]
+    premultiply(collective);
+  copy_sends_that_are_overwritten(collective);
+  if (batch_ != nullptr) return batch_->push_back(collective);
+  waited_ += backend_.run(collective);
+}
+
+template <class NeedsCopy, class Copy>
+void Stage::replace_sends(Collective& collective, NeedsCopy needs_copy, Copy copy) {
+  // Members must choose alike between a backend's forms for lists and for whole tensors, so a whole
+  // one stays whole.
+  if (collective.primitive == Primitive::ReduceScatter) {
+    if (std::ranges::none_of(std::views::iota(0, size_), needs_copy)) return;
+    if (const auto whole = joined(collective.sends)) {
+      return cut(read(keep(copy(view_of(*whole)))), collective.sends);
+    }
+  }
+  Block original;
+  Block replacement;
+  for (int member = 0; member < size_; ++member) {
+    Block& send = collective.sends[member];
+    if (!needs_copy(member)) continue;
+    if (replacement.tensor == nullptr || !send.is(original)) {
+      original = send;
+      replacement = read(keep(copy(view_of(send))));
+    }
+    send = replacement;
+  }
+}
+
+void Stage::copy_sends_that_are_overwritten(Collective& collective) {
+  // A block that is this member's own send and receive is safe: each part goes before it changes.
+  const Block own = collective.sends[rank_];
+  const bool own_is_in_place = own.is(collective.receives[rank_]);
+  const bool swaps =
+      collective.primitive == Primitive::AllToAll && backend_.traits().swaps_in_place;
+  const auto is_overwritten = [&](int member) {
+    const Block& send = collective.sends[member];
+    if (own_is_in_place && send.is(own)) return false;
+    if (swaps && send.is(collective.receives[member])) return false;
+    return std::ranges::any_of(collective.receives,
+                               [&](const Block& receive) { return overlap(send, receive); });
+  };
+  replace_sends(collective, is_overwritten, [](const at::Tensor& send) { return send.clone(); });
+}
+
+void Stage::premultiply(Collective& collective) {
+  if (backend_.premultiplies(collective.dtype)) {
+    collective.premultiplier = &premultiplier_;
+    return;
+  }
+  const auto scaled = [&](const at::Tensor& send) {
+    const at::Tensor factor = premultiplier_.detach().reshape({});
+    const at::Tensor operand = c10::isFloat8Type(send.scalar_type()) ? send.to(at::kFloat) : send;
+    return operand.mul(send.is_cpu() ? factor.cpu() : factor).to(send.scalar_type());
+  };
+  replace_sends(
+      collective, [&](int member) { return collective.sends[member].tensor != nullptr; }, scaled);
+}
+
+void Stage::together(c10::function_ref<void()> add) {
+  std::vector<Collective> batch;
+  batch_ = &batch;
+  add();
+  batch_ = nullptr;
+  backend_.run_together(batch);
+}
+
+void Stage::barrier() {
+  Collective collective = begin(Primitive::Barrier, {});
+  run(collective);
+}
+
+void Stage::broadcast(const Block& block, int root) {
+  Collective collective = begin(Primitive::Broadcast, block, root);
+  if (rank_ == root) std::ranges::fill(collective.sends, block);
+  collective.receives[root] = block;
+  run(collective);
+}
+
+void Stage::all_gather(const Blocks& outputs, const Block& input) {
+  Collective collective = begin(Primitive::AllGather, input);
+  std::ranges::fill(collective.sends, input);
+  collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::all_gather(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllGather, input);
+  std::ranges::fill(collective.sends, input);
+  cut(output, collective.receives);
+  run(collective);
+}
+
+void Stage::gather(const Blocks& outputs, const Block& input, int root) {
+  Collective collective = begin(Primitive::Gather, input, root);
+  collective.sends[root] = input;
+  if (rank_ == root) collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::scatter(const Block& output, const Blocks& inputs, int root) {
+  Collective collective = begin(Primitive::Scatter, output, root);
+  if (rank_ == root) collective.sends = inputs;
+  collective.receives[root] = output;
+  run(collective);
+}
+
+void Stage::all_to_all(const Blocks& outputs, const Blocks& inputs) {
+  Collective collective = begin(Primitive::AllToAll, inputs[0]);
+  collective.sends = inputs;
+  collective.receives = outputs;
+  run(collective);
+}
+
+void Stage::all_to_all(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllToAll, input);
+  cut(input, collective.sends);
+  cut(output, collective.receives);
+  run(collective);
+}
+
+void Stage::all_reduce(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::AllReduce, input);
+  std::ranges::fill(collective.sends, input);
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+void Stage::reduce(const Block& block, int root) {
+  Collective collective = begin(Primitive::Reduce, block, root);
+  collective.sends[root] = block;
+  if (rank_ == root) std::ranges::fill(collective.receives, block);
+  run(collective);
+}
+
+void Stage::reduce_scatter(const Block& output, const Blocks& inputs) {
+  Collective collective = begin(Primitive::ReduceScatter, output);
+  collective.sends = inputs;
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+void Stage::reduce_scatter(const Block& output, const Block& input) {
+  Collective collective = begin(Primitive::ReduceScatter, output);
+  cut(input, collective.sends);
+  std::ranges::fill(collective.receives, output);
+  run(collective);
+}
+
+}  // namespace dist_c10d

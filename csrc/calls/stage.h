@@ -1,0 +1,141 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <forward_list>
+
+#include "backend/backend.h"
+#include "dist_c10d/work.h"
+#include "group/call_info.h"
+
+namespace dist_c10d {
+
+/// `to.copy_(from)`. From the CPU it is finished on return, since any thread may have made it.
+void copy_result(const at::Tensor& to, const at::Tensor& from);
+
+/// Gives backends dense blocks of logical values. A tensor that already is one is used where it
+/// lies, and must outlive this. Any other is copied, and if it is written, copied back by `commit`.
+class Staging {
+ public:
+  /// With `on_cpu`, GPU tensors are copied too.
+  explicit Staging(bool on_cpu) : on_cpu_(on_cpu) {}
+
+  Block read(const at::Tensor& tensor) {
+    return is_dense(tensor) ? whole(tensor) : stand_in(tensor, true, false);
+  }
+  Block write(const at::Tensor& tensor) {
+    return is_dense(tensor) ? writable(tensor) : stand_in(tensor, false, true);
+  }
+  Block update(const at::Tensor& tensor) {
+    return is_dense(tensor) ? writable(tensor) : stand_in(tensor, true, true);
+  }
+  Blocks read(const Tensors& tensors);
+  Blocks write(const Tensors& tensors);
+
+  /// A reference that lasts as long as this does.
+  const at::Tensor& keep(at::Tensor tensor) {
+    return kept_.emplace_front(std::move(tensor), at::Tensor()).first;
+  }
+  /// An uninitialised dense tensor with the dtype of `like`, where the backend wants it.
+  const at::Tensor& scratch(const at::Tensor& like, at::IntArrayRef sizes);
+
+  void commit() {
+    if (!kept_.empty()) copy_back();
+  }
+
+ private:
+  bool is_dense(const at::Tensor& tensor) const {
+    return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() &&
+           (!on_cpu_ || tensor.is_cpu());
+  }
+  static Block whole(const at::Tensor& tensor) {
+    // Through the const pointer, so that reading a copy-on-write tensor does not copy it.
+    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+    return {&tensor, {const_cast<std::byte*>(data), tensor.numel() * tensor.itemsize()}};
+  }
+  static Block writable(const at::Tensor& tensor) {
+    return {
+        &tensor,
+        {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.numel() * tensor.itemsize()}};
+  }
+  Block stand_in(const at::Tensor& tensor, bool is_read, bool is_written);
+  void copy_back();
+
+  bool on_cpu_;
+  /// Each with the tensor that it is to be copied back to, if any.
+  std::forward_list<std::pair<at::Tensor, at::Tensor>> kept_;
+};
+
+/// What a collective's job works with when its turn has come: staging, and the primitives.
+class Stage : public Staging {
+ public:
+  Stage(Backend& backend, bool on_cpu, const CallInfo& call, int rank, int size,
+        const at::Tensor& premultiplier)
+      : Staging(on_cpu),
+        op_(call.op.value_or(ReduceOp::Sum)),
+        backend_(backend),
+        call_(call),
+        premultiplier_(premultiplier),
+        rank_(rank),
+        size_(size) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Ticks waited() const { return waited_; }
+  ReduceOp op() const { return op_; }
+  void set_op(ReduceOp op) { op_ = op; }
+
+  /// Makes it a `Mismatch` unless all members give the same shapes, in the same order.
+  void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
+  void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
+
+  /// Blocks until the results of the primitives so far can be read on the CPU.
+  void synchronize() { backend_.synchronize(call_.device); }
+
+  /// Whether `together` is quicker than packing.
+  bool coalesces() const { return backend_.traits().coalesces; }
+  /// Runs the primitives that `add` calls, which are of one kind, as one. Their results are there
+  /// only afterwards.
+  void together(c10::function_ref<void()> add);
+
+  /// Parts of `counts[i] * unit` bytes.
+  static Blocks split(const Block& whole, at::IntArrayRef counts, size_t unit);
+
+  // Lists have a block for each member; a single block in their place is cut into equal parts.
+  // Inputs may overlap outputs.
+  void barrier();
+  void broadcast(const Block& block, int root);
+  void all_gather(const Blocks& outputs, const Block& input);
+  void all_gather(const Block& output, const Block& input);
+  void gather(const Blocks& outputs, const Block& input, int root);
+  void scatter(const Block& output, const Blocks& inputs, int root);
+  void all_to_all(const Blocks& outputs, const Blocks& inputs);
+  void all_to_all(const Block& output, const Block& input);
+  void all_reduce(const Block& output, const Block& input);
+  void reduce(const Block& block, int root);
+  void reduce_scatter(const Block& output, const Blocks& inputs);
+  void reduce_scatter(const Block& output, const Block& input);
+
+ private:
+  /// With every block empty.
+  Collective begin(Primitive primitive, const Block& typical, int root = 0) const;
+  void cut(const Block& whole, Blocks& parts) const;
+  void run(Collective& collective);
+  void copy_sends_that_are_overwritten(Collective& collective);
+  void premultiply(Collective& collective);
+  /// Gives the collective `copy(send)` in place of each send for which `needs_copy(member)`.
+  template <class NeedsCopy, class Copy>
+  void replace_sends(Collective& collective, NeedsCopy needs_copy, Copy copy);
+
+  ReduceOp op_;
+  Backend& backend_;
+  const CallInfo& call_;
+  const at::Tensor& premultiplier_;
+  std::vector<Collective>* batch_ = nullptr;
+  int rank_;
+  int size_;
+  c10::SmallVector<int64_t, 16> shapes_;
+  Ticks waited_ = 0;
+};
+
+}  // namespace dist_c10d

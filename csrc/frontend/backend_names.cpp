@@ -1,0 +1,122 @@
+#include "frontend/backend_names.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "backend/plugins.h"
+#include "base/text.h"
+#include "dist_c10d/interop.h"
+#include "dist_c10d/setup.h"
+
+namespace dist_c10d {
+namespace {
+
+class Registered {
+ public:
+  /// It survives a fork, and is never destroyed: a factory may belong to an interpreter that has
+  /// gone.
+  static Registered& instance() {
+    static auto* const registered = new Registered;
+    return *registered;
+  }
+
+  void add(const std::string& name, BackendFactory factory) {
+    auto entry = std::make_shared<BackendFactory>(std::move(factory));
+    const std::lock_guard lock(mutex_);
+    factories_[name].swap(entry);
+  }
+
+  std::map<std::string, std::shared_ptr<BackendFactory>> all() {
+    const std::lock_guard lock(mutex_);
+    return factories_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<BackendFactory>> factories_;
+};
+
+std::vector<std::string> known_names() {
+  std::set<std::string> names = {"auto", "mpi", "nccl", "null"};
+  for (const TransportEntry& transport : transports()) names.emplace(transport.name);
+  for (const auto& [name, factory] : Registered::instance().all()) names.insert(name);
+  return {names.begin(), names.end()};
+}
+
+}  // namespace
+
+std::optional<BuiltIn> find_built_in(std::string_view name) {
+  if (name == "auto") return BuiltIn{transports(), /*has_nccl=*/true};
+  if (name == "nccl" || name == "null") return BuiltIn{{}, name == "nccl"};
+  for (const TransportEntry& transport : transports()) {
+    if (name == transport.name) return BuiltIn{{&transport, 1}};
+    if (name == with_nccl(transport.name)) return BuiltIn{{&transport, 1}, /*has_nccl=*/true};
+  }
+  return std::nullopt;
+}
+
+std::string with_nccl(std::string_view transport) {
+  return c10::str("cpu:", transport, ",cuda:nccl");
+}
+
+TorchGroup make_registered(const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
+                           int rank, int size, Duration timeout) {
+  try {
+    return (*Registered::instance().all().at(name))(store, rank, size, timeout);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw Unavailable("the factory of ", quote(name), " failed: ", message_of(error));
+  }
+}
+
+void register_backend(const std::string& name, BackendFactory factory) {
+  const std::string canonical = lowercase(trim(name));
+  if (canonical.empty() || !factory) throw InvalidArgument("a backend needs a name and a factory");
+  if (find_built_in(canonical)) throw InvalidArgument(quote(name), " is a built-in backend");
+  Registered::instance().add(canonical, std::move(factory));
+}
+
+std::string canonical_backend(std::string_view name) {
+  std::string canonical = lowercase(trim(name));
+  if (canonical.empty()) canonical = "auto";
+  const auto is_registered = [&] { return Registered::instance().all().contains(canonical); };
+  if (canonical == "nccl") {
+    nccl_plugin();
+  } else if (const auto named = std::ranges::find(transports(), canonical, &TransportEntry::name);
+             named != transports().end()) {
+    if (const std::string reason = named->probe(); !reason.empty())
+      throw Unavailable(canonical, " cannot run: ", reason);
+  } else if (canonical == "mpi" && !is_registered()) {
+    load_mpi_plugin();
+  }
+  if (!find_built_in(canonical) && !is_registered()) {
+    throw InvalidArgument("unknown backend ", quote(name), "; the backends are ",
+                          join(known_names()));
+  }
+  return canonical;
+}
+
+std::map<std::string, std::string> probe_backends() {
+  std::map<std::string, std::string> reasons;
+  for (const std::string& name : known_names()) {
+    try {
+      reasons[canonical_backend(name)] = "";
+    } catch (const Unavailable& error) {
+      reasons[name] = error.detail();
+    }
+  }
+  return reasons;
+}
+
+std::vector<std::string> available_backends() {
+  std::vector<std::string> names;
+  for (const auto& [name, reason] : probe_backends()) {
+    if (reason.empty()) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace dist_c10d

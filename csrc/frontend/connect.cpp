@@ -1,0 +1,119 @@
+#include "frontend/connect.h"
+
+#include "backend/c10d/adapter.h"
+#include "backend/c10d/nccl/connect.h"
+#include "backend/cpu/engine.h"
+#include "base/limits.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "frontend/backend_names.h"
+#include "store/c10d_store.h"
+
+namespace dist_c10d {
+namespace {
+
+std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store, Members members) {
+  const bool check_calls = spec.check_calls || environment("DIST_C10D_CHECK_NCCL") == "1";
+  return std::make_shared<Adapter>(
+      nccl_connector(spec.name, store, spec.timeout),
+      Adapter::Options{.members = std::move(members),
+                       .rank = spec.rank,
+                       .can = kNcclCapabilities,
+                       .check_calls = check_calls,
+                       .high_priority_stream = spec.high_priority_stream});
+}
+
+Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
+                            const Deadline& deadline) {
+  const Store bounded = meeting.with_deadline(deadline.time());
+  Bootstrap bootstrap(bounded, spec.rank, spec.global_ranks, spec.backend, deadline);
+  const Members members = bootstrap.roster().members();
+  const std::string id = hex(bootstrap.roster().id);
+
+  Backends backends{.name = spec.backend};
+  for (const TransportEntry& entry : choice.transports) {
+    try {
+      auto transport =
+          entry.connect(bootstrap, PrefixStore(c10::str(id, ".", entry.name), bounded), deadline);
+      backends.cpu = std::make_shared<Engine>(std::move(transport), members, spec.rank);
+      if (choice.has_nccl) backends.name = with_nccl(entry.name);
+      break;
+    } catch (const Unavailable&) {
+      if (&entry == &choice.transports.back()) throw;
+    }
+  }
+
+  // Rank 0 has a link to everyone, so all have read the roster. The vote keeps a member that serves
+  // the store from leaving while another still uses it.
+  if (spec.rank == 0) forget_roster(bounded, bootstrap.roster());
+  bootstrap.vote("", deadline);
+
+  if (choice.has_nccl) backends.gpu = make_nccl(spec, PrefixStore(id + ".nccl", meeting), members);
+  return {std::move(backends), bootstrap.roster().id, spec.rank, members, bootstrap.take_links()};
+}
+
+/// Empty if it has none of its own.
+std::string name_of(const TorchGroup& group) {
+  try {
+    const std::string name = group.name();
+    return name == "undefined" || name == "custom" ? "" : name;
+  } catch (const std::exception&) {
+    return "";
+  }
+}
+
+Members members_with_ranks(const std::vector<int>& global_ranks) {
+  Members members;
+  for (const int rank : global_ranks) members.push_back({rank});
+  return members;
+}
+
+/// The rank, size and name are what the c10d group says they are.
+Connection connection_over(const TorchGroup& group, std::vector<int> global_ranks,
+                           Adapter::Options options) {
+  const int rank = group.rank;
+  const int size = group.size;
+  if (size < 1 || size > kMaxWorldSize || rank < 0 || rank >= size) {
+    throw InvalidArgument("the c10d group says that it is rank ", rank, " of ", size);
+  }
+  if (std::ssize(global_ranks) != size) global_ranks = all_ranks(size);
+  options.members = members_with_ranks(global_ranks);
+  options.rank = rank;
+  const auto adapter = std::make_shared<Adapter>(group, options);
+  return {{name_of(group), adapter, adapter}, random_id(), rank, options.members};
+}
+
+/// There is no rendezvous of ours: such a backend may not even have peers.
+Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
+  // Members create a group equally often, so this count keeps its incarnations' keys apart.
+  const PrefixStore counts("incarnations", meeting);
+  const int64_t incarnation = counts.add(std::to_string(spec.rank), 1);
+  const auto store = c10::make_intrusive<StoreView>(
+      PrefixStore(std::to_string(incarnation), meeting), spec.timeout);
+
+  const int size = static_cast<int>(spec.global_ranks.size());
+  const TorchGroup made = make_registered(spec.backend, store, spec.rank, size, spec.timeout);
+  Connection connection =
+      connection_over(made, spec.global_ranks, {.check_calls = spec.check_calls});
+  if (connection.backends.name.empty()) connection.backends.name = spec.backend;
+  return connection;
+}
+
+}  // namespace
+
+Connection connect(const GroupSpec& spec, const Store& meeting, const Deadline& deadline) {
+  if (spec.backend == "null") {
+    return {{.name = "null"}, random_id(), spec.rank, members_with_ranks(spec.global_ranks)};
+  }
+  const auto built_in = find_built_in(spec.backend);
+  return built_in ? connect_built_in(*built_in, spec, meeting, deadline)
+                  : connect_registered(spec, meeting);
+}
+
+Connection connect_adopted(const TorchGroup& group, const std::vector<int>& global_ranks) {
+  Connection connection = connection_over(group, global_ranks, {.owned = false});
+  if (connection.backends.name.empty()) connection.backends.name = "adopted";
+  return connection;
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <unordered_map>
+
+#include "frontend/connect.h"
+#include "group/group.h"
+
+namespace dist_c10d {
+
+inline const std::string kWorld = "world";
+
+/// Owns live groups, by name. There is one for the process, and one for each rank of `run_local`.
+/// Its lock is never held while a group is used, or let go of.
+class Frontend : public std::enable_shared_from_this<Frontend> {
+ public:
+  enum class Scope : uint8_t { Process, Local };
+
+  explicit Frontend(Scope scope) : scope_(scope) {}
+
+  static Frontend& current();
+  static Frontend& of_process();
+  /// Makes this the current frontend of the thread, and of the tasks that libtorch starts for it.
+  void run_as_current(const std::function<void()>& body);
+
+  /// Null if there is none.
+  std::shared_ptr<Group> find(const std::string& name) const;
+  /// Throws `GroupNotFound`, which lists the live names.
+  std::shared_ptr<Group> get(const std::string& name) const;
+  /// Also throws `WrongShard`, or `InvalidArgument` for an inert handle.
+  std::shared_ptr<Group> get(const ProcessGroup& handle) const;
+  std::vector<std::shared_ptr<Group>> groups() const;
+  bool is_local() const { return scope_ == Scope::Local; }
+
+  /// `observer` is told of each name that the process's frontend binds or frees. There is one.
+  static void observe_names(void (*observer)(const std::string& name, bool is_live)) {
+    name_observer_ = observer;
+  }
+
+  /// Connects with what it is given, and may amend the spec.
+  using Connector = std::function<Connection(GroupSpec&, const Deadline&)>;
+  /// Holds the group's names while it connects.
+  ProcessGroup create(GroupSpec spec, const Connector& connector);
+  /// Closes `old`, and connects its successor under the same names. If that fails, `old` stays.
+  void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector);
+  /// `limit` bounds the wait for their pending work.
+  void destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,
+               bool is_exit = false);
+
+  /// The name that an unnamed group of these ranks gets, as it does on its other members.
+  std::string take_name(const std::vector<int>& global_ranks);
+  /// "0", "1" and so on.
+  std::string take_number();
+
+  /// For waits on the store. It ends early on `abort`, or when `parent` sees one of the ranks die.
+  Deadline deadline_in(Duration timeout, std::shared_ptr<Group> parent,
+                       std::vector<int> global_ranks) const;
+  /// Fails every group, and every rendezvous now or later.
+  void abort(const std::string& reason);
+  void dump_trace(const std::string& path) const;
+
+ private:
+  std::shared_ptr<Group> connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
+                                 const std::shared_ptr<Group>& parent, const Connector& connector);
+  /// Points `names` at `group` or, if that is null, frees them.
+  void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
+  std::vector<std::string> names_of(const Group& group) const;
+  void dump_after_failure(int global_rank) const;
+
+  /// Outlives a fork, unlike the frontend, so that a child can be told where its groups went.
+  static inline std::atomic<int64_t> last_creating_generation_ = -1;
+
+  static inline void (*name_observer_)(const std::string&, bool) = nullptr;
+
+  const Scope scope_;
+  mutable std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<Group>> groups_;
+  std::set<std::string> names_being_created_;
+  std::map<std::vector<int>, int> unnamed_counts_;
+  int numbered_count_ = 0;
+  std::optional<std::string> abort_reason_;
+};
+
+}  // namespace dist_c10d

@@ -1,0 +1,190 @@
+// Groups that meet on a store of their own, and so begin a job.
+#include "frontend/init.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/hash.h"
+#include "base/limits.h"
+#include "dist_c10d/setup.h"
+#include "frontend/backend_names.h"
+#include "membership/launcher.h"
+#include "membership/url.h"
+#include "store/connection.h"
+
+namespace dist_c10d {
+namespace {
+
+/// An argument, else the URL's value, else the launcher's.
+template <class FromLauncher>
+int64_t choose(int64_t given, std::optional<int64_t> from_url, FromLauncher from_launcher,
+               const char* argument, const char* variable) {
+  if (given != -1) return given;
+  if (from_url) return *from_url;
+  if (const auto value = from_launcher()) return *value;
+  throw InvalidArgument(variable, " is not set; pass ", argument,
+                        ", or start the program with dist-c10d launch, torchrun, mpirun or srun");
+}
+
+Endpoint find_endpoint(const InitUrl& url, const Launcher& launcher, int64_t rank) {
+  if (url.scheme == InitUrl::Scheme::Tcp) {
+    const bool is_agents = launcher.serves_store() && launcher.master_port() == url.port;
+    return {url.host, url.port, rank == 0 && !is_agents};
+  }
+  const auto host = launcher.master_addr();
+  const auto port = launcher.master_port();
+  if (!host || !port) {
+    throw InvalidArgument(
+        host ? "MASTER_PORT" : "MASTER_ADDR",
+        " is not set; it says where rank 0 serves the store. Set it, or pass init_method");
+  }
+  return {*host, static_cast<int>(*port), rank == 0 && !launcher.serves_store()};
+}
+
+Connection connect_over_tcp(GroupSpec& spec, const Endpoint& server, const std::string& meeting,
+                            const Deadline& deadline) {
+  while (true) {
+    const TCPStore store(server.host, server.port, {server.served_here, deadline.remaining()});
+    try {
+      return begin_job(spec, store, meeting, deadline);
+    } catch (const StoreError&) {
+      // A rank that initialises again may reach the last job's server just before it closes.
+      if (server.served_here || !store.connection().is_broken() || !deadline.lasts()) throw;
+    }
+  }
+}
+
+}  // namespace
+
+void check_rank_and_size(int64_t rank, int64_t size) {
+  if (size < 1 || size > kMaxWorldSize) {
+    throw InvalidArgument("the world size must be from 1 to ", kMaxWorldSize, ", not ", size);
+  }
+  if (rank < 0 || rank >= size) {
+    throw InvalidArgument("rank ", rank, " is outside a world of size ", size);
+  }
+}
+
+Connection begin_job(GroupSpec& spec, const Store& store, const std::string& meeting,
+                     const Deadline& deadline) {
+  const Store ours = PrefixStore("dist_c10d", store).with_timeout(spec.timeout);
+  Connection connection = connect(spec, PrefixStore(meeting, ours), deadline);
+  // Only our own rendezvous agrees on an id.
+  spec.store = PrefixStore(connection.links.empty() ? meeting + ".job" : hex(connection.id), ours);
+  return connection;
+}
+
+ProcessGroup init_process_group(const InitOptions& options) {
+  if (options.store && !options.init_method.empty()) {
+    throw InvalidArgument("pass init_method or store, not both");
+  }
+  GroupSpec spec{.name = options.group_name.empty() ? kWorld : options.group_name,
+                 .role = Role::World,
+                 .backend = canonical_backend(options.backend),
+                 .timeout = resolve_timeout(options.timeout, kStandardTimeout)};
+  const InitUrl url = InitUrl::parse(options.init_method);
+  const Launcher launcher;
+  const int64_t rank =
+      choose(options.rank, url.rank, [&] { return launcher.rank(); }, "rank", "RANK");
+  const int64_t size = choose(
+      options.world_size, url.world_size, [&] { return launcher.size(); }, "world_size",
+      "WORLD_SIZE");
+  check_rank_and_size(rank, size);
+  spec.rank = static_cast<int>(rank);
+  spec.global_ranks = all_ranks(static_cast<int>(size));
+
+  const auto connector = [&](GroupSpec& spec, const Deadline& deadline) {
+    if (options.store) return begin_job(spec, *options.store, kWorld, deadline);
+    if (spec.backend == "null") return begin_job(spec, HashStore(), kWorld, deadline);
+    // The file stays: removing it could cut off a rank that has already initialised again.
+    if (url.scheme == InitUrl::Scheme::File) {
+      return begin_job(spec, FileStore(url.path, -1, deadline.timeout()), kWorld, deadline);
+    }
+    const std::string job_key = url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "";
+    return connect_over_tcp(spec, find_endpoint(url, launcher, rank), kWorld + job_key, deadline);
+  };
+  return Frontend::current().create(std::move(spec), connector);
+}
+
+ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
+                             const std::vector<int>& global_ranks, const GroupOptions& options,
+                             Role role) {
+  check_rank_and_size(rank, size);
+  Frontend& frontend = Frontend::current();
+  GroupSpec spec{
+      .role = role,
+      .backend = canonical_backend(options.backend),
+      .rank = static_cast<int>(rank),
+      .global_ranks = global_ranks.empty() ? all_ranks(static_cast<int>(size)) : global_ranks,
+      .timeout = resolve_timeout(options.timeout, kStandardTimeout),
+      .high_priority_stream = options.high_priority_stream,
+      .check_calls = options.check_calls};
+  spec.name = options.name ? *options.name : frontend.take_number();
+  // Processes count their unnamed groups differently, so the number is no part of this.
+  const std::string meeting = options.name.value_or("") + "@" + hex(digest(global_ranks));
+  return frontend.create(std::move(spec), [&](GroupSpec& spec, const Deadline& deadline) {
+    return begin_job(spec, store, meeting, deadline);
+  });
+}
+
+ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
+                                      const std::vector<int>& group_ranks, const Store& store,
+                                      const GroupOptions& options) {
+  if (group_ranks.empty())
+    return create_on_store(store, rank, size, {}, options,
+                           is_initialized() ? Role::Plain : Role::World);
+
+  Frontend& frontend = Frontend::current();
+  const auto world = frontend.get(kWorld);
+  const int self = world->global_rank(world->rank());
+  for (const int member : group_ranks) world->group_rank(member);
+  if (std::ranges::count(group_ranks, self) == 0) {
+    return ProcessGroup::inert(options.name ? *options.name : frontend.take_number());
+  }
+  check_rank_and_size(rank, size);
+  if (std::ssize(group_ranks) != size ||
+      std::ssize(std::set(group_ranks.begin(), group_ranks.end())) != size) {
+    throw InvalidArgument("group_ranks [", join(group_ranks), "] must list ", size,
+                          " different ranks");
+  }
+  if (group_ranks[rank] != self) {
+    throw InvalidArgument("this process is rank ", self, ", but group_ranks[", rank, "] is ",
+                          group_ranks[rank]);
+  }
+  return create_on_store(store, rank, size, group_ranks, options, Role::Plain);
+}
+
+ProcessGroup new_standalone_group(int64_t size, int64_t rank, const Store& store,
+                                  const GroupOptions& options) {
+  return create_on_store(store, rank, size, {}, options, Role::Plain);
+}
+
+WorldInfo world_info() {
+  const Launcher launcher;
+  const auto world = Frontend::current().find(kWorld);
+  if (!world) {
+    return {static_cast<int>(launcher.rank().value_or(-1)),
+            static_cast<int>(launcher.size().value_or(-1)),
+            static_cast<int>(launcher.local_rank().value_or(-1)),
+            static_cast<int>(launcher.local_size().value_or(-1)),
+            launcher.master_addr().value_or(""),
+            static_cast<int>(launcher.master_port().value_or(-1))};
+  }
+  WorldInfo info{.rank = world->rank(), .size = world->size()};
+  const Members& members = world->watch().members();
+  if (const std::string& host = members[info.rank].host; host.empty()) {
+    info.local_rank = static_cast<int>(launcher.local_rank().value_or(-1));
+    info.local_size = static_cast<int>(launcher.local_size().value_or(-1));
+  } else {
+    info.local_rank = static_cast<int>(
+        std::ranges::count(members.begin(), members.begin() + info.rank, host, &Member::host));
+    info.local_size = static_cast<int>(std::ranges::count(members, host, &Member::host));
+  }
+  if (const auto& store = world->spec().store; store && store->connection().endpoint()) {
+    info.master_addr = store->connection().endpoint()->host;
+    info.master_port = store->connection().endpoint()->port;
+  }
+  return info;
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,146 @@
+// Making, remaking and ending a frontend's groups.
+#include <c10/util/ScopeExit.h>
+
+#include "base/process.h"
+#include "dist_c10d/embedding.h"
+#include "frontend/frontend.h"
+#include "store/connection.h"
+
+namespace dist_c10d {
+namespace {
+
+// The store goes with the process that serves it, while others may be about to create a subgroup.
+constexpr Duration kStoreLinger{2000};
+constexpr Duration kPendingWorkAtExit{1000};
+constexpr Duration kThreadsAtExit{300};
+
+bool serves_store(const Group& group) {
+  const auto& store = group.spec().store;
+  return store && store->connection().endpoint() && store->connection().endpoint()->served_here;
+}
+
+}  // namespace
+
+Deadline Frontend::deadline_in(Duration timeout, std::shared_ptr<Group> parent,
+                               std::vector<int> global_ranks) const {
+  return Deadline(timeout, [this, parent = std::move(parent), ranks = std::move(global_ranks)] {
+    if (parent) parent->watch().check_alive(ranks);
+    const std::lock_guard lock(mutex_);
+    if (abort_reason_) throw Aborted(*abort_reason_);
+  });
+}
+
+std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
+                                         const std::shared_ptr<Group>& parent,
+                                         const Connector& connector) {
+  [[maybe_unused]] static const int kEndsGroupsAtExit = std::atexit(embedding::prepare_for_exit);
+  const Deadline deadline = deadline_in(spec.timeout, parent, spec.global_ranks);
+  Connection connection;
+  try {
+    deadline.lasts();
+    connection = connector(spec, deadline);
+  } catch (const Error& error) {
+    throw_error(error.kind(), "creating " + quote(spec.name) + ": " + error.detail());
+  }
+  const auto group =
+      std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
+  group->start([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
+    if (const auto self = weak.lock()) self->dump_after_failure(rank);
+  });
+  return group;
+}
+
+ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
+  ProcessGroup handle(spec.name);
+  last_creating_generation_ = fork_generation();
+  std::vector<std::string> names = {spec.name};
+  if (spec.role == Role::World && spec.name != kWorld) names.push_back(kWorld);
+  {
+    const std::lock_guard lock(mutex_);
+    for (const std::string& name : names) {
+      if (!groups_.contains(name) && !names_being_created_.contains(name)) continue;
+      throw InvalidArgument(name == kWorld ? "the default group " : "a group named ", quote(name),
+                            " already exists; destroy it first");
+    }
+    names_being_created_.insert(names.begin(), names.end());
+  }
+  const auto release_names = c10::make_scope_exit([&] {
+    const std::lock_guard lock(mutex_);
+    for (const std::string& name : names) names_being_created_.erase(name);
+  });
+  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), find(kWorld), connector));
+  return handle;
+}
+
+void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
+                         const Connector& connector) {
+  old->finish_pending_work(Deadline(old->spec().timeout));
+  old->close();
+  // Its links stay open meanwhile, to show whether a member that is needed dies.
+  const auto unlink = c10::make_scope_exit([&] { old->unlink({}); });
+  bind(names_of(*old), connect(std::move(spec), old->hooks(), old, connector));
+}
+
+void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group) {
+  std::vector<std::shared_ptr<Group>> replaced;
+  std::optional<std::string> abort_reason;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const std::string& name : names) {
+      if (auto node = groups_.extract(name)) replaced.push_back(std::move(node.mapped()));
+      if (group) groups_.emplace(name, group);
+    }
+    // A new job's members must count alike, whatever each did in the last one.
+    if (groups_.empty()) numbered_count_ = 0;
+    if (!groups_.contains(kWorld)) unnamed_counts_.clear();
+    abort_reason = abort_reason_;
+  }
+  if (group && abort_reason) group->abort(*abort_reason);
+  if (is_local()) return;
+  for (const std::string& name : names) name_observer_(name, group != nullptr);
+}
+
+void Frontend::destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,
+                       bool is_exit) {
+  // Even after Ctrl-C the groups go.
+  std::exception_ptr interrupt;
+  try {
+    const Deadline deadline(limit);
+    for (const auto& group : groups) group->finish_pending_work(deadline);
+  } catch (const embedding::Interrupt&) {
+    if (!is_exit) interrupt = std::current_exception();
+  }
+  if (is_exit) begin_exit();
+
+  std::shared_ptr<Group> lingering;
+  for (const auto& group : groups) {
+    const bool others_need_us =
+        find(kWorld) == group && serves_store(*group) && !group->watch().has_failed();
+    bind(names_of(*group), nullptr);
+    group->close();
+    if (others_need_us && !interrupt) {
+      lingering = group;
+    } else {
+      group->unlink({});
+    }
+  }
+  if (lingering) lingering->unlink(kStoreLinger);
+  if (interrupt) std::rethrow_exception(interrupt);
+}
+
+void Frontend::abort(const std::string& reason) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!abort_reason_) abort_reason_ = reason;
+  }
+  for (const auto& group : groups()) group->watch().fail({ErrorKind::Aborted, reason});
+}
+
+void embedding::prepare_for_exit() {
+  if (is_exiting()) return;
+  Frontend& frontend = Frontend::of_process();
+  frontend.destroy(frontend.groups(), kPendingWorkAtExit, /*is_exit=*/true);
+  wait_for_background_tasks(kThreadsAtExit);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,85 @@
+// Groups that merge share no group yet, so they find each other through the job's store.
+#include <algorithm>
+#include <utility>
+
+#include "base/limits.h"
+#include "base/process.h"
+#include "base/wire.h"
+#include "frontend/subgroup.h"
+
+namespace dist_c10d {
+namespace {
+
+/// The ranks that have come to a merge so far. The nonce makes each version of the list unique.
+struct Gathering {
+  uint64_t nonce = random_id();
+  std::vector<int> ranks;
+
+  static void fields(auto& self, auto& visit) { visit(self.nonce, self.ranks); }
+};
+
+/// Changes the list atomically.
+void amend_gathering(const Store& store, const std::function<void(std::vector<int>&)>& amend) {
+  const std::string key = "gathering";
+  for (std::string seen = store.compare_set(key, "", encode(Gathering()));;) {
+    Gathering next{.ranks = decode<Gathering>(seen).ranks};
+    amend(next.ranks);
+    const std::string desired = encode(next);
+    seen = store.compare_set(key, seen, desired);
+    if (seen == desired) return;
+  }
+}
+
+/// Each group's first member adds its ranks to a list. Whoever fills the list tells everyone.
+std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size,
+                                  const Deadline& deadline) {
+  const std::vector<int>& ours = group.spec().global_ranks;
+  const auto remove_ours = [&](std::vector<int>& ranks) {
+    std::erase_if(ranks, [&](int rank) { return std::ranges::count(ours, rank) != 0; });
+  };
+  if (group.rank() == 0) {
+    std::vector<int> complete;
+    amend_gathering(store, [&](std::vector<int>& ranks) {
+      ranks.insert(ranks.end(), ours.begin(), ours.end());
+      complete = ranks.size() >= size ? std::exchange(ranks, {}) : std::vector<int>();
+    });
+    for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
+  }
+  const std::string key = std::to_string(group.global_rank(group.rank()));
+  if (!deadline.poll_until([&] { return store.check({key}); })) {
+    if (group.rank() == 0) amend_gathering(store, remove_ours);
+    throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
+                     " processes came within ", describe(deadline.timeout()));
+  }
+  const auto ranks = decode<std::vector<int>>(store.get(key));
+  store.delete_key(key);
+  return ranks;
+}
+
+}  // namespace
+
+ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
+  if (inert_) return inert(name);
+  const Frontend& frontend = Frontend::current();
+  const auto group = frontend.get(*this);
+  if (frontend.find(ProcessGroup(name).name()))
+    throw InvalidArgument("a group named ", quote(name), " already exists");
+  const auto world = frontend.find(kWorld);
+  if (size < group->size() || size > (world ? world->size() : kMaxWorldSize)) {
+    throw InvalidArgument("cannot merge the ", group->size(), " members of ", quote(name_),
+                          " into a group of ", size);
+  }
+  const Duration timeout = group->spec().timeout;
+  const PrefixStore meeting(c10::str("merge ", size, " ", name),
+                            store_of(group->spec()).with_timeout(timeout));
+  const Deadline deadline = frontend.deadline_in(timeout, group, group->spec().global_ranks);
+  auto ranks = gather_for_merge(*group, meeting.with_deadline(deadline.time()), size, deadline);
+  std::ranges::sort(ranks);
+  if (std::ssize(ranks) != size) {
+    throw InvalidArgument("the groups that merge into ", quote(name), " have ", ranks.size(),
+                          " members, not ", size);
+  }
+  return create_subgroup(*group, ranks, {.name = name});
+}
+
+}  // namespace dist_c10d

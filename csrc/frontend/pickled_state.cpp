@@ -1,0 +1,62 @@
+// A handle's pickled state. Users' files hold it, so every form here must stay readable:
+//   [name]
+//   [name, "v1", item...]    where an item is "rank=N", "size=N" or "inert"
+#include <span>
+
+#include "base/text.h"
+#include "dist_c10d/process_group.h"
+
+namespace dist_c10d {
+namespace {
+
+constexpr int64_t kFormatVersion = 1;
+
+std::optional<int64_t> number_after(std::string_view prefix, std::string_view item) {
+  return item.starts_with(prefix) ? parse_integer(item.substr(prefix.size())) : std::nullopt;
+}
+
+}  // namespace
+
+std::vector<std::string> ProcessGroup::state() const {
+  std::vector<std::string> state = {name_, c10::str("v", kFormatVersion)};
+  if (expected_rank_ >= 0) state.push_back(c10::str("rank=", expected_rank_));
+  if (expected_size_ >= 0) state.push_back(c10::str("size=", expected_size_));
+  if (inert_) state.emplace_back("inert");
+  if (state.size() == 2) state.pop_back();
+  return state;
+}
+
+ProcessGroup ProcessGroup::from_state(const std::vector<std::string>& state) {
+  if (state.empty()) throw InvalidArgument("a pickled group has no name");
+  const std::string& name = state[0];
+  const auto malformed = [&](const std::string& item) {
+    return InvalidArgument("the pickled group ", quote(name), " holds ", quote(item),
+                           ", which means nothing");
+  };
+  if (state.size() == 1) return name;
+
+  const auto format = number_after("v", state[1]);
+  if (!format || *format < 1) throw malformed(state[1]);
+  if (*format > kFormatVersion) {
+    throw InvalidArgument("the group ", quote(name), " was saved in format ", *format,
+                          " by a newer dist_c10d; version ", version(), " reads up to format ",
+                          kFormatVersion, ", so upgrade it");
+  }
+  int64_t rank = -1;
+  int64_t size = -1;
+  bool is_inert = false;
+  for (const std::string& item : std::span(state).subspan(2)) {
+    if (const auto saved_rank = number_after("rank=", item)) {
+      rank = *saved_rank;
+    } else if (const auto saved_size = number_after("size=", item)) {
+      size = *saved_size;
+    } else if (item == "inert") {
+      is_inert = true;
+    } else {
+      throw malformed(item);
+    }
+  }
+  return is_inert ? inert(name) : ProcessGroup(name, rank, size);
+}
+
+}  // namespace dist_c10d

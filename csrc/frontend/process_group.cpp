@@ -1,0 +1,109 @@
+// The handle itself, and the calls that only look a group up.
+#include "dist_c10d/process_group.h"
+
+#include "base/limits.h"
+#include "dist_c10d/setup.h"
+#include "frontend/frontend.h"
+
+namespace dist_c10d {
+namespace {
+
+std::shared_ptr<Group> live(const ProcessGroup& handle) { return Frontend::current().get(handle); }
+
+/// The live group's answer or, with no live group, the expected one.
+int live_or_expected(const ProcessGroup& handle, int expected, int (Group::*question)() const) {
+  if (handle.is_inert()) return -1;
+  if (expected >= 0 && !Frontend::current().find(handle.name())) return expected;
+  return (*live(handle).*question)();
+}
+
+}  // namespace
+
+ProcessGroup::ProcessGroup(std::string name, int64_t rank, int64_t size)
+    : name_(std::move(name)),
+      expected_rank_(static_cast<int>(rank)),
+      expected_size_(static_cast<int>(size)) {
+  if (name_.empty() || name_.size() > kMaxNameBytes) {
+    throw InvalidArgument("a group's name must have from 1 to ", kMaxNameBytes, " bytes, not ",
+                          name_.size());
+  }
+  if (size < -1 || size == 0 || size > kMaxWorldSize || rank < -1 ||
+      rank >= (size < 0 ? kMaxWorldSize : size)) {
+    throw InvalidArgument("a handle to ", quote(name_), " cannot expect rank ", rank, " of ", size);
+  }
+}
+
+ProcessGroup ProcessGroup::inert(std::string name) {
+  ProcessGroup handle(std::move(name));
+  handle.inert_ = true;
+  return handle;
+}
+
+int ProcessGroup::rank() const { return live_or_expected(*this, expected_rank_, &Group::rank); }
+int ProcessGroup::size() const { return live_or_expected(*this, expected_size_, &Group::size); }
+
+std::vector<int> ProcessGroup::ranks() const {
+  return inert_ ? std::vector<int>() : live(*this)->spec().global_ranks;
+}
+
+GroupStats ProcessGroup::stats() const { return live(*this)->stats(); }
+
+void ProcessGroup::abort() const {
+  if (inert_) return;
+  const auto group = Frontend::current().get(name_);
+  group->abort(group->watch().self().name() + " aborted the group");
+}
+
+void ProcessGroup::shutdown() const { destroy_process_group(*this); }
+
+std::optional<ErrorKind> ProcessGroup::error() const {
+  const auto cause = inert_ ? std::nullopt : Frontend::current().get(name_)->watch().cause();
+  return cause ? std::optional(cause->kind) : std::nullopt;
+}
+
+std::vector<int> ProcessGroup::failed_ranks() const {
+  return inert_ ? std::vector<int>() : Frontend::current().get(name_)->watch().failed_ranks();
+}
+
+void destroy_process_group(const ProcessGroup& group) {
+  Frontend& frontend = Frontend::current();
+  if (group.is_inert()) return;
+  if (const auto found = frontend.find(group.name())) frontend.destroy({found}, kLongestTimeout);
+}
+
+void destroy_process_group() {
+  Frontend& frontend = Frontend::current();
+  auto groups = frontend.groups();
+  std::erase_if(groups, [](const auto& group) { return group->spec().role == Role::TorchBackend; });
+  frontend.destroy(groups, kLongestTimeout);
+}
+
+bool is_initialized() { return Frontend::current().find(kWorld) != nullptr; }
+
+ProcessGroup get_process_group_by_name(const std::string& name) {
+  return Frontend::current().get(name)->name();
+}
+
+std::string get_name_of_process_group(const ProcessGroup& group) { return live(group)->name(); }
+int get_rank(const ProcessGroup& group) { return group.rank(); }
+int get_world_size(const ProcessGroup& group) { return group.size(); }
+std::string get_backend(const ProcessGroup& group) { return live(group)->backend_name(); }
+
+int get_group_rank(const ProcessGroup& group, int64_t global_rank) {
+  return live(group)->group_rank(global_rank);
+}
+
+int get_global_rank(const ProcessGroup& group, int64_t group_rank) {
+  return live(group)->global_rank(group_rank);
+}
+
+std::vector<int> get_process_group_ranks(const ProcessGroup& group) { return group.ranks(); }
+
+std::function<void()> on_completion(const ProcessGroup& group, CompletionHook hook) {
+  if (group.is_inert()) return [] {};
+  return live(group)->hooks()->add(std::move(hook));
+}
+
+void dump_trace(const std::string& path) { Frontend::current().dump_trace(path); }
+
+}  // namespace dist_c10d

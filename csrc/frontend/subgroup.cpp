@@ -1,0 +1,114 @@
+// Groups that are made from other groups.
+#include "frontend/subgroup.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/hash.h"
+#include "base/limits.h"
+#include "base/process.h"
+#include "frontend/backend_names.h"
+
+namespace dist_c10d {
+namespace {
+
+void check_distinct(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
+    throw InvalidArgument("rank ", *twice, " is listed twice");
+  }
+}
+
+}  // namespace
+
+const Store& store_of(const GroupSpec& spec) {
+  if (!spec.store) throw Unavailable(quote(spec.name), " was adopted, and has no store to meet on");
+  return *spec.store;
+}
+
+Connection connect_in_job(GroupSpec& spec, const Deadline& deadline) {
+  const PrefixStore meeting(spec.name + "@" + hex(digest(spec.global_ranks)), store_of(spec));
+  return connect(spec, meeting.with_timeout(spec.timeout), deadline);
+}
+
+ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global_ranks,
+                             const GroupOptions& options) {
+  Frontend& frontend = Frontend::current();
+  // An adopted group has no store or backend of ours to pass on.
+  const auto world = parent.spec().store ? nullptr : frontend.find(kWorld);
+  const GroupSpec& inherited = world ? world->spec() : parent.spec();
+  GroupSpec spec{
+      .backend = options.backend.empty() ? inherited.backend : canonical_backend(options.backend),
+      .global_ranks = global_ranks,
+      .timeout = resolve_timeout(options.timeout, inherited.timeout),
+      .high_priority_stream = options.high_priority_stream,
+      .check_calls = options.check_calls,
+      .store = store_of(inherited)};
+  check_distinct(global_ranks);
+  spec.name = options.name ? *options.name : frontend.take_name(global_ranks);
+  const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));
+  if (self == global_ranks.end()) return ProcessGroup::inert(spec.name);
+  spec.rank = static_cast<int>(self - global_ranks.begin());
+  return frontend.create(std::move(spec), connect_in_job);
+}
+
+ProcessGroup new_group(std::vector<int> ranks, const GroupOptions& options) {
+  const auto world = Frontend::current().get(kWorld);
+  if (ranks.empty()) throw InvalidArgument("a group needs at least one rank");
+  for (const int rank : ranks) world->group_rank(rank);
+  std::ranges::sort(ranks);
+  return create_subgroup(*world, ranks, options);
+}
+
+std::map<std::string, ProcessGroup> new_mesh(
+    const std::vector<std::pair<std::string, int64_t>>& axes) {
+  const Frontend& frontend = Frontend::current();
+  const auto world = frontend.get(kWorld);
+  std::map<std::string, ProcessGroup> groups;
+  int64_t volume = 1;
+  for (const auto& [name, extent] : axes) {
+    if (extent < 1 || extent > kMaxWorldSize)
+      throw InvalidArgument("the axis ", quote(name), " has size ", extent);
+    if (frontend.find(name) || !groups.emplace(name, name).second) {
+      throw InvalidArgument("a group named ", quote(name), " already exists");
+    }
+    volume = std::min(volume * extent, kMaxWorldSize + 1);
+  }
+  if (axes.empty() || volume != world->size()) {
+    throw InvalidArgument("the mesh has ", axes.empty() ? 0 : volume, " places, but the world has ",
+                          world->size(), " ranks");
+  }
+
+  int64_t stride = volume;
+  for (const auto& [name, extent] : axes) {
+    stride /= extent;
+    const int64_t first = world->rank() - world->rank() / stride % extent * stride;
+    std::vector<int> ranks(extent);
+    for (int64_t i = 0; i < extent; ++i) ranks[i] = world->global_rank(first + i * stride);
+    create_subgroup(*world, ranks, {.name = name});
+  }
+  return groups;
+}
+
+void ProcessGroup::rebuild() const { shrink({}); }
+
+void ProcessGroup::shrink(const std::vector<int>& exclude_ranks) const {
+  if (inert_) return;
+  Frontend& frontend = Frontend::current();
+  const auto group = frontend.get(*this);
+  GroupSpec spec = group->spec();
+  store_of(spec);
+  const int self = group->global_rank(group->rank());
+  for (const int rank : exclude_ranks) {
+    group->group_rank(rank);
+    if (rank == self)
+      throw InvalidArgument("rank ", rank,
+                            " cannot exclude itself; only those who stay call shrink");
+    std::erase(spec.global_ranks, rank);
+  }
+  spec.rank =
+      static_cast<int>(std::ranges::find(spec.global_ranks, self) - spec.global_ranks.begin());
+  frontend.reconnect(group, std::move(spec), connect_in_job);
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,220 @@
+// A group's identity, its errors, its record and its end.
+#include "group/group.h"
+
+#include <algorithm>
+
+#include "backend/streams.h"
+#include "base/process.h"
+#include "dist_c10d/embedding.h"
+#include "group/cpu_call.h"
+#include "group/launch_tracker.h"
+#include "transport/transport.h"
+
+namespace dist_c10d {
+namespace {
+
+// Our own backends stop within milliseconds of an interrupt. This bounds the wait for the others.
+constexpr Duration kTimeToStop{2000};
+// A refusal that the other members never match must not hold up this one's leaving.
+constexpr Duration kTimeForRefusals{1000};
+
+GroupSpec as_connected(GroupSpec spec, const Connection& connection) {
+  spec.rank = connection.rank;
+  spec.global_ranks.clear();
+  for (const Member& member : connection.members) spec.global_ranks.push_back(member.global_rank);
+  return spec;
+}
+
+}  // namespace
+
+Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks)
+    : spec_(as_connected(std::move(spec), connection)),
+      backends_(std::move(connection.backends)),
+      id_(connection.id),
+      watch_(std::make_shared<Watch>(std::move(connection.members), connection.rank,
+                                     std::move(connection.links))),
+      hooks_(std::move(hooks)),
+      launches_(backends_.gpu ? std::make_shared<LaunchTracker>(watch_, backends_.gpu) : nullptr) {
+  for (int member = 0; member < size(); ++member) group_ranks_[spec_.global_ranks[member]] = member;
+}
+
+void Group::start(std::function<void()> on_failure) {
+  has_idle_moments_ = backends_.cpu && backends_.cpu->use_idle_moments([this] { begin_record(); });
+  if (backends_.gpu) backends_.gpu->start([this] { check_launches(); });
+  watch_->start(spec_.timeout, [weak = weak_from_this(), on_failure = std::move(on_failure)] {
+    on_failure();
+    run_in_background([weak] {
+      if (const auto self = weak.lock()) self->interrupt_backends();
+    });
+  });
+}
+
+int Group::global_rank(int64_t group_rank) const {
+  if (group_rank < 0 || group_rank >= size()) {
+    throw InvalidArgument("group rank ", group_rank, " is outside ", quote(name()),
+                          ", whose size is ", size());
+  }
+  return spec_.global_ranks[group_rank];
+}
+
+int Group::group_rank(int64_t global_rank) const {
+  if (global_rank >= 0 && global_rank < size() && spec_.global_ranks[global_rank] == global_rank) {
+    return static_cast<int>(global_rank);
+  }
+  const auto found = group_ranks_.find(global_rank);
+  if (found == group_ranks_.end()) {
+    throw InvalidArgument("rank ", global_rank, " is not in ", quote(name()), ", whose ranks are [",
+                          join(spec_.global_ranks), "]");
+  }
+  return found->second;
+}
+
+void Group::check_expected(const ProcessGroup& handle) const {
+  const int rank_expected = handle.expected_rank();
+  const int size_expected = handle.expected_size();
+  if ((rank_expected < 0 || rank_expected == rank()) &&
+      (size_expected < 0 || size_expected == size())) {
+    return;
+  }
+  throw WrongShard("the handle to ", quote(handle.name()), " expects ",
+                   rank_expected < 0 ? "any rank" : c10::str("rank ", rank_expected),
+                   size_expected < 0 ? "" : c10::str(" of ", size_expected),
+                   ", but this process is its rank ", rank(), " of ", size());
+}
+
+c10::Device Group::control_device() const {
+  if (backends_.cpu || !backends_.gpu) return c10::kCPU;
+  const auto home = backends_.gpu->home();
+  return home ? *home : c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
+}
+
+void Group::check_serves(c10::Device device) const {
+  if (backends_.cpu || is_on_stream(device)) return;
+  throw Unavailable("the backend ", quote(backend_name()),
+                    backends_.gpu ? " takes only CUDA tensors" : " does not communicate");
+}
+
+Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& call) {
+  park_if_exiting();
+  try {
+    std::rethrow_exception(error);
+  } catch (const embedding::Interrupt&) {
+    return {watch_->fail(interruption_of(*watch_)), error};
+  } catch (const Disconnected& lost) {
+    return {
+        watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
+  } catch (const GpuBackend::Fault& fault) {
+    return {watch_->fail_for_fault(symptom_of(fault, *watch_))};
+  } catch (const Error& ours) {
+    const Cause cause{ours.kind(), ours.detail()};
+    const bool is_harmless =
+        cause.kind == ErrorKind::Unavailable ||
+        (backend_for(call.device).traits().is_foreign && cause.kind != ErrorKind::Mismatch);
+    return {is_harmless ? watch_->cause().value_or(cause) : watch_->fail(cause)};
+  } catch (const std::exception& other) {
+    // Such as running out of memory. The other members are left in the middle of the call.
+    return {watch_->fail(
+        {ErrorKind::Aborted, watch_->self().name() + " failed: " + message_of(other)})};
+  }
+}
+
+void Group::record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited,
+                   const Outcome& outcome) {
+  const Ticks duration = recorder_.end(ticket, call.bytes, waited, outcome.error.has_value());
+  if (!hooks_->any()) [[likely]]
+    return;
+  CompletedCall completed{call.name, call.number, call.bytes, TickScale().duration(duration)};
+  if (const auto& cause = outcome.error) {
+    completed.error = message_of(Error(cause->kind, call.error_prefix(name()) + cause->detail));
+  }
+  hooks_->notify(completed);
+}
+
+void Group::throw_if_failed(const CallInfo& call, const Outcome& outcome) const {
+  if (outcome.interrupt) std::rethrow_exception(outcome.interrupt);
+  if (outcome.error) raise(call, *outcome.error);
+}
+
+void Group::raise(const CallInfo& call, const Cause& cause) const {
+  park_if_exiting();
+  throw_error(cause.kind, call.error_prefix(name()) + cause.detail);
+}
+
+std::shared_ptr<CpuCall> Group::make_pending(const CallInfo& call, int peer, Tensors results) {
+  return make_shared_unless_forked<CpuCall>(
+      PendingCall::Setup{call, name(), watch_, {call.number, peer}, std::move(results)},
+      /*may_never_end=*/backends_.cpu->traits().is_foreign);
+}
+
+void Group::tell_backends(void (Backend::*what)()) const {
+  Backend* const device = backends_.gpu == backends_.cpu ? nullptr : backends_.gpu.get();
+  for (Backend* backend : {backends_.cpu.get(), device}) {
+    try {
+      if (backend != nullptr) (backend->*what)();
+    } catch (const std::exception& error) {
+      TORCH_WARN("dist_c10d: could not stop the backend of ", quote(name()), ": ",
+                 message_of(error));
+    }
+  }
+}
+
+void Group::interrupt_backends() {
+  tell_backends(&Backend::interrupt);
+  was_interrupted_ = true;
+}
+
+void Group::abort(const std::string& reason) {
+  if (watch_->has_failed()) return;
+  watch_->fail({ErrorKind::Aborted, reason});
+  wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
+}
+
+void Group::finish_pending_work(const Deadline& deadline) {
+  const auto wait_until = [&](const Deadline& limit, auto done) {
+    return limit.poll_until([&] { return done() || watch_->has_failed(); });
+  };
+  if (!wait_until(deadline, [&] { return sequencer_.turns() <= refusals_ && sends_ == 0; })) return;
+  wait_until(Deadline(std::min(kTimeForRefusals, deadline.remaining())),
+             [&] { return refusals_ == 0; });
+  if (receives_ == 0 || watch_->has_failed()) return;
+  // Otherwise two members that each have a receive left over would wait for each other.
+  watch_->begin_leaving();
+  if (backends_.cpu) backends_.cpu->finish_sending();
+  wait_until(deadline, [&] { return receives_ == 0; });
+}
+
+void Group::close() {
+  if (is_closed_.exchange(true)) return;
+  // The goodbye ends the tracking of launches, but not their kernels.
+  const bool was_idle = is_idle();
+  const bool had_failed = watch_->say_goodbye();
+  if (had_failed) {
+    wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
+  } else if (!was_idle || !is_idle()) {
+    interrupt_backends();
+  }
+  // While the process exits, interrupted calls are parked where they are, still using the backends.
+  if (!is_exiting()) wait_uninterruptibly([&] { return is_idle(); }, kTimeToStop);
+  if (!is_exiting() || is_idle()) tell_backends(&Backend::close);
+}
+
+GroupStats Group::stats() const {
+  const Recorder::Totals totals = recorder_.totals();
+  const TickScale scale;
+  return {.id = static_cast<int64_t>(id_),
+          .created = created_,
+          .calls = totals.calls,
+          .failed_calls = totals.failed_calls,
+          .bytes = totals.bytes,
+          .waiting = scale.duration(totals.waiting),
+          .moving = scale.duration(totals.elapsed - totals.waiting)};
+}
+
+GroupTrace Group::trace() const {
+  GroupTrace trace{name(), id_, global_rank(rank()), spec_.global_ranks, {}, recorder_.recent()};
+  if (const auto cause = watch_->cause())
+    trace.error = message_of(Error(cause->kind, cause->detail));
+  return trace;
+}
+
+}  // namespace dist_c10d

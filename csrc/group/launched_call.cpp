@@ -1,0 +1,116 @@
+#include "group/launched_call.h"
+
+#include <ATen/core/jit_type.h>
+#include <c10/core/StreamGuard.h>
+
+#include <utility>
+
+#include "backend/streams.h"
+
+namespace dist_c10d {
+namespace {
+
+PendingCall::Future future_on(std::vector<c10::Device> devices) {
+  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+}
+
+std::vector<c10::Device> devices_of(const Tensors& tensors) {
+  std::vector<c10::Device> devices;
+  for (const at::Tensor& tensor : tensors) devices.push_back(tensor.device());
+  return devices;
+}
+
+}  // namespace
+
+LaunchedCall::LaunchedCall(Setup setup, std::shared_ptr<LaunchTracker> tracker,
+                           std::shared_ptr<Launch> launch, Tensors used, bool blocks_cpu)
+    : PendingCall(std::move(setup)),
+      tracker_(std::move(tracker)),
+      launch_(std::move(launch)),
+      issuing_stream_(current_stream(launch_->stream.device())),
+      blocks_cpu_(blocks_cpu),
+      future_(future_on(devices_of(results()))) {
+  if (launch_->stream != issuing_stream_) held_ = std::move(used);
+}
+
+LaunchedCall::~LaunchedCall() {
+  if (launch_->has_ended && !launch_->error && launch_->capture == 0) return;
+  const c10::impl::VirtualGuardImpl api(launch_->stream.device_type());
+  for (const at::Tensor& tensor : held_) {
+    api.recordDataPtrOnStream(tensor.storage().data_ptr(), launch_->stream);
+  }
+}
+
+void LaunchedCall::launched(int source_rank) {
+  source_rank_ = source_rank;
+  if (blocks_cpu_) return;
+  // A future orders its users after the stream on which it completes, as far as that has got.
+  const c10::StreamGuard guard(launch_->stream);
+  settle(*future_, std::nullopt);
+}
+
+std::optional<Cause> LaunchedCall::known_error() const {
+  if (launch_->has_ended) return launch_->error;
+  return setup_.watch->has_failed() ? setup_.watch->cause() : std::nullopt;
+}
+
+void LaunchedCall::check_not_in_graph() const {
+  if (launch_->capture == 0) return;
+  raise(
+      {ErrorKind::Unavailable, "the call is part of a CUDA graph, so the CPU cannot wait for it"});
+}
+
+void LaunchedCall::wait_on_cpu(Duration timeout) {
+  check_not_in_graph();
+  std::optional<ScopedAlarm> alarm;
+  if (timeout != kDefaultTimeout) {
+    alarm.emplace(*setup_.watch, setup_.awaited, resolve_timeout(timeout, {}));
+  }
+  try {
+    tracker_->wait(*launch_);
+  } catch (const embedding::Interrupt&) {
+    setup_.watch->fail(interruption_of(*setup_.watch));
+    throw;
+  }
+  if (launch_->error) park_if_exiting();
+}
+
+void LaunchedCall::wait(Duration timeout) {
+  check_not_forked();
+  const c10::Stream stream = current_stream(launch_->stream.device());
+  const uint64_t capture = capture_id(stream);
+  // A graph cannot depend on work outside it, so that has to be finished.
+  const bool is_outside_graph = capture != 0 && launch_->capture == 0;
+  if (timeout != kDefaultTimeout || blocks_cpu_ || is_outside_graph) wait_on_cpu(timeout);
+
+  // Also after an error, since an aborted kernel may still be writing.
+  const bool can_order =
+      launch_->capture == 0 ? capture == 0 : capture_id(launch_->stream) == launch_->capture;
+  if (can_order) launch_->end->block(stream);
+  if (can_order && stream == issuing_stream_) {
+    std::unique_lock lock(mutex_);
+    const Tensors released = std::exchange(held_, {});
+    lock.unlock();  // Dropping a tensor may take Python's lock.
+  }
+  if (const auto error = known_error()) raise(*error);
+}
+
+bool LaunchedCall::is_completed() {
+  check_not_forked();
+  check_not_in_graph();
+  if (!launch_->has_ended) tracker_->poll();
+  if (!launch_->has_ended) return false;
+  if (launch_->error) raise(*launch_->error);
+  return true;
+}
+
+PendingCall::Future LaunchedCall::future() {
+  check_not_forked();
+  const auto error = known_error();
+  if (!error) return future_;
+  Future failed = future_on({});
+  settle(*failed, error);
+  return failed;
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,46 @@
+// What a group is made from.
+#pragma once
+
+#include <string>
+
+#include "backend/backend.h"
+#include "base/member.h"
+#include "dist_c10d/store.h"
+#include "membership/link.h"
+
+namespace dist_c10d {
+
+enum class Role : uint8_t {
+  Plain,
+  /// It answers to "world" too.
+  World,
+  /// It serves a torch.distributed group, and ends with that.
+  TorchBackend,
+};
+
+/// All that is needed to connect a group, and to connect it again.
+struct GroupSpec {
+  std::string name;
+  Role role = Role::Plain;
+  /// As `canonical_backend` gives it.
+  std::string backend;
+  int rank = 0;
+  /// By group rank.
+  std::vector<int> global_ranks;
+  Duration timeout{};
+  bool high_priority_stream = false;
+  bool check_calls = false;
+  /// The job's part of the store. Adopted groups have none.
+  std::optional<Store> store;
+};
+
+struct Connection {
+  Backends backends;
+  uint64_t id = 0;
+  int rank = 0;
+  Members members;
+  /// None for backends from others.
+  std::vector<Link> links;
+};
+
+}  // namespace dist_c10d

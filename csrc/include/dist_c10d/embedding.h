@@ -1,0 +1,47 @@
+// What an interpreter needs beyond the ordinary API. The Python package is built on it.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "dist_c10d/export.h"
+
+namespace dist_c10d {
+class Error;
+class ProcessGroup;
+}  // namespace dist_c10d
+
+namespace dist_c10d::embedding {
+
+/// Declares that an interpreter runs this process, and that the thread whose id is the process id
+/// should call `check` while it waits. If `check` throws, the wait's group is aborted and the wait
+/// throws `Interrupt`. An interpreter may own c10d's group name "0", so the default group no longer
+/// takes it.
+DIST_C10D_API void set_interrupt_check(void (*check)());
+
+/// No `std::exception`, so that it passes through the TorchScript interpreter, which would keep
+/// only its text.
+struct DIST_C10D_API Interrupt {
+  std::exception_ptr cause;
+};
+
+/// Ends every group as the process's exit would. An interpreter calls it while it can still run
+/// callbacks.
+DIST_C10D_API void prepare_for_exit();
+
+/// Does what `dist_c10d::load` does around `load`, which reads the file at the path `source`, or
+/// else `contents`: verifies the file, then renames and checks the handles that were unpickled.
+DIST_C10D_API void load_checked(const std::string& source, std::optional<std::string_view> contents,
+                                const std::map<std::string, std::string>& renames,
+                                const std::function<void()>& load);
+
+/// For a binding that could not convert a collective's arguments: leaves a refusal in the call's
+/// place in the group's order, and throws `error`.
+[[noreturn]] DIST_C10D_API void refuse_collective(const char* name, const ProcessGroup& group,
+                                                  const Error& error);
+
+}  // namespace dist_c10d::embedding

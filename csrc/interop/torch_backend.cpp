@@ -1,0 +1,264 @@
+#include "dist_c10d/torch_backend.h"
+
+#include "base/waiting.h"
+#include "dist_c10d/interop.h"
+#include "dist_c10d/setup.h"
+#include "frontend/frontend.h"
+#include "interop/torch_work.h"
+
+namespace dist_c10d {
+namespace {
+
+ReduceOp from_c10d(const c10d::ReduceOp& op) {
+  return op.op_ == c10d::ReduceOp::PREMUL_SUM ? ReduceOp::Sum : static_cast<ReduceOp>(op.op_);
+}
+
+at::Tensor premultiplier_of(const c10d::ReduceOp& op) {
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return {};
+  const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  TORCH_CHECK_VALUE(factor != nullptr, "PREMUL_SUM needs a factor");
+  return factor->tensor_factor.defined() ? factor->tensor_factor
+                                         : at::scalar_tensor(factor->double_factor, at::kDouble);
+}
+
+template <class T>
+const T& only(const std::vector<T>& items) {
+  if (items.size() != 1)
+    throw InvalidArgument("expected a list of one item, not of ", items.size());
+  return items[0];
+}
+
+Tensors flatten(const std::vector<Tensors>& lists) {
+  Tensors all;
+  for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+}  // namespace
+
+using C10dWork = TorchBackend::C10dWork;
+
+TorchBackend::TorchBackend(const ProcessGroup& group, bool owns_group)
+    : c10d::Backend(group.rank(), group.size()),
+      // c10d's users keep the rank and size, so a group that has changed must not pass for this
+      // one.
+      group_(group.name(), rank_, size_),
+      owns_group_(owns_group) {}
+
+c10::intrusive_ptr<c10d::Backend::Options> TorchBackend::getBackendOptions() {
+  const Duration of_group = Frontend::current().get(group_)->spec().timeout;
+  return c10::make_intrusive<Options>(getBackendName(), resolve_timeout(timeout_, of_group));
+}
+
+c10d::ErrorType TorchBackend::getError() {
+  const auto kind = group_.error();
+  if (!kind) return c10d::ErrorType::SUCCESS;
+  return *kind == ErrorKind::Timeout ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+}
+
+void TorchBackend::abort() {
+  if (Frontend::current().find(group_.name())) group_.abort();
+  shutdown();
+}
+
+void TorchBackend::shutdown() {
+  if (owns_group_) with_standard_exceptions([&] { group_.shutdown(); });
+}
+
+c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                                      const std::vector<int>& ranks,
+                                                      const c10::intrusive_ptr<Options>& opts) {
+  const auto self = std::ranges::find(ranks, rank_);
+  if (self == ranks.end()) return {};
+  const std::string name = "torch:" + opts->group_name;
+  // Some versions of c10d ask once for each type of device.
+  if (Frontend::current().find(name)) return c10::make_intrusive<TorchBackend>(name, true);
+  std::vector<int> global_ranks;
+  for (const int rank : ranks) global_ranks.push_back(get_global_rank(group_, rank));
+  return with_standard_exceptions([&] {
+    return new_torch_backend(store, static_cast<int>(self - ranks.begin()), global_ranks, name,
+                             opts->timeout);
+  });
+}
+
+bool TorchBackend::supportsCoalescing() const {
+  // It makes batch_isend_irecv return one work for all. Only messages on GPUs need it, and programs
+  // written for Gloo may count on a work for each.
+  return at::detail::getCUDAHooks().hasCUDA();
+}
+
+void TorchBackend::startCoalescing() { coalesced_.emplace(); }
+
+C10dWork TorchBackend::endCoalescing() {
+  auto [works, messages, results] = std::exchange(coalesced_, std::nullopt).value();
+  const at::NoGradGuard no_grad;
+  const auto start = [&, &ops = messages] { return batch_isend_irecv(ops, group_, timeout_); };
+  std::ranges::move(with_standard_exceptions(start), std::back_inserter(works));
+  return c10::make_intrusive<TorchWork>(std::move(works), group_, std::move(results));
+}
+
+template <class C10dOptions, class MakeCall>
+C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall make_call) {
+  CallOptions options{group_, opts.asyncOp, opts.timeout > kNoTimeout ? opts.timeout : timeout_};
+  if constexpr (requires { opts.reduceOp; })
+    options.premultiplier = premultiplier_of(opts.reduceOp);
+  // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
+  const at::NoGradGuard no_grad;
+  const Work work = with_standard_exceptions([&] { return make_call(options); });
+  if (coalesced_) coalesced_->works.push_back(work);
+  return c10::make_intrusive<TorchWork>(opts.asyncOp ? std::vector{work} : std::vector<Work>(),
+                                        group_, std::move(results));
+}
+
+C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
+                                     std::optional<Rank> peer, int tag) {
+  const at::Tensor& tensor = only(tensors);
+  if (coalesced_) {
+    coalesced_->messages.push_back({kind, tensor, peer, tag});
+    coalesced_->results.push_back(tensor);
+    return {};
+  }
+  const at::NoGradGuard no_grad;
+  const MessageOptions options{group_, tag, timeout_};
+  const Work work = with_standard_exceptions([&] {
+    return kind == P2POp::Kind::Send ? isend(tensor, *peer, options) : irecv(tensor, peer, options);
+  });
+  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors);
+}
+
+C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
+  return issue(opts, tensors, [&](const CallOptions& options) {
+    const Rank root = group_rank(opts.rootRank);
+    return tensors.size() == 1 ? dist_c10d::broadcast(tensors[0], root, options)
+                               : broadcast_multigpu(tensors, root, opts.rootTensor, options);
+  });
+}
+
+C10dWork TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  return issue(opts, tensors, [&](const CallOptions& options) {
+    return all_reduce_multigpu(tensors, from_c10d(opts.reduceOp), options);
+  });
+}
+
+C10dWork TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  return allreduce(tensors, opts);
+}
+
+C10dWork TorchBackend::allreduce_coalesced(Tensors& tensors,
+                                           const c10d::AllreduceCoalescedOptions& opts) {
+  return issue(opts, tensors, [&](const CallOptions& options) {
+    return all_reduce_coalesced(tensors, from_c10d(opts.reduceOp), options);
+  });
+}
+
+C10dWork TorchBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
+  return issue(opts, tensors, [&](const CallOptions& options) {
+    return reduce_multigpu(tensors, group_rank(opts.rootRank), from_c10d(opts.reduceOp),
+                           opts.rootTensor, options);
+  });
+}
+
+C10dWork TorchBackend::allgather(TensorLists& outputs, Tensors& inputs,
+                                 const c10d::AllgatherOptions& opts) {
+  return issue(opts, flatten(outputs), [&](const CallOptions& options) {
+    return all_gather_multigpu(outputs, inputs, options);
+  });
+}
+
+C10dWork TorchBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                       const c10d::AllgatherOptions& opts) {
+  return issue(opts, {output}, [&](const CallOptions& options) {
+    return all_gather_into_tensor(output, input, options);
+  });
+}
+
+C10dWork TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                           const c10d::AllgatherOptions& opts) {
+  return issue(opts, flatten(outputs), [&](const CallOptions& options) {
+    return all_gather_coalesced(outputs, inputs, options);
+  });
+}
+
+C10dWork TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                       const c10d::AllgatherOptions& opts) {
+  return issue(opts, outputs, [&](const CallOptions& options) {
+    return inputs.size() == 1 ? all_gather_into_tensor(only(outputs), inputs[0], options)
+                              : all_gather_into_tensor_coalesced(outputs, inputs, options);
+  });
+}
+
+C10dWork TorchBackend::gather(TensorLists& outputs, Tensors& inputs,
+                              const c10d::GatherOptions& opts) {
+  const Tensors list = flatten(outputs);
+  return issue(opts, list, [&](const CallOptions& options) {
+    return dist_c10d::gather(only(inputs), list, group_rank(opts.rootRank), options);
+  });
+}
+
+C10dWork TorchBackend::scatter(Tensors& outputs, TensorLists& inputs,
+                               const c10d::ScatterOptions& opts) {
+  return issue(opts, outputs, [&](const CallOptions& options) {
+    return dist_c10d::scatter(only(outputs), flatten(inputs), group_rank(opts.rootRank), options);
+  });
+}
+
+C10dWork TorchBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                      const c10d::ReduceScatterOptions& opts) {
+  return issue(opts, outputs, [&](const CallOptions& options) {
+    return reduce_scatter_multigpu(outputs, inputs, from_c10d(opts.reduceOp), options);
+  });
+}
+
+C10dWork TorchBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                            const c10d::ReduceScatterOptions& opts) {
+  return issue(opts, {output}, [&](const CallOptions& options) {
+    return reduce_scatter_tensor(output, input, from_c10d(opts.reduceOp), options);
+  });
+}
+
+C10dWork TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                       const c10d::ReduceScatterOptions& opts) {
+  return issue(opts, outputs, [&](const CallOptions& options) {
+    const ReduceOp op = from_c10d(opts.reduceOp);
+    return inputs.size() == 1
+               ? reduce_scatter_tensor(only(outputs), inputs[0], op, options)
+               : dist_c10d::reduce_scatter_tensor_coalesced(outputs, inputs, op, options);
+  });
+}
+
+C10dWork TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                     std::vector<int64_t>& output_splits,
+                                     std::vector<int64_t>& input_splits,
+                                     const c10d::AllToAllOptions& opts) {
+  return issue(opts, {output}, [&](const CallOptions& options) {
+    return dist_c10d::all_to_all_single(output, input, output_splits, input_splits, options);
+  });
+}
+
+C10dWork TorchBackend::alltoall(Tensors& outputs, Tensors& inputs,
+                                const c10d::AllToAllOptions& opts) {
+  return issue(opts, outputs,
+               [&](const CallOptions& options) { return all_to_all(outputs, inputs, options); });
+}
+
+C10dWork TorchBackend::send(Tensors& tensors, int dst, int tag) {
+  return issue_message(P2POp::Kind::Send, tensors, group_rank(dst), tag);
+}
+
+C10dWork TorchBackend::recv(Tensors& tensors, int src, int tag) {
+  return issue_message(P2POp::Kind::Receive, tensors, group_rank(src), tag);
+}
+
+C10dWork TorchBackend::recvAnysource(Tensors& tensors, int tag) {
+  return issue_message(P2POp::Kind::Receive, tensors, std::nullopt, tag);
+}
+
+C10dWork TorchBackend::barrier(const c10d::BarrierOptions& opts) {
+  return issue(opts, {}, [](const CallOptions& options) { return dist_c10d::barrier(options); });
+}
+
+void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
+  barrier(opts)->wait();
+}
+
+}  // namespace dist_c10d

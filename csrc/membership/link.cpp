@@ -1,0 +1,86 @@
+#include "membership/link.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <utility>
+
+#include "base/wire.h"
+
+namespace dist_c10d {
+namespace {
+
+constexpr size_t kLengthBytes = 8;
+constexpr size_t kMaxFrameBytes = size_t{1} << 20;
+
+struct alignas(cmsghdr) RoomForDescriptor {
+  std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
+};
+
+}  // namespace
+
+void Link::send(std::string_view frame, int attachment) {
+  outgoing_ += encode(std::string(frame));
+  iovec data{outgoing_.data(), outgoing_.size()};
+  msghdr message{.msg_iov = &data, .msg_iovlen = 1};
+  RoomForDescriptor room;
+  if (attachment >= 0) {
+    message.msg_control = room.bytes.data();
+    message.msg_controllen = room.bytes.size();
+    cmsghdr* control = CMSG_FIRSTHDR(&message);
+    control->cmsg_len = CMSG_LEN(sizeof(int));
+    control->cmsg_level = SOL_SOCKET;
+    control->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(control), &attachment, sizeof(int));
+  }
+  // A broken connection shows on the receiving side.
+  const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  if (sent > 0) outgoing_.erase(0, sent);
+}
+
+bool Link::fill(size_t size) {
+  while (state_ == State::Open && incoming_.size() < size) {
+    std::array<char, 4096> buffer;
+    iovec data{buffer.data(), std::min(buffer.size(), size - incoming_.size())};
+    RoomForDescriptor room;
+    msghdr message{.msg_iov = &data,
+                   .msg_iovlen = 1,
+                   .msg_control = room.bytes.data(),
+                   .msg_controllen = CMSG_LEN(sizeof(int))};
+    const ssize_t count = recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    if (count <= 0) {
+      const bool ended_by_peer = count == 0 || errno == ECONNRESET || errno == EPIPE;
+      state_ = ended_by_peer ? State::Closed : State::Silent;
+      return false;
+    }
+    incoming_.append(buffer.data(), count);
+    if (const cmsghdr* control = CMSG_FIRSTHDR(&message);
+        control && control->cmsg_type == SCM_RIGHTS) {
+      int fd = -1;
+      std::memcpy(&fd, CMSG_DATA(control), sizeof(int));
+      attachment_ = Descriptor(fd);
+    }
+  }
+  return incoming_.size() >= size;
+}
+
+std::optional<std::string> Link::try_receive() {
+  if (!fill(kLengthBytes)) return std::nullopt;
+  const auto length = decode<uint64_t>(std::string_view(incoming_).substr(0, kLengthBytes));
+  if (length > kMaxFrameBytes) state_ = State::Closed;
+  if (state_ != State::Open || !fill(kLengthBytes + length)) return std::nullopt;
+  return std::exchange(incoming_, {}).substr(kLengthBytes);
+}
+
+std::optional<std::string> Link::receive(const Deadline& deadline) {
+  do {
+    if (auto frame = try_receive()) return frame;
+  } while (state_ == State::Open && wait_for(socket_, POLLIN, deadline));
+  return std::nullopt;
+}
+
+}  // namespace dist_c10d

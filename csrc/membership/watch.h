@@ -1,0 +1,178 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "base/member.h"
+#include "membership/link.h"
+#include "membership/notice.h"
+
+namespace dist_c10d {
+
+inline constexpr int kAnyPeer = -1;
+
+/// What a call is waiting for: the other members in a collective, or one end of a message.
+struct Awaited {
+  int64_t collective = 0;  ///< Its number; 0 for a message.
+  int peer = kAnyPeer;
+};
+
+/// One group's health: who is still there, which deadlines run, and the first cause of its failure,
+/// which every member comes to share.
+class Watch : public std::enable_shared_from_this<Watch> {
+ public:
+  /// Backends from others have no `links`, and then only this member's own troubles are seen.
+  Watch(Members members, int rank, std::vector<Link> links);
+
+  /// `on_failure` runs once, on the thread that finds the failure, and must not block. A host
+  /// that is silent for `timeout` counts as lost.
+  void start(Duration timeout, std::function<void()> on_failure);
+  /// Tells the others that this member's collectives are over. Its failures are then its own
+  /// affair.
+  void begin_leaving();
+  /// Tells the others that this member has left, and makes later calls fail. Returns whether the
+  /// group had failed before.
+  bool say_goodbye();
+  /// Gives the others up to `linger` to leave as well, and closes the links.
+  void stop(Duration linger);
+
+  bool has_failed() const { return failed_.load(std::memory_order_acquire); }
+  /// Records `cause` and tells the others, unless there is an earlier one. Returns the first.
+  /// A cause takes effect only once its `after_collective` is finished.
+  Cause fail(Cause cause);
+  std::optional<Cause> cause() const;
+  /// A transport lost its connection to `peer`, which is only ever the echo of something else.
+  /// Waits briefly to learn what, and fails the group.
+  Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
+  /// The same for a backend's fault that names nobody. `symptom` stands if nothing explains it.
+  Cause fail_for_fault(Cause symptom);
+  std::vector<int> failed_ranks() const;
+  /// Throws `PeerLost` if the process of one of these global ranks has died.
+  void check_alive(const std::vector<int>& global_ranks) const;
+
+  /// The collective in progress. These cost a store or two: the monitor does the timing.
+  void enter(int64_t number, Duration timeout) {
+    running_timeout_.store(timeout, std::memory_order_relaxed);
+    reached_.store(number, std::memory_order_release);
+  }
+  void finish(int64_t number) { finished_.store(number, std::memory_order_release); }
+
+  /// Any other deadline. The group fails with `Timeout` unless the alarm is cancelled in time.
+  uint64_t set_alarm(Awaited awaited, Duration timeout);
+  void cancel_alarm(uint64_t alarm);
+
+  // Calls on GPU streams, in launches.cpp. Several may be unfinished at once, and the backend
+  // notices neither that a member has left nor that one has refused a call.
+
+  /// Sets an alarm that also goes off if a member leaves without having done its part.
+  uint64_t begin_launch(Awaited awaited, MessageCounts messages, Duration timeout);
+  /// For a launch that the GPU is done with. Returns the group's cause unless the result is sound.
+  /// A member that gives up sends garbage, after its notice, so `catch_up` must come first.
+  std::optional<Cause> end_launch(uint64_t alarm);
+  /// Acts on every notice that has arrived.
+  void catch_up();
+  /// The members that launch this collective all the same fail with `Mismatch`.
+  void announce_refusal(int64_t number, const std::string& call);
+
+  const Members& members() const { return members_; }
+  const Member& self() const { return members_[rank_]; }
+
+  // For the monitor.
+  uint32_t id() const { return id_; }
+  void read_link(int peer);
+  void tick(Clock::time_point now);
+
+ private:
+  struct Peer {
+    enum class State : uint8_t { Present, Leaving, Left, Dead, Silent };
+
+    bool is_connected() const { return state == State::Present || state == State::Leaving; }
+    bool has_retired() const { return state == State::Leaving || state == State::Left; }
+
+    Link link;
+    State state = State::Present;
+    Clock::time_point lost_at;
+    int64_t reached = 0;
+    bool answered = false;
+    MessageCounts launched;
+    MessageCounts finished;
+    /// As it counts them, once it has retired.
+    MessageCounts its_total;
+  };
+
+  struct Alarm {
+    uint64_t id = 0;
+    Awaited awaited;
+    Duration timeout{};
+    Clock::time_point due;
+    /// Set for a launch: the messages with its peer, up to and including its own.
+    std::optional<MessageCounts> launched;
+  };
+
+  /// A collective that some members have refused.
+  struct Refusal {
+    int members = 0;
+    bool is_own = false;
+    std::string detail;
+  };
+
+  // These expect `mutex_` to be held.
+  void tell_peers(Notice notice);
+  /// Every collective up to this number is finished, on the GPU too.
+  int64_t finished() const;
+  std::optional<Cause> handle(int peer, std::string_view frame);
+  Cause cause_of_loss(int peer) const;
+  std::optional<Cause> find_loss(Clock::time_point now) const;
+  std::optional<Alarm> find_expired(Clock::time_point now);
+  std::optional<Cause> find_timeout(Clock::time_point now);
+  Cause name_the_missing(const Alarm& alarm) const;
+  std::vector<Alarm>::iterator find_alarm(uint64_t id);
+  void note_refusal(int64_t number, int member, const std::string& detail);
+  /// Why a launch can never finish well, if that is known.
+  std::optional<Cause> find_doom(const Alarm& launch) const;
+
+  const Members members_;
+  const int rank_;
+  const uint32_t id_;
+
+  std::atomic<bool> failed_ = false;
+  std::atomic<int64_t> reached_ = 0;
+  std::atomic<int64_t> finished_ = 0;
+  std::atomic<Duration> running_timeout_;
+
+  /// Held from reading a notice until it has taken effect. It comes before `mutex_`.
+  std::mutex reading_;
+  mutable std::mutex mutex_;
+  std::condition_variable news_;
+  std::function<void()> on_failure_;
+  std::optional<Cause> cause_;
+  std::optional<Cause> postponed_;
+  bool leaving_ = false;
+  std::vector<Peer> peers_;  ///< By group rank, or empty.
+  std::vector<Alarm> alarms_;
+  uint64_t last_alarm_ = 0;
+  std::map<int64_t, Refusal> refusals_;
+  Alarm running_;  ///< For the collective in progress, from when the monitor first saw it.
+  std::optional<Clock::time_point> asked_at_;
+};
+
+/// Cancels an alarm at the end of a scope.
+class ScopedAlarm {
+ public:
+  ScopedAlarm(Watch& watch, Awaited awaited, Duration timeout)
+      : watch_(watch), alarm_(watch.set_alarm(awaited, timeout)) {}
+  ScopedAlarm(const ScopedAlarm&) = delete;
+  ScopedAlarm& operator=(const ScopedAlarm&) = delete;
+  ~ScopedAlarm() { watch_.cancel_alarm(alarm_); }
+
+ private:
+  Watch& watch_;
+  uint64_t alarm_;
+};
+
+}  // namespace dist_c10d

@@ -1,0 +1,58 @@
+#include "store/c10d_store.h"
+
+#include <utility>
+
+#include "base/limits.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "dist_c10d/errors.h"
+
+namespace dist_c10d {
+
+std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
+                                               std::string description,
+                                               std::optional<Endpoint> endpoint) {
+  c10d::Store* raw = store.get();
+  std::shared_ptr<c10d::Store> shared(raw, [store = std::move(store)](c10d::Store*) {});
+  return make_shared_unless_forked<StoreConnection>(std::move(shared), std::move(description),
+                                                    std::move(endpoint));
+}
+
+void StoreView::forget_own_keys() {
+  const std::lock_guard lock(mutex_);
+  for (const std::string& key : std::exchange(own_keys_, {})) store_.delete_key(key);
+}
+
+c10::intrusive_ptr<c10d::Store> StoreView::clone() {
+  auto copy = c10::make_intrusive<StoreView>(store_, timeout_);
+  copy->cancelled_ = cancelled_;
+  return copy;
+}
+
+void StoreView::set(const std::string& key, const Value& value) {
+  store_.set(key, to_text(value));
+  const std::lock_guard lock(mutex_);
+  own_keys_.push_back(key);
+}
+
+StoreView::Value StoreView::compareSet(const std::string& key, const Value& expected,
+                                       const Value& desired) {
+  return to_value(store_.compare_set(key, to_text(expected), to_text(desired)));
+}
+
+StoreView::Value StoreView::get(const std::string& key) {
+  wait({key});
+  return to_value(store_.get(key));
+}
+
+void StoreView::wait(const Keys& keys, const Duration& timeout) {
+  const Deadline deadline(timeout > kNoTimeout ? timeout : kLongestTimeout, [&] {
+    if (*cancelled_) throw Aborted("the group was given up while waiting for the store");
+  });
+  const auto bounded = store_.with_deadline(deadline.time());
+  const auto are_there = [&] { return bounded.check(keys); };
+  if (with_standard_exceptions([&] { return deadline.poll_until(are_there); })) return;
+  throw StoreError("waited ", describe(timeout), " for the keys ", join(keys));
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,50 @@
+// Between our stores and libtorch's.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "dist_c10d/store.h"
+#include "store/connection.h"
+
+namespace dist_c10d {
+
+std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
+                                               std::string description,
+                                               std::optional<Endpoint> endpoint = {});
+
+/// One of our stores for code that wants one of libtorch's, such as Gloo and NCCL.
+class StoreView : public c10d::Store {
+ public:
+  using Value = std::vector<uint8_t>;
+  using Keys = std::vector<std::string>;
+
+  StoreView(dist_c10d::Store store, Duration timeout)
+      : c10d::Store(timeout), store_(std::move(store)) {}
+
+  /// Deletes the keys that were set through this view.
+  void forget_own_keys();
+  /// Ends the waits in progress, and later ones, with an error.
+  void cancel() { *cancelled_ = true; }
+
+  c10::intrusive_ptr<c10d::Store> clone() override;
+  void set(const std::string& key, const Value& value) override;
+  Value compareSet(const std::string& key, const Value& expected, const Value& desired) override;
+  Value get(const std::string& key) override;
+  int64_t add(const std::string& key, int64_t amount) override { return store_.add(key, amount); }
+  bool deleteKey(const std::string& key) override { return store_.delete_key(key); }
+  bool check(const Keys& keys) override { return store_.check(keys); }
+  int64_t getNumKeys() override { return store_.num_keys(); }
+  void wait(const Keys& keys) override { wait(keys, timeout_); }
+  void wait(const Keys& keys, const Duration& timeout) override;
+
+ private:
+  dist_c10d::Store store_;
+  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>();
+  std::mutex mutex_;
+  Keys own_keys_;
+};
+
+inline std::string to_text(const StoreView::Value& value) { return {value.begin(), value.end()}; }
+inline StoreView::Value to_value(const std::string& text) { return {text.begin(), text.end()}; }
+
+}  // namespace dist_c10d

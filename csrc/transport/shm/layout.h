@@ -1,0 +1,87 @@
+// What lies where in a group's segment. All zeros is the initial state.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+#include "transport/shm/doorbell.h"
+#include "transport/transport.h"
+
+namespace dist_c10d {
+
+// Processors fetch lines in pairs, so what different members write is kept two lines apart.
+inline constexpr size_t kApart = 2 * kCacheLine;
+
+/// What a member publishes in a step. The flag, the header and the first bytes of the payload that
+/// follows share a cache line, so a small call moves one line per member.
+struct Slot {
+  std::atomic<uint32_t> step;
+  /// The distance between the parcels for successive receivers; 0 if all read the same bytes.
+  uint32_t stride;
+  Header header;
+
+  std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
+};
+
+/// The counters of a ring of bytes with one writer and one reader.
+struct Ring {
+  alignas(kApart) std::atomic<uint64_t> written;
+  alignas(kApart) std::atomic<uint64_t> consumed;
+  alignas(kApart) Doorbell bell;
+};
+
+class Layout {
+ public:
+  explicit Layout(int size, std::byte* base = nullptr) : size_(size), base_(base) {}
+
+  size_t total_bytes() const { return rings_data_ + size_ * peers_ * ring_bytes_; }
+  size_t parcel_bytes() const { return parcel_bytes_; }
+  size_t ring_bytes() const { return ring_bytes_; }
+
+  Doorbell& step_bell() const { return at<Doorbell>(0); }
+  std::atomic<bool>& has_closed(int member) const { return at<std::atomic<bool>>(kApart + member); }
+
+  /// Steps alternate between two slots. A member starts step n + 2 only after all have published
+  /// n + 1, which they do only after reading n, so no slot is overwritten while it is read.
+  Slot& slot(int member, uint32_t step) const {
+    const size_t index = swaps_slots() ? (member + step) % 2 : 2 * member + step % 2;
+    return at<Slot>(slots_ + index * slot_bytes_);
+  }
+  /// Two members swap one pair of slots, so that each writes the lines that it has just read and
+  /// already holds. Between cores that share no cache, that doubles the bandwidth.
+  bool swaps_slots() const { return size_ == 2; }
+
+  Ring& ring(int from, int to) const { return at<Ring>(rings_ + pair(from, to) * sizeof(Ring)); }
+  std::byte* ring_data(int from, int to) const {
+    return base_ + rings_data_ + pair(from, to) * ring_bytes_;
+  }
+
+  /// The receiver's position among the sender's peers.
+  static size_t lane(int from, int to) { return to > from ? to - 1 : to; }
+
+ private:
+  // Per member: two slots and a set of rings, each within its budget, make at most 8 MiB.
+  static constexpr size_t kBudget = size_t{2} << 20;
+  // Small enough to stay in a core's own cache between being written and being read.
+  static constexpr size_t kLargestChunk = size_t{128} << 10;
+  static constexpr size_t kPage = 4096;
+
+  template <class T>
+  T& at(size_t offset) const {
+    return *reinterpret_cast<T*>(base_ + offset);
+  }
+  size_t pair(int from, int to) const { return from * peers_ + lane(from, to); }
+
+  size_t size_;
+  std::byte* base_;
+  size_t peers_ = std::max<size_t>(size_ - 1, 1);
+  size_t parcel_bytes_ = std::min(kLargestChunk, std::bit_floor(kBudget / peers_));
+  size_t ring_bytes_ = std::min(2 * kLargestChunk, std::bit_floor(kBudget / peers_));
+  size_t slot_bytes_ = round_up(sizeof(Slot) + peers_ * parcel_bytes_, kPage);
+  size_t rings_ = round_up(kApart + size_, kApart);
+  size_t slots_ = round_up(rings_ + size_ * peers_ * sizeof(Ring), kPage);
+  size_t rings_data_ = slots_ + 2 * size_ * slot_bytes_;
+};
+
+}  // namespace dist_c10d
