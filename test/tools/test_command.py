@@ -77,6 +77,15 @@ def test_bench_reports_every_collective(backend, ranks, dtype):
         assert result["busbw_gb_s"] == pytest.approx(bandwidth * factor, rel=1e-4)
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_bench_times_messages_when_asked(ranks):
+    options = ["-n", ranks, "-c", "ping_pong,exchange", "--sizes", "20,96K", "--json"]
+    results = json.loads(output_of(*QUICK_BENCH, *options))["results"]
+    assert [(row["collective"], row["bytes"], row["wrong"]) for row in results] == [
+        (name, size, 0) for name in ("ping_pong", "exchange") for size in (20, 96 * 1024)
+    ]
+
+
 def test_bench_prints_a_table_under_a_launcher():
     options = ["-c", "all_gather", "-s", "1K,1M"]
     output = output_of("dist-c10d", "launch", "-n", 2, "--no-label", *QUICK_BENCH, *options)

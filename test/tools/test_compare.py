@@ -33,7 +33,7 @@ def test_the_table_report_and_chart_come_from_medians(tmp_path):
         sum(ours[i][key] / min(openmpi[i][key], mpich[i][key]) for i in (0, 1)) / 2
         for key in ours[0]
     )
-    assert f"| {mean:.2f}× | at most 0.9× | {'yes' if mean <= 0.9 else '**no**'} |" in table
+    assert f"| {mean:.2f}× | at most 0.55× | {'yes' if mean <= 0.55 else '**no**'} |" in table
     labels = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
     assert labels >= {"Open MPI", "MPICH", "our shm, from C++", "reduce_scatter"}
 
@@ -45,7 +45,26 @@ def test_the_python_contenders_run(tmp_path):
     }
 
 
+def test_messages_are_compared_with_mpi(tmp_path):
+    if not (shutil.which("mpi_bench_openmpi") and shutil.which("mpi_bench_mpich")):
+        pytest.skip("needs both Open MPI and MPICH")
+    _, report = compare(tmp_path, "--only", "messages", "--rounds", 1)
+    keys = {"ping_pong 8", "ping_pong 4096", "exchange 8", "exchange 4096"}
+    assert [set(figures) for figures in report["medians"].values()] == [keys] * 3
+    assert [row["target"] for row in report["rows"]] == ["at most 0.9×", "at most 1.25×"]
+
+
+def test_every_form_of_a_call_has_a_row(tmp_path):
+    _, report = compare(tmp_path, "--only", "forms", "eager", "--rounds", 1)
+    limits = [2, 2, 2.5, 2, 3, *[2] * 6, *[8] * 4]
+    assert [row["target"] for row in report["rows"]] == [f"at most {limit}×" for limit in limits]
+
+
 SMALL, LARGE = "all_reduce 8", f"all_reduce {16 << 20}"
+
+
+def at_1_mib(**times):
+    return {f"{name} {1 << 20}": time for name, time in times.items()}
 
 
 @pytest.mark.parametrize(
@@ -59,6 +78,22 @@ SMALL, LARGE = "all_reduce 8", f"all_reduce {16 << 20}"
         ),
         ("mpi", [{SMALL: 1}, {SMALL: 1}, {SMALL: 2}], [False, True]),
         ("mpi", [{SMALL: 1}], [None]),
+        (
+            "messages",
+            [{SMALL: 1, LARGE: 13}, {SMALL: 2, LARGE: 10}, {SMALL: 9, LARGE: 99}],
+            [True, False],
+        ),
+        ("forms", [{"blocking 8": 2, "async 8": 5, "classic 8": 5}], [False, True]),
+        (
+            "forms",
+            [at_1_mib(blocking=10, functional=15, send_recv=15, allocation=4)],
+            [True, False],
+        ),
+        (
+            "eager",
+            [{"add_ 8": 2, "async 8": 10, "eager:async 8": 15, "torch:async 8": 25}],
+            [False, True],
+        ),
         ("bfloat16", [{SMALL: 1, LARGE: 16}, {SMALL: 1, LARGE: 10}], [False]),
         ("crowded", [{"all_reduce 4096": 21}, {"all_reduce 4096": 10}], [False]),
         ("overhead", [{SMALL: 0.7, LARGE: 99}, {SMALL: 0.3, LARGE: 10}], [True]),

@@ -13,6 +13,7 @@
 
 #include "bench/sweep.h"
 #include "dist_c10d/collectives.h"
+#include "dist_c10d/messages.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d::bench {
@@ -26,7 +27,10 @@ it is one of theirs instead, which is the way to measure between hosts.
 
 The columns are those of nccl-tests. size is that of the larger buffer. time is per call,
 the median of five batches, each timed on its slowest rank. algbw is size / time, and
-busbw scales that to the traffic on the busiest link. Broadcasts take turns at the root.)";
+busbw scales that to the traffic on the busiest link. Broadcasts take turns at the root.
+
+--collectives also takes ping_pong, a send and a recv each way between pairs of ranks,
+and exchange, a send_recv round a ring.)";
 
 const std::map<std::string, at::ScalarType> kDtypes{
     {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat},
@@ -86,6 +90,7 @@ int count_gpus() {
 std::function<void(int64_t)> calls_of(const Case& job, const at::Tensor& out,
                                       const at::Tensor& in) {
   const CallOptions options;
+  const MessageOptions message;
   const std::vector<int64_t> equal;
   switch (job.collective) {
     case Collective::AllReduce:
@@ -99,6 +104,13 @@ std::function<void(int64_t)> calls_of(const Case& job, const at::Tensor& out,
       return repeat(job.ranks, [=](int root) { broadcast(out, root, options); });
     case Collective::AllToAll:
       return repeat(job.ranks, [=](int) { all_to_all_single(out, in, equal, equal, options); });
+    case Collective::PingPong:
+      return ping_pong(
+          job, [=](int to) { send(in, to, message); }, [=](int from) { recv(out, from, message); });
+    case Collective::Exchange:
+      return repeat(job.ranks, [=, to = job.next(), from = job.previous()](int) {
+        send_recv(in, to, out, from, message);
+      });
   }
   return {};
 }
@@ -107,6 +119,7 @@ std::optional<Trial> prepare(const Case& job, Placement placement, const at::Ten
   at::Tensor input;
   at::Tensor output;
   if (placement == Placement::InPlace) {
+    if (job.is_of_messages()) return std::nullopt;
     const at::Tensor whole = at::empty({job.count}, kind);
     const auto view = [&](int64_t count) {
       return count == job.count ? whole : whole.narrow(0, job.rank * count, count);

@@ -46,13 +46,15 @@ int64_t count_differences(std::span<const float> values, Pattern pattern, int64_
 
 Case::Case(Collective collective, int64_t bytes, int64_t element_size, int rank, int ranks)
     : collective(collective), rank(rank), ranks(ranks) {
-  const bool whole = collective == Collective::AllReduce || collective == Collective::Broadcast;
+  const bool whole = collective == Collective::AllReduce || collective == Collective::Broadcast ||
+                     is_of_messages();
   const int64_t parts = whole ? 1 : ranks;
   count = std::max<int64_t>(bytes / element_size / parts, 1) * parts;
 }
 
 double Case::bus_factor() const {
-  if (collective == Collective::Broadcast) return 1;
+  if (collective == Collective::Broadcast || collective == Collective::Exchange) return 1;
+  if (collective == Collective::PingPong) return 2;
   return (collective == Collective::AllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
@@ -71,6 +73,12 @@ int64_t Case::count_wrong(const std::vector<float>& output) const {
     return count_differences(output, input_pattern(0, ranks));
   if (collective == Collective::ReduceScatter) {
     return count_differences(output, sum_pattern(ranks), rank * part());
+  }
+  if (collective == Collective::PingPong) {
+    return has_partner() ? count_differences(output, input_pattern(partner(), ranks)) : 0;
+  }
+  if (collective == Collective::Exchange) {
+    return count_differences(output, input_pattern(previous(), ranks));
   }
   const int64_t offset = collective == Collective::AllToAll ? rank * part() : 0;
   int64_t wrong = 0;

@@ -31,6 +31,17 @@ std::function<void(int64_t)> repeat(int ranks, const Call& call) {
   };
 }
 
+/// The timed loop of ping-pong, from blocking calls that take the partner's rank.
+template <class Send, class Receive>
+std::function<void(int64_t)> ping_pong(const Case& job, const Send& send, const Receive& receive) {
+  if (!job.has_partner()) return [](int64_t) {};
+  return repeat(job.ranks, [send, receive, partner = job.partner(), serves = job.serves()](int) {
+    if (serves) send(partner);
+    receive(partner);
+    if (!serves) send(partner);
+  });
+}
+
 struct Contender {
   std::string backend;
   std::string device;

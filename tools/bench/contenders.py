@@ -84,6 +84,7 @@ class Contenders:
     def by_name(self) -> dict[str, Callable[[], Figures]]:
         """In running order, which keeps those that are compared close in time."""
         all_reduce = ["--collectives", "all_reduce"]
+        messages = ["--collectives", "ping_pong,exchange"]
         crowded = [*all_reduce, "--sizes", str(CROWDED_BYTES), "--seconds", str(10 * self.seconds)]
         # Gloo's calls take a thousand times as long, and vary more.
         gloo_seconds = 5 * self.seconds
@@ -91,6 +92,11 @@ class Contenders:
             "openmpi": lambda: self.mpi("openmpi"),
             "mpich": lambda: self.mpi("mpich"),
             "shm": lambda: self.ours("shm"),
+            "openmpi messages": lambda: self.mpi("openmpi", *messages),
+            "mpich messages": lambda: self.mpi("mpich", *messages),
+            "shm messages": lambda: self.ours("shm", *messages),
+            "scripted forms": lambda: self.python("forms", self.seconds),
+            "eager forms": lambda: self.python("eager", self.seconds, torch_backend="dist_c10d"),
             "float32": lambda: self.ours("shm", *all_reduce),
             "bfloat16": lambda: self.ours("shm", *all_reduce, "--dtype", "bfloat16"),
             "script": lambda: self.python("script", self.seconds),
@@ -131,7 +137,7 @@ class Contenders:
         command = [HERE / "python_rank.py", task, "--seconds", seconds, "--sizes", *self.sizes]
         if torch_backend:
             command += ["--torch", torch_backend, f"file://{self.scratch / uuid.uuid4().hex}"]
-        launch = launcher(pinned=torch_backend is None)
+        launch = launcher(pinned=task not in ("stock", "ddp"))
         # In some versions of torch, Gloo prints before it.
         *_, report = output_of(*launch, sys.executable, *command).splitlines()
         figures: Figures = json.loads(report)

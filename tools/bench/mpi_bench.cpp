@@ -39,6 +39,14 @@ std::function<void(int64_t)> calls_of(const Case& job, float* out, const void* i
       return repeat(job.ranks, [=](int root) { MPI_Bcast(out, count, type, root, world); });
     case Collective::AllToAll:
       return repeat(job.ranks, [=](int) { MPI_Alltoall(in, part, type, out, part, type, world); });
+    case Collective::PingPong:
+      return ping_pong(
+          job, [=](int to) { MPI_Send(in, count, type, to, 0, world); },
+          [=](int from) { MPI_Recv(out, count, type, from, 0, world, MPI_STATUS_IGNORE); });
+    case Collective::Exchange:
+      return repeat(job.ranks, [=, to = job.next(), from = job.previous()](int) {
+        MPI_Sendrecv(in, count, type, to, 0, out, count, type, from, 0, world, MPI_STATUS_IGNORE);
+      });
   }
   return {};
 }
@@ -47,6 +55,7 @@ std::optional<Trial> prepare(const Case& job, Placement placement) {
   if (job.count > INT_MAX) throw cli::UsageError("MPI counts elements in an int");
   const bool in_place = placement == Placement::InPlace;
   if (!in_place && job.collective == Collective::Broadcast) return std::nullopt;
+  if (in_place && job.is_of_messages()) return std::nullopt;
 
   const auto output = allocate(in_place ? job.count : job.output_count());
   const auto input = in_place ? output : allocate(job.input_count());

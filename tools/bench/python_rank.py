@@ -2,36 +2,16 @@
 
 import argparse
 import json
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed
+from call_forms import time_eager_forms, time_scripted_forms
+from timing import microseconds_per_call
 
 import dist_c10d as dist
-
-BATCHES = 5
-Loop = Callable[[int], object]
-
-
-def microseconds_per_call(run: Loop, seconds: float) -> float:
-    """The method of measure.cpp: the median of batches, each timed on its slowest rank."""
-
-    def time_batch(calls: int) -> float:
-        dist.barrier()
-        start = time.perf_counter()
-        run(calls)
-        elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
-        dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-        return elapsed.item()
-
-    calls = 1
-    run(calls)
-    while any(time_batch(calls) < seconds / BATCHES / 2 for _ in range(2)):
-        calls *= 2
-    return statistics.median(time_batch(calls) for _ in range(BATCHES)) / calls * 1e6
 
 
 def time_all_reduce(
@@ -89,7 +69,7 @@ def time_waiting(seconds: float) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["script", "stock", "ddp", "waiting"])
+    parser.add_argument("task", choices=["script", "forms", "eager", "stock", "ddp", "waiting"])
     parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--sizes", type=int, nargs="*", default=[])
     parser.add_argument(
@@ -107,6 +87,8 @@ def main() -> None:
         )
     figures = {
         "script": lambda: time_all_reduce(dist.jit.script(our_loop), sizes, seconds),
+        "forms": lambda: time_scripted_forms(sizes, seconds),
+        "eager": lambda: time_eager_forms(sizes, seconds),
         "stock": lambda: time_all_reduce(stock_loop, sizes, seconds),
         "ddp": lambda: time_ddp_step(seconds),
         "waiting": lambda: time_waiting(seconds),

@@ -117,7 +117,7 @@ bool is_wrong(const Row& row) {
 
 std::vector<cli::Option> sweep_options(Sweep& sweep) {
   return {
-      {"collectives", 'c', "LIST", "such as all_reduce,broadcast (default: all five)",
+      {"collectives", 'c', "LIST", "such as all_reduce,ping_pong (default: the five collectives)",
        [&](auto& text) { sweep.collectives = parse_list(text, parse_collective); }},
       {"sizes", 's', "LIST", "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)",
        [&](auto& text) { sweep.sizes = parse_list(text, parse_size); }},

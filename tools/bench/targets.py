@@ -6,6 +6,7 @@ import math
 import operator
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from contenders import CROWDED_BYTES, WAIT_SECONDS, Figures
@@ -13,6 +14,23 @@ from contenders import CROWDED_BYTES, WAIT_SECONDS, Figures
 KIB, MIB = 1 << 10, 1 << 20
 
 Rounds = list[Figures]
+
+FORM_TITLES = {
+    "blocking": "the blocking all-reduce",
+    "async": "async-and-wait",
+    "functional": "the functional all-reduce",
+    "classic": "classic `allreduce().wait()`",
+    "send_recv": "`send_recv`",
+    "isend_irecv": "`isend` with `irecv`",
+}
+# For small tensors.
+SCRIPTED_LIMITS = {"async": 2, "functional": 2, "classic": 2.5, "send_recv": 2, "isend_irecv": 3}
+# The door, its title, its limit, and the forms that it has.
+EAGER_LIMITS = [
+    ("eager", "from eager Python", 2, list(FORM_TITLES)),
+    ("torch", "through torch.distributed", 8, ["blocking", "async", "isend_irecv"]),
+    ("c10d", "through `_c10d_functional`", 8, ["functional"]),
+]
 
 
 class Row(NamedTuple):
@@ -92,12 +110,50 @@ def script_against_gloo(script: Rounds, stock: Rounds) -> Iterator[Row]:
             )
 
 
-def against_mpi(ours: Rounds, openmpi: Rounds, mpich: Rounds) -> Iterator[Row]:
+def against_mpi(
+    calls: str, mean_limit: float, worst_limit: float, ours: Rounds, openmpi: Rounds, mpich: Rounds
+) -> Iterator[Row]:
     by_call = ratios(ours, paired(min, openmpi, mpich))
-    measure = "time of five collectives from C++ over the faster MPI's"
+    measure = f"time of {calls} from C++ over the faster MPI's"
     mean = statistics.geometric_mean(by_call.values())
-    yield Row(f"{measure}, geometric mean", f"{mean:.2f}×", "at most 0.9×", mean <= 0.9)
-    yield from worst_ratio(f"{measure}, any size", by_call, 1.5)
+    yield Row(
+        f"{measure}, geometric mean", f"{mean:.2f}×", f"at most {mean_limit}×", mean <= mean_limit
+    )
+    yield from worst_ratio(f"{measure}, any size", by_call, worst_limit)
+
+
+def of_loop(rounds: Rounds, name: str, form: str | None = None) -> Rounds:
+    """The times of one of call_forms.py's loops, keyed as `form`'s so that they pair with those."""
+    return [
+        {
+            f"{form or name} {size_of(key)}": time
+            for key, time in figures.items()
+            if key.split()[0] == name
+        }
+        for figures in rounds
+    ]
+
+
+def scripted_forms(rounds: Rounds) -> Iterator[Row]:
+    for form, small_limit in SCRIPTED_LIMITS.items():
+        times, blocking = of_loop(rounds, form), of_loop(rounds, "blocking", form)
+        measure = f"from script, {FORM_TITLES[form]} over the blocking all-reduce"
+        small = ratios(times, blocking, most=4 * KIB)
+        yield from worst_ratio(f"{measure}, to 4 KiB", small, small_limit)
+        if form == "functional":
+            times = paired(operator.sub, times, of_loop(rounds, "allocation", form))
+            measure += ", allocation aside"
+        yield from worst_ratio(f"{measure}, from 1 MiB", ratios(times, blocking, MIB), 1.2)
+
+
+def eager_forms(rounds: Rounds) -> Iterator[Row]:
+    for door, title, limit, forms in EAGER_LIMITS:
+        for form in forms:
+            extra = paired(
+                operator.sub, of_loop(rounds, f"{door}:{form}", form), of_loop(rounds, form)
+            )
+            measure = f"{title}, what {FORM_TITLES[form]} adds to script's, over `x.add_(y)`"
+            yield from worst_ratio(measure, ratios(extra, of_loop(rounds, "add_", form)), limit)
 
 
 def bfloat16(halves: Rounds, floats: Rounds) -> Iterator[Row]:
@@ -150,7 +206,15 @@ def ddp(ours: Rounds, stock: Rounds) -> Iterator[Row]:
 
 MEASURES = {
     "script": Measure(["script", "stock gloo"], script_against_gloo),
-    "mpi": Measure(["shm", "openmpi", "mpich"], against_mpi),
+    "mpi": Measure(
+        ["shm", "openmpi", "mpich"], partial(against_mpi, "five collectives", 0.55, 1.2)
+    ),
+    "messages": Measure(
+        ["shm messages", "openmpi messages", "mpich messages"],
+        partial(against_mpi, "ping-pong and exchange", 0.9, 1.25),
+    ),
+    "forms": Measure(["scripted forms"], scripted_forms),
+    "eager": Measure(["eager forms"], eager_forms),
     "bfloat16": Measure(["bfloat16", "float32"], bfloat16),
     "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
     "overhead": Measure(["script", "shm"], script_overhead),
