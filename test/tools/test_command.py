@@ -34,6 +34,7 @@ def test_version():
         ("bench -c all_reduce,scan", '"scan" is not one of all_reduce'),
         ("bench --dtype float8", '"float8" is not one of bfloat16'),
         ("bench --device tpu", "neither cpu nor cuda"),
+        ("bench -n 1 -c ping_pong", "ping_pong needs at least 2 ranks"),
         ("launch -n 1 dist-c10d bench -n 3", "-n is 3, but the launcher started 1"),
     ],
 )
@@ -77,7 +78,7 @@ def test_bench_reports_every_collective(backend, ranks, dtype):
         assert result["busbw_gb_s"] == pytest.approx(bandwidth * factor, rel=1e-4)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_bench_times_messages_when_asked(ranks):
     options = ["-n", ranks, "-c", "ping_pong,exchange", "--sizes", "20,96K", "--json"]
     results = json.loads(output_of(*QUICK_BENCH, *options))["results"]

@@ -73,7 +73,7 @@ def at_1_mib(**times):
         ("script", [{SMALL: 1, LARGE: 10}, {SMALL: 99, LARGE: 30}], [False, True]),
         (
             "mpi",
-            [{SMALL: 1, LARGE: 16}, {SMALL: 4, LARGE: 99}, {SMALL: 9, LARGE: 10}],
+            [{SMALL: 1, LARGE: 13}, {SMALL: 5, LARGE: 99}, {SMALL: 9, LARGE: 10}],
             [True, False],
         ),
         ("mpi", [{SMALL: 1}, {SMALL: 1}, {SMALL: 2}], [False, True]),

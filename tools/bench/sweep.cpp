@@ -55,6 +55,9 @@ struct Row {
 
 Row measure_row(const Contender& contender, Collective collective, int64_t size, double seconds) {
   const Case job(collective, size, contender.element_size, contender.rank, contender.ranks);
+  if (job.is_of_messages() && job.ranks < 2) {
+    throw cli::UsageError(std::string(job.name()) + " needs at least 2 ranks");
+  }
   Row row{job, job.count * contender.element_size};
   for (const Placement placement : {Placement::OutOfPlace, Placement::InPlace}) {
     if (const auto measured = measure(contender, job, placement, seconds)) {
