@@ -6,12 +6,9 @@ call takes the host, and "total" lasts until the GPU has finished a run of them.
 
 import argparse
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -68,10 +65,11 @@ def time_calls(call: Call, count: int) -> tuple[float, float]:
     return (launched - start) * 1e6 / count, (time.perf_counter() - start) * 1e6 / count
 
 
-def run_rank(arguments: argparse.Namespace) -> None:
-    rank, size = dist.init_process_group().rank(), dist.get_world_size()
+def run_rank(rank: int, arguments: argparse.Namespace, folder: str) -> None:
+    size = arguments.ranks
+    dist.init_process_group(init_method=f"file://{folder}/ours", rank=rank, world_size=size)
     torch.cuda.set_device(rank)
-    c10d.init_process_group("nccl", f"file://{arguments.store}", rank=rank, world_size=size)
+    c10d.init_process_group("nccl", f"file://{folder}/raw", rank=rank, world_size=size)
     raw = c10d._get_default_group()._get_backend(torch.device("cuda"))
     lines = [
         f"{size} x {torch.cuda.get_device_name()}, torch {torch.__version__}; µs for each call",
@@ -96,21 +94,18 @@ def run_rank(arguments: argparse.Namespace) -> None:
     dist.destroy_process_group()
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count(), help="one a GPU")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="in bytes")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--calls", type=int, default=200, help="in a round; a tenth above 1 MiB")
-    parser.add_argument("--store", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.store:
-        run_rank(arguments)
-        return 0
+    if arguments.ranks < 1:
+        parser.error("--ranks must be at least 1, and each needs a GPU")
     with tempfile.TemporaryDirectory() as folder:
-        rank = [sys.executable, *sys.argv, "--store", f"{folder}/store"]
-        return subprocess.call(["dist-c10d", "launch", "-n", str(arguments.ranks), "--", *rank])
+        torch.multiprocessing.spawn(run_rank, (arguments, folder), nprocs=arguments.ranks)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
