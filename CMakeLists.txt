@@ -35,6 +35,11 @@ endif()
 find_package(Threads REQUIRED)
 include(cmake/LibTorch.cmake)
 
+# fmt's headers lie among libtorch's, which exports none of its compiled part.
+add_library(torch_fmt INTERFACE IMPORTED)
+target_include_directories(torch_fmt INTERFACE ${DIST_C10D_TORCH_INCLUDE_DIR})
+target_compile_definitions(torch_fmt INTERFACE FMT_HEADER_ONLY)
+
 # The build tree is laid out as the wheel is, so that it can be imported and run in place.
 set(PACKAGE_DIR ${PROJECT_BINARY_DIR}/package/dist_c10d)
 file(MAKE_DIRECTORY ${PACKAGE_DIR})

@@ -38,7 +38,7 @@ add_library(dist_c10d_plumbing OBJECT
   transport/shm/shm_transport.cpp
   transport/shm/uncached_copy.cpp)
 target_include_directories(dist_c10d_plumbing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes)
+target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes PRIVATE torch_fmt)
 
 add_library(dist_c10d_tensors OBJECT
   backend/c10d/adapter.cpp

@@ -1,5 +1,6 @@
-// libtorch's reader gives a zip archive's records, but not their checksums. Those are read from the
-// archive's central directory; the offsets are those of PKWARE's APPNOTE.TXT, section 4.3.
+// libtorch's reader gives a zip archive's records, but not their checksums, and the miniz inside it
+// comes with no header. So those are read from the archive's central directory; the offsets are
+// those of PKWARE's APPNOTE.TXT, section 4.3.
 #include "torchbind/checksums.h"
 
 #include <caffe2/serialize/crc_alt.h>

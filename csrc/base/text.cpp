@@ -1,10 +1,10 @@
 #include "base/text.h"
 
 #include <c10/util/Exception.h>
+#include <fmt/format.h>
 
 #include <charconv>
 #include <cstdlib>
-#include <iomanip>
 
 namespace dist_c10d {
 
@@ -27,7 +27,7 @@ std::string quote(std::string_view text) {
   std::string quoted = "\"";
   for (const char c : text) {
     if (static_cast<unsigned char>(c) < ' ') {
-      quoted += "\\u" + hex(c).substr(12);
+      quoted += fmt::format("\\u{:04x}", c);
     } else {
       if (c == '"' || c == '\\') quoted += '\\';
       quoted += c;
@@ -36,11 +36,7 @@ std::string quote(std::string_view text) {
   return quoted + '"';
 }
 
-std::string hex(uint64_t value) {
-  std::ostringstream out;
-  out << std::hex << std::setw(16) << std::setfill('0') << value;
-  return out.str();
-}
+std::string hex(uint64_t value) { return fmt::format("{:016x}", value); }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;

@@ -1,10 +1,12 @@
 #include "group/trace_file.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdio>
 #include <fstream>
-#include <iomanip>
 
 #include "base/process.h"
 #include "dist_c10d/errors.h"
@@ -14,7 +16,7 @@ namespace {
 
 std::string microseconds(std::chrono::nanoseconds time) {
   const int64_t ns = std::max<int64_t>(time.count(), 0);
-  return c10::str(ns / 1000, ".", std::setw(3), std::setfill('0'), ns % 1000);
+  return fmt::format("{}.{:03}", ns / 1000, ns % 1000);
 }
 
 /// What members that agree have in common.
@@ -27,30 +29,28 @@ std::string signature(const CallInfo& call) {
 }
 
 std::string name_event(const char* kind, int process, size_t thread, const std::string& name) {
-  return c10::str(R"({"ph":"M","name":")", kind, R"(","pid":)", process, R"(,"tid":)", thread,
-                  R"(,"args":{"name":)", quote(name), "}}");
+  return fmt::format(R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":{}}}}})", kind,
+                     process, thread, quote(name));
 }
 
 std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record,
                        const TickScale& scale) {
   constexpr std::array<const char*, 3> kStates = {"running", "done", "failed"};
   const Ticks end = record.state == CallRecord::State::Running ? ticks_now() : record.end;
-  return c10::str(R"({"ph":"X","name":)", quote(record.call.name),  //
-                  R"(,"ts":)", microseconds(scale.time(record.start).time_since_epoch()),
-                  R"(,"dur":)", microseconds(scale.duration(end - record.start)),  //
-                  R"(,"pid":)", group.global_rank, R"(,"tid":)", thread,           //
-                  R"(,"args":{"group":)", quote(group.name),                       //
-                  R"(,"group_id":")", group.id,                                    //
-                  R"(","number":)", record.call.number,                            //
-                  R"(,"bytes":)", record.call.bytes,                               //
-                  R"(,"call":)", quote(signature(record.call)),                    //
-                  R"(,"state":)", quote(kStates.at(static_cast<size_t>(record.state))), "}}");
+  const std::string arguments =
+      fmt::format(R"({{"group":{},"group_id":"{}","number":{},"bytes":{},"call":{},"state":"{}"}})",
+                  quote(group.name), group.id, record.call.number, record.call.bytes,
+                  quote(signature(record.call)), kStates.at(static_cast<size_t>(record.state)));
+  return fmt::format(
+      R"({{"ph":"X","name":{},"ts":{},"dur":{},"pid":{},"tid":{},"args":{}}})",
+      quote(record.call.name), microseconds(scale.time(record.start).time_since_epoch()),
+      microseconds(scale.duration(end - record.start)), group.global_rank, thread, arguments);
 }
 
 std::string summary(const GroupTrace& group) {
-  return c10::str(R"({"name":)", quote(group.name), R"(,"id":")", group.id,  //
-                  R"(","rank":)", group.global_rank, R"(,"ranks":[)", join(group.global_ranks),
-                  R"(],"error":)", group.error ? quote(*group.error) : "null", "}");
+  return fmt::format(R"({{"name":{},"id":"{}","rank":{},"ranks":{},"error":{}}})",
+                     quote(group.name), group.id, group.global_rank, group.global_ranks,
+                     group.error ? quote(*group.error) : "null");
 }
 
 }  // namespace
@@ -72,9 +72,8 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
 
   const std::string draft = path + "." + hex(random_id());
   std::ofstream file(draft);
-  file << "{\"traceEvents\":[\n"
-       << join(events, ",\n") << "\n],\"groups\":[\n"
-       << join(summaries, ",\n") << "\n]}\n";
+  file << fmt::format("{{\"traceEvents\":[\n{}\n],\"groups\":[\n{}\n]}}\n",
+                      fmt::join(events, ",\n"), fmt::join(summaries, ",\n"));
   file.close();
   if (!file || std::rename(draft.c_str(), path.c_str()) != 0) {
     const std::string reason = system_error_text("cannot write " + quote(path));
