@@ -1,10 +1,18 @@
-# What needs no libtorch: the command line, the launcher and the benchmarks' method.
+include(${PROJECT_SOURCE_DIR}/cmake/ToolLibraries.cmake)
+if(NOT TARGET CLI11::CLI11 OR NOT TARGET nlohmann_json::nlohmann_json)
+  message(STATUS "dist_c10d: leaving the dist-c10d command and the benchmarks out: they need CLI11 "
+                 "and nlohmann_json, and the build is offline")
+  return()
+endif()
+
+# What links no libtorch: the command line, the launcher and the benchmarks' method.
 add_library(tools_common STATIC
-            cli/command_line.cpp
+            cli/command_line.cpp cli/options.cpp
             cli/launch/cores.cpp cli/launch/launch.cpp cli/launch/rank.cpp cli/launch/relay.cpp
             cli/launch/supervisor.cpp
             bench/case.cpp bench/measure.cpp bench/sweep.cpp)
 target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(dist-c10d cli/main.cpp)
 target_link_libraries(dist-c10d PRIVATE tools_common)
@@ -28,6 +36,7 @@ endif()
 add_custom_target(benchmarks ALL)
 add_dependencies(benchmarks product gpt2_server)
 file(GLOB shared_headers bench/*.h cli/*.h cli/launch/cores.h)
+set(cli11_headers $<TARGET_PROPERTY:CLI11::CLI11,INTERFACE_INCLUDE_DIRECTORIES>)
 foreach(flavor openmpi mpich)
   find_program(DIST_C10D_MPICXX_${flavor} mpicxx.${flavor})
   if(DIST_C10D_MPICXX_${flavor} AND NOT DIST_C10D_SANITIZE)
@@ -35,10 +44,11 @@ foreach(flavor openmpi mpich)
     add_custom_command(
       OUTPUT ${program}
       COMMAND ${DIST_C10D_MPICXX_${flavor}} -std=c++20 -O2 -I. -DMPI_FLAVOR="${flavor}"
+              "-idirafter$<JOIN:${cli11_headers},;-idirafter>"
               bench/mpi_bench.cpp $<TARGET_FILE:tools_common> -o ${program}
       DEPENDS bench/mpi_bench.cpp ${shared_headers} tools_common
       WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-      VERBATIM)
+      COMMAND_EXPAND_LISTS VERBATIM)
     add_custom_target(build_mpi_bench_${flavor} DEPENDS ${program})
     add_dependencies(benchmarks build_mpi_bench_${flavor})
   endif()

@@ -43,7 +43,7 @@ def test_a_downstream_program_that_only_loads_gets_the_classes(tmp_path):
     assert "shm" in run("prefix/bin/dist-c10d info", tmp_path)
 
 
-def test_it_configures_without_python_and_says_that_nccl_is_left_out(tmp_path):
+def test_it_configures_offline_without_python_and_says_what_is_left_out(tmp_path):
     # CMake only looks at these, so they stand for a CUDA libtorch that has no nccl.h beside it.
     for name in [
         "include/torch/csrc/distributed/c10d/Backend.hpp",
@@ -54,7 +54,12 @@ def test_it_configures_without_python_and_says_that_nccl_is_left_out(tmp_path):
         path = tmp_path / "libtorch" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
-    output = run(f"cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/libtorch\"", tmp_path)
+    output = run(
+        f"cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/libtorch\" "
+        "-DFETCHCONTENT_FULLY_DISCONNECTED=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON",
+        tmp_path,
+    )
+    assert "leaving the dist-c10d command and the benchmarks out" in output
     assert "leaving NCCL out: libtorch's nccl.h was not found" in output
     assert "Python_EXECUTABLE" not in (tmp_path / "build" / "CMakeCache.txt").read_text()
 

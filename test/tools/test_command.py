@@ -1,6 +1,7 @@
 """dist-c10d itself, and its info and bench."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -30,10 +31,12 @@ def test_version():
         ("", "expected a command"),
         ("lunch", 'unknown command "lunch"'),
         ("info more", 'unexpected argument "more"'),
-        ("bench --sizes 4K,,8", "--sizes: expected a whole number"),
-        ("bench -c all_reduce,scan", '"scan" is not one of all_reduce'),
-        ("bench --dtype float8", '"float8" is not one of bfloat16'),
-        ("bench --device tpu", "neither cpu nor cuda"),
+        ("bench --sizes 4K,0", "--sizes: Value 0 not in range"),
+        ("bench --sizes 4X", "--sizes: x unit not recognized"),
+        ("bench --sizes 4K 8", 'unexpected argument "8"'),
+        ("bench -c all_reduce,scan", "scan not in {all_reduce,"),
+        ("bench --dtype float8", "float8 not in {bfloat16,"),
+        ("bench --device tpu", "tpu not in {cpu,cuda}"),
         ("bench -n 1 -c ping_pong", "ping_pong needs at least 2 ranks"),
         ("launch -n 1 dist-c10d bench -n 3", "-n is 3, but the launcher started 1"),
     ],
@@ -87,6 +90,17 @@ def test_bench_times_messages_when_asked(ranks):
     ]
 
 
+def test_a_repeated_option_counts_as_last_given():
+    first = ["-n", 3, "-c", "all_reduce,all_gather", "-s", "8,16"]
+    last = ["-n1", "--collectives=broadcast", "-s", "1k,2K"]
+    report = json.loads(output_of(*QUICK_BENCH, "--json", *first, *last))
+    assert report["ranks"] == 1
+    assert [(row["collective"], row["bytes"]) for row in report["results"]] == [
+        ("broadcast", 1024),
+        ("broadcast", 2048),
+    ]
+
+
 def test_bench_prints_a_table_under_a_launcher():
     options = ["-c", "all_gather", "-s", "1K,1M"]
     output = output_of("dist-c10d", "launch", "-n", 2, "--no-label", *QUICK_BENCH, *options)
@@ -128,6 +142,7 @@ BENCH_ON_A_GPU = [*QUICK_BENCH, "--device", "cuda", "-b", "nccl", "-n", 1, "-s",
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("dist-c10d"), reason="an offline build left the command out")
 def test_bench_on_a_gpu():
     report = json.loads(output_of(*BENCH_ON_A_GPU, env=gpus.environment(0, 1)))
     assert {row["wrong"] for row in report["results"]} == {0}

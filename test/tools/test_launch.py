@@ -219,6 +219,13 @@ print("again" if signal.sigtimedwait([signal.SIGINT], 0.3) else "once")
         os.close(terminal)
 
 
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_the_command_gets_its_arguments_as_they_were_given(separator):
+    words = ["-n", "3", "--help", "--", "[a,b]", "{}", "", "%%", "++", "--port=x", "a b"]
+    result = run("dist-c10d", "launch", "-n1", "--no-label", *separator, "printf", "%s\\n", *words)
+    assert result.stdout.splitlines() == words
+
+
 def test_a_command_that_cannot_run_is_named(tmp_path):
     program = tmp_path / "program"
     missing = run("dist-c10d", "launch", "-n2", program)
@@ -233,12 +240,12 @@ def test_a_command_that_cannot_run_is_named(tmp_path):
     [
         ("true", "how many ranks"),
         ("-n 2", "expected a command"),
-        ("-n", "-n needs a value"),
-        ("-n 0 true", '-n: expected a whole number from 1 to 65536, not "0"'),
-        ("-n two true", 'not "two"'),
-        ("-n 2 --port 70000 true", "--port: expected"),
-        ("-n 2 --grace nan true", "--grace: expected seconds"),
-        ("-n 2 --no-pin=1 true", "--no-pin takes no value"),
+        ("-n", "--ranks: 1 required"),
+        ("-n 0 true", "--ranks: Value 0 not in range"),
+        ("-n two true", "--ranks: Value two"),
+        ("-n 2 --port 70000 true", "--port: Value 70000 not in range"),
+        ("-n 2 --grace nan true", "--grace: nan is not a number"),
+        ("-n 2 --no-pin=1 true", "no-pin was given a disallowed flag override"),
         ("-n 2 --nodes 2 true", "unknown option --nodes"),
     ],
 )

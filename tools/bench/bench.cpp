@@ -47,26 +47,21 @@ struct Settings {
 
 Settings parse_settings(const cli::Arguments& arguments) {
   Settings settings;
-  std::vector<cli::Option> options{
-      {"ranks", 'n', "N", "how many ranks to start (default: 2)",
-       [&](auto& text) { settings.ranks = cli::parse_integer(text, 1, 65536); }},
-      {"backend", 'b', "NAME", "one that dist-c10d info lists (default: auto)",
-       [&](auto& text) { settings.backend = text; }},
-      {"dtype", 0, "NAME", "such as bfloat16 or int32 (default: float32)",
-       [&](auto& text) { settings.dtype = text; }},
-      {"device", 0, "NAME", "cpu, or cuda for a GPU per rank (default: cpu)",
-       [&](auto& text) { settings.device = text; }}};
-  std::ranges::copy(sweep_options(settings.sweep), std::back_inserter(options));
-  cli::expect_no_more(cli::parse_options(arguments, kDescription, options));
-
-  if (!kDtypes.contains(settings.dtype)) {
-    std::string known;
-    for (const auto& [name, dtype] : kDtypes) known += ' ' + name;
-    throw cli::UsageError("--dtype: \"" + settings.dtype + "\" is not one of" + known);
-  }
-  if (settings.device != "cpu" && settings.device != "cuda") {
-    throw cli::UsageError("--device: \"" + settings.device + "\" is neither cpu nor cuda");
-  }
+  cli::Options options(kDescription);
+  options.add_option("-n,--ranks", settings.ranks, "how many ranks to start (default: 2)")
+      ->option_text("N")
+      ->check(CLI::Range(1, 65536));
+  options
+      .add_option("-b,--backend", settings.backend, "one that dist-c10d info lists (default: auto)")
+      ->option_text("NAME");
+  options.add_option("--dtype", settings.dtype, "such as bfloat16 or int32 (default: float32)")
+      ->option_text("NAME")
+      ->check(CLI::IsMember(kDtypes));
+  options.add_option("--device", settings.device, "cpu, or cuda for a GPU per rank (default: cpu)")
+      ->option_text("NAME")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
+  add_sweep_options(options, settings.sweep);
+  options.parse_all(arguments);
   return settings;
 }
 

@@ -80,7 +80,9 @@ double largest(double value) {
 
 int bench(const cli::Arguments& arguments) {
   Sweep sweep;
-  cli::expect_no_more(cli::parse_options(arguments, kDescription, sweep_options(sweep)));
+  cli::Options options(kDescription);
+  add_sweep_options(options, sweep);
+  options.parse_all(arguments);
   Contender mpi{.backend = MPI_FLAVOR,
                 .device = "cpu",
                 .dtype = "float32",

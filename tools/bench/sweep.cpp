@@ -1,36 +1,27 @@
 #include "bench/sweep.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <cinttypes>
 #include <cstdio>
-#include <sstream>
+#include <nlohmann/json.hpp>
 
 #include "bench/measure.h"
 
 namespace dist_c10d::bench {
 namespace {
 
-template <class Item>
-std::vector<Item> parse_list(const std::string& text, Item (*parse)(const std::string&)) {
-  std::vector<Item> items;
-  std::istringstream stream(text + ',');
-  for (std::string item; std::getline(stream, item, ',');) items.push_back(parse(item));
-  return items;
+/// Makes `option` take values between commas. If it is repeated, the last list counts.
+CLI::Option* as_list(CLI::Option* option) {
+  return option->option_text("LIST")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->take_all()
+      ->trigger_on_parse();
 }
 
-Collective parse_collective(const std::string& name) {
-  const auto found = std::ranges::find(kCollectiveNames, name);
-  if (found != kCollectiveNames.end()) return Collective(found - kCollectiveNames.begin());
-  std::string known;
-  for (const std::string_view collective : kCollectiveNames) known.append(" ").append(collective);
-  throw cli::UsageError('"' + name + "\" is not one of" + known);
-}
-
-int64_t parse_size(const std::string& text) {
-  const size_t unit =
-      text.empty() ? text.npos : std::string_view("KMG").find(std::toupper(text.back()));
-  if (unit == text.npos) return cli::parse_integer(text, 1, int64_t{1} << 40);
-  return cli::parse_integer(text.substr(0, text.size() - 1), 1, 1 << 20) << (10 * (unit + 1));
+Collective collective_named(const std::string& name) {
+  return Collective(std::ranges::find(kCollectiveNames, name) - kCollectiveNames.begin());
 }
 
 struct Figures {
@@ -56,7 +47,7 @@ struct Row {
 Row measure_row(const Contender& contender, Collective collective, int64_t size, double seconds) {
   const Case job(collective, size, contender.element_size, contender.rank, contender.ranks);
   if (job.is_of_messages() && job.ranks < 2) {
-    throw cli::UsageError(std::string(job.name()) + " needs at least 2 ranks");
+    throw cli::UsageError(fmt::format("{} needs at least 2 ranks", job.name()));
   }
   Row row{job, job.count * contender.element_size};
   for (const Placement placement : {Placement::OutOfPlace, Placement::InPlace}) {
@@ -68,22 +59,21 @@ Row measure_row(const Contender& contender, Collective collective, int64_t size,
 }
 
 void print_heading(const Contender& contender, const Case& job) {
-  std::printf("#\n# %s: %d ranks, backend %s, %s on %s\n", std::string(job.name()).c_str(),
-              contender.ranks, contender.backend.c_str(), contender.dtype.c_str(),
-              contender.device.c_str());
+  fmt::print("#\n# {}: {} ranks, backend {}, {} on {}\n", job.name(), contender.ranks,
+             contender.backend, contender.dtype, contender.device);
   std::puts(R"(#                                    out-of-place                          in-place
 #       size       count        time   algbw   busbw #wrong        time   algbw   busbw #wrong
 #        (B)  (elements)        (us)  (GB/s)  (GB/s)               (us)  (GB/s)  (GB/s))");
 }
 
 void print_row(const Row& row) {
-  std::printf("%12" PRId64 "%12" PRId64, row.bytes, row.job.count);
+  fmt::print("{:12}{:12}", row.bytes, row.job.count);
   for (const auto& figures : row.figures) {
     if (figures) {
-      std::printf("%12.2f%8.2f%8.2f%7" PRId64, figures->microseconds, figures->algorithm_bandwidth,
-                  figures->bus_bandwidth, figures->wrong);
+      fmt::print("{:12.2f}{:8.2f}{:8.2f}{:7}", figures->microseconds, figures->algorithm_bandwidth,
+                 figures->bus_bandwidth, figures->wrong);
     } else {
-      std::printf("%12s%8s%8s%7s", "-", "-", "-", "-");
+      fmt::print("{0:>12}{0:>8}{0:>8}{0:>7}", "-");
     }
   }
   std::puts("");
@@ -91,24 +81,24 @@ void print_row(const Row& row) {
 }
 
 void print_json(const Contender& contender, const std::vector<Row>& rows) {
-  std::printf(R"({"backend": "%s", "device": "%s", "dtype": "%s", "ranks": %d, "results": [)",
-              contender.backend.c_str(), contender.device.c_str(), contender.dtype.c_str(),
-              contender.ranks);
-  const char* separator = "\n  ";
+  nlohmann::ordered_json report{{"backend", contender.backend},
+                                {"device", contender.device},
+                                {"dtype", contender.dtype},
+                                {"ranks", contender.ranks}};
   for (const Row& row : rows) {
     for (const bool in_place : {false, true}) {
       const auto& figures = row.figures[in_place];
       if (!figures) continue;
-      std::printf(R"(%s{"collective": "%s", "bytes": %)" PRId64 R"(, "in_place": %s, )"
-                  R"("time_us": %.6g, "algbw_gb_s": %.6g, "busbw_gb_s": %.6g, "wrong": %)" PRId64
-                  "}",
-                  separator, std::string(row.job.name()).c_str(), row.bytes,
-                  in_place ? "true" : "false", figures->microseconds, figures->algorithm_bandwidth,
-                  figures->bus_bandwidth, figures->wrong);
-      separator = ",\n  ";
+      report["results"].push_back({{"collective", row.job.name()},
+                                   {"bytes", row.bytes},
+                                   {"in_place", in_place},
+                                   {"time_us", figures->microseconds},
+                                   {"algbw_gb_s", figures->algorithm_bandwidth},
+                                   {"busbw_gb_s", figures->bus_bandwidth},
+                                   {"wrong", figures->wrong}});
     }
   }
-  std::puts("\n]}");
+  std::puts(report.dump(2).c_str());
   std::fflush(stdout);
 }
 
@@ -118,16 +108,22 @@ bool is_wrong(const Row& row) {
 
 }  // namespace
 
-std::vector<cli::Option> sweep_options(Sweep& sweep) {
-  return {
-      {"collectives", 'c', "LIST", "such as all_reduce,ping_pong (default: the five collectives)",
-       [&](auto& text) { sweep.collectives = parse_list(text, parse_collective); }},
-      {"sizes", 's', "LIST", "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)",
-       [&](auto& text) { sweep.sizes = parse_list(text, parse_size); }},
-      {"seconds", 0, "SECONDS", "about how long to time each figure (default: 0.05)",
-       [&](auto& text) { sweep.seconds = cli::parse_seconds(text); }},
-      {"json", 0, "", "print JSON instead of tables", [&](auto&) { sweep.json = true; }},
+void add_sweep_options(cli::Options& options, Sweep& sweep) {
+  const auto choose = [&sweep](const cli::Arguments& names) {
+    sweep.collectives.resize(names.size());
+    std::ranges::transform(names, sweep.collectives.begin(), collective_named);
   };
+  as_list(options.add_option_function<cli::Arguments>(
+              "-c,--collectives", choose,
+              "such as all_reduce,ping_pong (default: the five collectives)"))
+      ->check(CLI::IsMember(cli::Arguments(kCollectiveNames.begin(), kCollectiveNames.end())));
+  as_list(options.add_option("-s,--sizes", sweep.sizes,
+                             "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)"))
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false))
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 40));
+  options.add_seconds("--seconds", sweep.seconds,
+                      "about how long to time each figure (default: 0.05)");
+  options.add_flag("--json", sweep.json, "print JSON instead of tables");
 }
 
 void run_sweep(const Sweep& sweep, const Contender& contender) {

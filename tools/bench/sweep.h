@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bench/contender.h"
-#include "cli/command_line.h"
+#include "cli/options.h"
 
 namespace dist_c10d::bench {
 
@@ -16,8 +16,8 @@ struct Sweep {
   bool json = false;
 };
 
-/// Options that fill in `sweep`.
-std::vector<cli::Option> sweep_options(Sweep& sweep);
+/// Adds the options that fill in `sweep`.
+void add_sweep_options(cli::Options& options, Sweep& sweep);
 
 /// Every rank calls this, and rank 0 prints. Throws at the end if any result was wrong.
 void run_sweep(const Sweep& sweep, const Contender& contender);

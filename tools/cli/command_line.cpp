@@ -2,95 +2,11 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-#include <charconv>
 #include <filesystem>
-#include <iomanip>
 #include <iostream>
-#include <optional>
 #include <system_error>
 
 namespace dist_c10d::cli {
-namespace {
-
-void print_help(const std::string& description, const std::vector<Option>& options) {
-  std::cout << description << "\n\noptions:\n" << std::left;
-  for (const Option& option : options) {
-    const std::string letter = option.letter ? std::string{'-', option.letter, ','} : "";
-    std::cout << "  " << std::setw(4) << letter << std::setw(21)
-              << "--" + option.name + " " + option.value << option.help << '\n';
-  }
-}
-
-/// Splits "--name=value" and "-nvalue" in two.
-std::pair<std::string, std::optional<std::string>> split_option(const std::string& argument) {
-  const bool is_long = argument.starts_with("--");
-  const size_t end = is_long ? argument.find('=') : 2;
-  if (end >= argument.size()) return {argument, std::nullopt};
-  return {argument.substr(0, end), argument.substr(is_long ? end + 1 : end)};
-}
-
-const Option& find_option(const std::vector<Option>& options, const std::string& flag) {
-  const auto found = std::ranges::find_if(options, [&](const Option& option) {
-    return flag == "--" + option.name || flag == std::string{'-', option.letter};
-  });
-  if (found == options.end()) throw UsageError("unknown option " + flag);
-  return *found;
-}
-
-template <class Number>
-std::optional<Number> parse_between(const std::string& text, Number least, Number most) {
-  Number number{};
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error == std::errc() && stop == end && number >= least && number <= most) return number;
-  return std::nullopt;
-}
-
-}  // namespace
-
-Arguments parse_options(const Arguments& arguments, const std::string& description,
-                        const std::vector<Option>& options) {
-  std::vector<Option> known = options;
-  known.push_back({"help", 'h', "", "show this text", [&](const std::string&) {
-                     print_help(description, known);
-                     std::exit(0);
-                   }});
-
-  auto next = arguments.begin();
-  while (next != arguments.end() && next->size() > 1 && next->front() == '-') {
-    auto [flag, value] = split_option(*next++);
-    if (flag == "--") break;
-    const Option& option = find_option(known, flag);
-    if (option.value.empty()) {
-      if (value) throw UsageError(flag + " takes no value");
-    } else if (!value) {
-      if (next == arguments.end()) throw UsageError(flag + " needs a value");
-      value = *next++;
-    }
-    try {
-      option.apply(value.value_or(""));
-    } catch (const UsageError& error) {
-      throw UsageError(flag + ": " + error.what());
-    }
-  }
-  return {next, arguments.end()};
-}
-
-void expect_no_more(const Arguments& arguments) {
-  if (!arguments.empty()) throw UsageError("unexpected argument \"" + arguments.front() + '"');
-}
-
-int64_t parse_integer(const std::string& text, int64_t least, int64_t most) {
-  if (const auto number = parse_between(text, least, most)) return *number;
-  throw UsageError("expected a whole number from " + std::to_string(least) + " to " +
-                   std::to_string(most) + ", not \"" + text + '"');
-}
-
-double parse_seconds(const std::string& text) {
-  if (const auto seconds = parse_between(text, 0.0, 86400.0)) return *seconds;
-  throw UsageError("expected seconds, from 0 to 86400, not \"" + text + '"');
-}
 
 std::vector<char*> to_argv(const Arguments& arguments) {
   std::vector<char*> argv;

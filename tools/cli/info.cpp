@@ -1,8 +1,7 @@
 // dist-c10d info
-#include <iomanip>
-#include <iostream>
+#include <fmt/format.h>
 
-#include "cli/command_line.h"
+#include "cli/options.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d::cli {
@@ -13,11 +12,10 @@ constexpr const char* kDescription = R"(usage: dist-c10d info
 Shows the versions, and for each backend that it can run here, or why not.)";
 
 int info(const Arguments& arguments) {
-  expect_no_more(parse_options(arguments, kDescription, {}));
-  std::cout << "dist_c10d " << version() << "\nlibtorch  " << torch_version() << "\n\nbackends:\n";
+  Options(kDescription).parse_all(arguments);
+  fmt::print("dist_c10d {}\nlibtorch  {}\n\nbackends:\n", version(), torch_version());
   for (const auto& [name, obstacle] : probe_backends()) {
-    std::cout << "  " << std::left << std::setw(8) << name
-              << (obstacle.empty() ? "available" : "unavailable: " + obstacle) << '\n';
+    fmt::print("  {:8}{}\n", name, obstacle.empty() ? "available" : "unavailable: " + obstacle);
   }
   return 0;
 }

@@ -1,10 +1,9 @@
 // dist-c10d. The commands that need libtorch are programs of their own, so that `launch` starts at
 // once, and no OpenMP runtime has narrowed its affinity by the time it divides the cores.
-#include <iostream>
 #include <string_view>
 
-#include "cli/command_line.h"
 #include "cli/launch/launch.h"
+#include "cli/options.h"
 
 namespace dist_c10d::cli {
 namespace {
@@ -16,14 +15,10 @@ commands, each with a --help of its own:
   info     show the versions, and which backends can run here
   bench    measure the latency and bandwidth of the collectives)";
 
-void print_version(const std::string& /*value*/) {
-  std::cout << "dist-c10d " DIST_C10D_VERSION "\n";
-  std::exit(0);
-}
-
 int dispatch(const Arguments& arguments) {
-  const Arguments rest = parse_options(arguments, kDescription,
-                                       {{"version", 0, "", "show the version", print_version}});
+  Options options(kDescription);
+  options.set_version_flag("--version", "dist-c10d " DIST_C10D_VERSION, "show the version");
+  const Arguments rest = options.parse_leading(arguments);
   if (rest.empty()) throw UsageError("expected a command: launch, info or bench");
   const std::string& command = rest.front();
   if (command != "info" && command != "bench") {

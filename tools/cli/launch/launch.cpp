@@ -9,6 +9,7 @@
 #include "cli/launch/cores.h"
 #include "cli/launch/relay.h"
 #include "cli/launch/supervisor.h"
+#include "cli/options.h"
 
 namespace dist_c10d::cli {
 namespace {
@@ -39,18 +40,23 @@ struct Settings {
 
 Settings parse_settings(const Arguments& arguments) {
   Settings settings;
-  settings.command = parse_options(
-      arguments, kDescription,
-      {{"ranks", 'n', "N", "how many ranks to start",
-        [&](auto& text) { settings.ranks = parse_integer(text, 1, 65536); }},
-       {"port", 0, "PORT", "where rank 0 serves the store (default: a free loopback port)",
-        [&](auto& text) { settings.port = parse_integer(text, 1, 65535); }},
-       {"grace", 0, "SECONDS", "the grace period (default: 3)",
-        [&](auto& text) { settings.grace = parse_seconds(text); }},
-       {"no-pin", 0, "", "leave the CPU affinity and OMP_NUM_THREADS alone",
-        [&](auto&) { settings.divide_cores = false; }},
-       {"no-label", 0, "", "let the ranks write directly, without \"[rank] \" before each line",
-        [&](auto&) { settings.label = false; }}});
+  Options options(kDescription);
+  options.add_option("-n,--ranks", settings.ranks, "how many ranks to start")
+      ->option_text("N")
+      ->check(CLI::Range(1, 65536));
+  options
+      .add_option("--port", settings.port,
+                  "where rank 0 serves the store (default: a free loopback port)")
+      ->option_text("PORT")
+      ->check(CLI::Range(1, 65535));
+  options.add_seconds("--grace", settings.grace, "the grace period (default: 3)");
+  options.add_flag_callback(
+      "--no-pin", [&] { settings.divide_cores = false; },
+      "leave the CPU affinity and OMP_NUM_THREADS alone");
+  options.add_flag_callback(
+      "--no-label", [&] { settings.label = false; },
+      "let the ranks write directly, without \"[rank] \" before each line");
+  settings.command = options.parse_leading(arguments);
   if (settings.ranks == 0) throw UsageError("say how many ranks to start, with -n");
   if (settings.command.empty()) throw UsageError("expected a command to run");
   return settings;

@@ -1,0 +1,49 @@
+#include "cli/options.h"
+
+#include <cmath>
+
+namespace dist_c10d::cli {
+
+Options::Options(const std::string& description) {
+  // A positional list would not do for a command to run: CLI11 takes "[a,b]" apart.
+  prefix_command();
+  option_defaults()->take_last()->disable_flag_override();
+  set_help_flag("-h,--help", "show this text");
+  formatter_fn([description](const CLI::App* app, const std::string&, CLI::AppFormatMode mode) {
+    CLI::Formatter options;
+    options.column_width(28);
+    return description + '\n' + options.make_groups(app, mode);
+  });
+}
+
+void Options::add_seconds(const std::string& name, double& seconds, const std::string& help) {
+  // NaN is in every CLI::Range.
+  const auto refuse_nan = [](const std::string& text) {
+    return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number" : "";
+  };
+  add_option(name, seconds, help)
+      ->option_text("SECONDS")
+      ->check(CLI::Range(0.0, 86400.0))
+      ->check(refuse_nan);
+}
+
+Arguments Options::parse_leading(const Arguments& arguments) {
+  try {
+    parse(Arguments(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::Success& request) {
+    std::exit(exit(request));
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  Arguments rest = remaining();
+  if (rest.empty() || rest.front().size() < 2 || !rest.front().starts_with('-')) return rest;
+  if (rest.front() != "--") throw UsageError("unknown option " + rest.front());
+  return {rest.begin() + 1, rest.end()};
+}
+
+void Options::parse_all(const Arguments& arguments) {
+  const Arguments rest = parse_leading(arguments);
+  if (!rest.empty()) throw UsageError("unexpected argument \"" + rest.front() + '"');
+}
+
+}  // namespace dist_c10d::cli
