@@ -13,6 +13,7 @@ from remote_ranks import hear_of_a_failure, join, me, processes_of, state, withi
 
 import dist_c10d as dist
 from support import gpus
+from support.errors import raises
 
 pytestmark = pytest.mark.gpu
 
@@ -273,11 +274,15 @@ def test_ctrl_c_ends_a_wait_for_the_gpu(wait):
 
 
 @on_nccl
-@pytest.mark.parametrize("fault", ["bad op", "op that NCCL lacks"])
-def test_a_call_that_one_member_refuses_is_paired_with_no_later_one(backend, fault):
+@pytest.mark.parametrize(
+    ("op", "kind"),
+    [("median", "InvalidArgument"), ("bxor", "Unavailable")],
+    ids=["bad op", "op that NCCL lacks"],
+)
+def test_a_call_that_one_member_refuses_is_paired_with_no_later_one(backend, op, kind):
     def refuse_and_go_on():
-        with pytest.raises(RuntimeError):
-            dist.all_reduce(mine(), "median" if fault == "bad op" else "bxor")
+        with raises(kind, op):
+            dist.all_reduce(mine(), op)
         total()
 
     with gpus_of(2, backend) as ranks:

@@ -47,7 +47,7 @@ def test_counters_are_decimal_and_atomic(store):
 
 def test_adding_to_text_is_an_error_that_leaves_the_store_usable(store):
     store.set("n", "many")
-    with pytest.raises(RuntimeError, match=r"\[dist_c10d:(StoreError|InvalidArgument)\]"):
+    with raises("InvalidArgument", "holds no number"):
         store.add("n", 1)
     assert store.get("n") == "many"
 

@@ -226,18 +226,15 @@ def right_or_refused(rank, call, form):
     torch.compiler.reset()
     group, x = dist.ProcessGroup("world"), torch.tensor([10.0**rank])
     module = Calling(lambda x: OTHER_CALLS[call](x, group))
-    try:
-        if form == "export":
-            module = torch.export.export(module, (x,)).run_decompositions().module()
-        else:
-            module = compiled(module, fullgraph=form == "fullgraph")
-        results = [module(x * scale).item() for scale in (1, 2)]
-    except Exception:
-        # Where a graph may be broken, these must simply run.
-        if form == "compile" and call != "frontend method":
-            raise
+    if form == "export":
+        with raises("InvalidArgument", "use dist_c10d.functional with a group's name"):
+            torch.export.export(module, (x,))
+    elif form == "fullgraph":
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            compiled(module)(x)
     else:
-        assert results == [223, 445], results
+        with_breaks = compiled(module, fullgraph=False)
+        assert [with_breaks(x * scale).item() for scale in (1, 2)] == [223, 445]
     assert functional.all_reduce(x).item() == 111
 
 

@@ -238,8 +238,8 @@ def failing_factories(_rank):
 
     dist.register_backend("broken", broken)
     dist.register_backend("odd", lambda *_arguments: 42)
-    for name, message in ("broken", "no cable"), ("odd", "InvalidArgument"):
-        with pytest.raises((RuntimeError, ValueError), match=message):
+    for name, error in ("broken", ["Unavailable", "no cable"]), ("odd", ["InvalidArgument"]):
+        with raises(*error):
             dist.init_process_group(name, store=dist.HashStore(), rank=0, world_size=1)
         assert not dist.is_initialized()
 
