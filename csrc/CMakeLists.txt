@@ -8,9 +8,9 @@ target_link_libraries(dist_c10d_includes INTERFACE dist_c10d::torch Threads::Thr
 
 # The parts that need no tensor, and so compile in a second or two.
 add_library(dist_c10d_plumbing OBJECT
-  backend/cpu/engine.cpp
   backend/cpu/mailbox.cpp
   backend/cpu/reduce.cpp
+  backend/cpu/schedule.cpp
   backend/header.cpp
   base/background.cpp
   base/descriptor.cpp
@@ -20,6 +20,7 @@ add_library(dist_c10d_plumbing OBJECT
   base/text.cpp
   base/types.cpp
   base/waiting.cpp
+  group/progress.cpp
   group/trace_file.cpp
   membership/bootstrap.cpp
   membership/deadlines.cpp
@@ -34,14 +35,16 @@ add_library(dist_c10d_plumbing OBJECT
   store/connection.cpp
   store/key_file.cpp
   transport/shm/connect.cpp
+  transport/shm/messages.cpp
   transport/shm/segment.cpp
-  transport/shm/shm_transport.cpp
+  transport/shm/steps.cpp
   transport/shm/uncached_copy.cpp)
 target_include_directories(dist_c10d_plumbing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes)
 
 add_library(dist_c10d_tensors OBJECT
   backend/c10d/adapter.cpp
+  backend/c10d/blocking_backend.cpp
   backend/c10d/communicator.cpp
   backend/c10d/communicators.cpp
   backend/c10d/foreign_errors.cpp
@@ -76,14 +79,13 @@ add_library(dist_c10d_tensors OBJECT
   frontend/run_local.cpp
   frontend/subgroup.cpp
   frontend/transports.cpp
-  group/collective_runs.cpp
   group/cpu_call.cpp
+  group/cpu_runs.cpp
   group/gpu_runs.cpp
   group/group.cpp
   group/hooks.cpp
   group/launch_tracker.cpp
   group/launched_call.cpp
-  group/message_runs.cpp
   group/work.cpp
   interop/adopt.cpp
   interop/c10d_registry.cpp
@@ -93,6 +95,8 @@ add_library(dist_c10d_tensors OBJECT
   store/file_store.cpp
   store/open.cpp
   store/store.cpp
+  transport/gloo/completions.cpp
+  transport/gloo/connect.cpp
   transport/gloo/gloo_transport.cpp
   transport/gloo/stock_gloo.cpp)
 target_include_directories(dist_c10d_tensors PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -121,7 +125,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE backend/cpu/kernel_avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
   set_property(SOURCE backend/cpu/kernel_avx512.cpp PROPERTY COMPILE_OPTIONS -mavx512bw)
   # Where it is not implemented, PREFETCHW does nothing.
-  set_property(SOURCE transport/shm/shm_transport.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
+  set_property(SOURCE transport/shm/messages.cpp transport/shm/steps.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
 endif()
 
 # Stands in for the Gloo headers that ProcessGroupGloo.hpp includes, where libtorch lacks them.
@@ -136,8 +140,9 @@ endif()
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
-  set(hot_path backend/cpu/engine transport/shm/shm_transport base/process calls/call
-      calls/in_place calls/stage frontend/frontend group/collective_runs)
+  set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
+      calls/messages calls/stage frontend/connect frontend/frontend group/cpu_runs group/progress
+      transport/shm/messages transport/shm/steps)
   list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)

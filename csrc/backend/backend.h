@@ -9,11 +9,13 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <thread>
 
 #include "base/bytes.h"
-#include "base/ticks.h"
+#include "base/intrusive_queue.h"
 #include "dist_c10d/errors.h"
 #include "dist_c10d/types.h"
+#include "transport/transport.h"
 
 namespace at {
 class Tensor;
@@ -68,66 +70,41 @@ struct Collective {
   /// The user's name for the call; for a refusal, the reason.
   const char* name = "";
   Duration timeout{};
+  /// The thread that is blocked in the call, if one is.
+  std::thread::id waiter;
 };
 
 inline constexpr int kAnySource = -1;
 
 struct Message {
   bool is_send = false;
-  int peer = kAnySource;  ///< A group rank.
+  /// A group rank. When a receive from any source ends, this says which it was.
+  int peer = kAnySource;
   int64_t tag = 0;
   c10::ScalarType dtype = c10::ScalarType::Byte;
   Block block;
-  Duration timeout{};
+
+  /// Set when it ends badly.
+  std::exception_ptr failure;
+  Message* next = nullptr;
 };
 
-/// Told the group rank at the other end, and the error, if there was one.
-using MessageCallback = std::function<void(int peer, const std::exception_ptr& error)>;
+using Messages = IntrusiveQueue<Message>;
 
 class Backend {
  public:
   struct Traits {
-    /// Its waits call `poll_interrupt`, so an interpreter's main thread may make them.
-    bool polls_interrupts = false;
-
     /// In an all-to-all, the block that goes to a member may be the one that comes from it.
     bool swaps_in_place = false;
 
     /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
     /// not end its calls.
     bool is_foreign = false;
-
-    /// `run_together` is quicker than packing the tensors into one.
-    bool coalesces = false;
   };
 
   explicit Backend(Traits traits) : traits_(traits) {}
   virtual ~Backend() = default;
   Traits traits() const { return traits_; }
-
-  /// Blocks or, on a GPU, orders the current stream after the call. One runs at a time. Returns the
-  /// time spent waiting for late members.
-  virtual Ticks run(const Collective& collective) = 0;
-
-  /// For reductions or gathers of one kind, of which none writes what another reads.
-  virtual void run_together(c10::ArrayRef<Collective> collectives) {
-    for (const Collective& collective : collectives) run(collective);
-  }
-  virtual bool premultiplies(c10::ScalarType /*dtype*/) const { return false; }
-  /// Blocks until what `run` has written on this device can be read, or throws.
-  virtual void synchronize(c10::Device /*device*/) {}
-
-  /// Has `chore` run in each collective at the moment when it could only wait for the others, where
-  /// a few nanoseconds of work are free. Returns false if the backend is too slow for that to
-  /// matter.
-  virtual bool use_idle_moments(const std::function<void()>& /*chore*/) { return false; }
-
-  /// Starts a message; these keep the order in which they were posted. `done` may run at once.
-  virtual void post(const Message& message, MessageCallback done) = 0;
-  /// Completes a message on this thread, if it can, and returns the group rank at the other end.
-  virtual std::optional<int> try_transfer(const Message& message) = 0;
-  /// No message will follow those posted, so the members should not wait for one.
-  virtual void finish_sending() {}
 
   /// Makes present and future calls throw. Any thread may call it, and it may take a while.
   virtual void interrupt() = 0;
@@ -136,6 +113,41 @@ class Backend {
 
  private:
   Traits traits_;
+};
+
+/// A backend for CPU tensors. It never blocks: the group's progress engine posts calls and advances
+/// them, on one thread at a time. What is posted lasts until it has ended.
+class CpuBackend : public Backend {
+ public:
+  CpuBackend(Traits traits, Polling polling) : Backend(traits), polling_(polling) {}
+
+  /// There is one collective at a time.
+  virtual void post(const Collective& collective) = 0;
+  /// True once it has ended.
+  virtual bool advance_collective() = 0;
+  /// Whether some member has yet to reach it.
+  virtual bool awaits_members() const { return false; }
+
+  // Messages keep the order in which they were posted. Those that end are added to `ended`.
+  virtual void post(Message& message, Messages& ended) = 0;
+  virtual void advance_messages(Messages& ended) = 0;
+  /// Ends every message and the collective, for good.
+  virtual void abandon(Messages& ended) = 0;
+
+  /// Grows whenever something has moved.
+  virtual uint64_t moves() const = 0;
+
+  // Any thread may call these.
+  Polling polling() const { return polling_; }
+  /// It rings whenever something may have become able to move.
+  virtual Doorbell& doorbell() = 0;
+  /// This thread has nothing else to do, so the backend may block it.
+  virtual void before_sleep() {}
+  /// This member will send no more messages.
+  virtual void note_departure(int /*peer*/) {}
+
+ private:
+  Polling polling_;
 };
 
 /// A backend that launches its calls on the current GPU stream.
@@ -159,6 +171,15 @@ class GpuBackend : public Backend {
   virtual void check_can(std::optional<ReduceOp> op, c10::Device device) = 0;
   virtual void check_can(const Message& message, c10::Device device) = 0;
 
+  /// Orders the current stream after the collectives. Several are reductions or gathers of one
+  /// kind, of which none writes what another reads.
+  virtual void run(c10::ArrayRef<Collective> collectives) = 0;
+  /// Whether running several at once is quicker than packing their tensors into one.
+  virtual bool coalesces() const = 0;
+  virtual bool premultiplies(c10::ScalarType dtype) const = 0;
+  /// Blocks until what `run` has written on this device can be read, or throws.
+  virtual void synchronize(c10::Device device) = 0;
+
   /// The device of its first call, if it has made one.
   virtual std::optional<c10::Device> home() = 0;
   /// A stream that only the calls with this peer use.
@@ -173,7 +194,7 @@ class GpuBackend : public Backend {
 struct Backends {
   std::string name;
   /// For CPU tensors. Without it they are refused.
-  std::shared_ptr<Backend> cpu;
+  std::shared_ptr<CpuBackend> cpu;
   /// For CUDA tensors. Without it they go through the CPU.
   std::shared_ptr<GpuBackend> gpu;
 };

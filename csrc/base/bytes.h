@@ -28,6 +28,14 @@ inline void copy_bytes(ConstBytes from, std::byte* to) {
   if (!from.empty() && from.data() != to) std::memcpy(to, from.data(), from.size());
 }
 
+/// Asks for the lines after the first all at once, before the processor sees that they are wanted.
+inline void prefetch_start(ConstBytes bytes) {
+  const size_t end = std::min<size_t>(bytes.size(), 4096);
+  for (size_t offset = kCacheLine; offset < end; offset += kCacheLine) {
+    __builtin_prefetch(bytes.data() + offset);
+  }
+}
+
 template <class T>
 Bytes bytes_of(T& object) {
   return std::as_writable_bytes(std::span(&object, 1));

@@ -209,25 +209,47 @@ void Call::accept() {
   }
 }
 
-Ticks Call::perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
-                    const CallInfo& info, const Extras& extras) {
-  const bool on_cpu = !group.is_on_stream(info.device);
-  if (extras.is_barrier && on_cpu) group.wait_for_launched_collectives();
-  Stage stage(backend, on_cpu, info, group.rank(), group.size(), extras.premultiplier);
-  job(stage);
-  stage.commit();
-  return stage.waited();
+template <class Job>
+class Call::StagedRequest final : public CollectiveRequest {
+ public:
+  StagedRequest(const Call& checked, Job job)
+      : CollectiveRequest(checked.info_),
+        group_(checked.group_),
+        extras_(checked.extras_),
+        job_(std::move(job)),
+        stage_(group_, call, extras_.premultiplier,
+               checked.is_async_ ? std::thread::id() : std::this_thread::get_id()) {}
+
+  bool advance() override {
+    if (!has_begun_) {
+      if (extras_.is_barrier && group_.awaits_launched_collectives()) return false;
+      has_begun_ = true;
+      job_(stage_);
+    }
+    if (!stage_.advance()) return false;
+    stage_.commit();
+    return true;
+  }
+
+ private:
+  const Group& group_;
+  const Extras extras_;
+  const Job job_;
+  Stage stage_;
+  bool has_begun_ = false;
+};
+
+Work Call::complete(c10::function_ref<void(Stage&)> job) {
+  accept();
+  StagedRequest request(*this, job);
+  group_.run(request);
+  return {};
 }
 
-std::optional<Work> Call::try_run_here(c10::function_ref<void(Stage&)> job) {
-  if (tensors_.empty()) info_.device = group_.control_device();
-  if (group_.is_on_stream(info_.device)) return launch(job);
+Work Call::start(std::function<void(Stage&)> job) {
   accept();
-  const auto on_backend = [&](Backend& backend) {
-    return perform(job, backend, group_, info_, extras_);
-  };
-  if (!is_async_ && group_.try_run(info_, on_backend)) return Work();
-  return std::nullopt;
+  return group_.start(std::make_unique<StagedRequest<decltype(job)>>(*this, std::move(job)),
+                      results());
 }
 
 Work Call::launch(c10::function_ref<void(Stage&)> job) {
@@ -244,21 +266,12 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
     if (extras_.premultiplier.defined() && extras_.premultiplier.is_cuda())
       options.used.push_back(extras_.premultiplier);
   }
-  const auto on_backend = [&](Backend& backend) {
-    return perform(job, backend, group_, info_, extras_);
+  const auto on_stream = [&] {
+    Stage stage(group_, info_, extras_.premultiplier);
+    job(stage);
+    stage.commit();
   };
-  Work work = group_.launch(info_, on_backend, std::move(options));
-  if (is_async_) return work;
-  work.wait();
-  return {};
-}
-
-Work Call::enqueue(std::function<void(Stage&)> job) {
-  const auto on_backend = [job = std::move(job), &group = group_, info = info_,
-                           extras = extras_](Backend& backend) {
-    return perform(job, backend, group, info, extras);
-  };
-  Work work = group_.enqueue(info_, on_backend, is_async_ ? results() : Tensors());
+  Work work = group_.launch(info_, on_stream, std::move(options));
   if (is_async_) return work;
   work.wait();
   return {};

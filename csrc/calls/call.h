@@ -57,14 +57,16 @@ class Call {
   c10::SmallVector<int64_t, 8> parts_of(int64_t total, at::IntArrayRef given,
                                         const char* what) const;
 
-  /// Runs `job(stage, args...)` in the group's order. The arguments are copied only if the job has
-  /// to wait in the queue, so `job` must capture nothing.
+  /// Runs `job(stage, args...)` in the group's order. The arguments are copied only if the job
+  /// outlives the call, so `job` must capture nothing.
   template <class Job, class... Args>
   Work run(Job job, const Args&... args) {
     static_assert(std::is_empty_v<Job>);
-    if (auto work = try_run_here([&](Stage& stage) { job(stage, args...); }))
-      return *std::move(work);
-    return enqueue([job, args...](Stage& stage) { job(stage, args...); });
+    const auto here = [&](Stage& stage) { job(stage, args...); };
+    if (tensors_.empty()) info_.device = group_.control_device();
+    if (group_.is_on_stream(info_.device)) return launch(here);
+    if (is_async_) return start([job, args...](Stage& stage) { job(stage, args...); });
+    return complete(here);
   }
 
   /// Ends the checks, and tells autograd what will be written. `run` does this itself.
@@ -85,14 +87,15 @@ class Call {
     bool is_barrier = false;
   };
 
-  static Ticks perform(c10::function_ref<void(Stage&)> job, Backend& backend, Group& group,
-                       const CallInfo& info, const Extras& extras);
+  template <class Job>
+  class StagedRequest;
+
   void check_premultiplier(ReduceOp op) const;
+  Work complete(c10::function_ref<void(Stage&)> job);
+  Work start(std::function<void(Stage&)> job);
   Work launch(c10::function_ref<void(Stage&)> job);
   /// Returns its size in bytes.
   int64_t add(const at::Tensor& tensor);
-  std::optional<Work> try_run_here(c10::function_ref<void(Stage&)> job);
-  Work enqueue(std::function<void(Stage&)> job);
   Tensors results() const;
 
   Group& group_;

@@ -78,7 +78,7 @@ Work all_reduce_coalesced(const Tensors& tensors, ReduceOp op, const CallOptions
         const Tensors batch = only(dtype, tensors);
         const at::Tensor& packed = pack(stage, batch);
         stage.all_reduce(stage.write(packed), stage.read(packed));
-        unpack(packed, batch);
+        unpack(stage, packed, batch);
       }
     };
     return call.run(job, tensors);
@@ -102,7 +102,7 @@ Work all_gather_coalesced(const std::vector<Tensors>& output_lists, const Tensor
       for (const at::ScalarType dtype : agreed_dtypes(stage, inputs)) {
         const at::Tensor& all = gather_packed(stage, only(dtype, inputs));
         for (int member = 0; member < stage.size(); ++member) {
-          unpack(all.narrow(0, member, 1), only(dtype, output_lists[member]));
+          unpack(stage, all.narrow(0, member, 1), only(dtype, output_lists[member]));
         }
       }
     };
@@ -124,7 +124,7 @@ Work all_gather_into_tensor_coalesced(const Tensors& outputs, const Tensors& inp
                          [&](Block all, Block own) { stage.all_gather(all, own); });
       }
       for (const at::ScalarType dtype : agreed_dtypes(stage, inputs)) {
-        unpack(gather_packed(stage, only(dtype, inputs)), only(dtype, outputs));
+        unpack(stage, gather_packed(stage, only(dtype, inputs)), only(dtype, outputs));
       }
     };
     return call.run(job, outputs, inputs);
@@ -149,7 +149,7 @@ Work reduce_scatter_tensor_coalesced(const Tensors& outputs, const Tensors& inpu
         const at::Tensor& all = pack(stage, only(dtype, inputs), stage.size());
         const at::Tensor& own = stage.scratch(all, {1, all.size(1)});
         stage.reduce_scatter(stage.write(own), stage.read(all));
-        unpack(own, only(dtype, outputs));
+        unpack(stage, own, only(dtype, outputs));
       }
     };
     return call.run(job, outputs, inputs);

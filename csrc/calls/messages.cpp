@@ -1,6 +1,7 @@
 #include "dist_c10d/messages.h"
 
-#include <deque>
+#include <array>
+#include <map>
 
 #include "calls/call.h"
 #include "calls/overlap.h"
@@ -11,6 +12,21 @@ namespace dist_c10d {
 namespace {
 
 using enum P2POp::Kind;
+
+/// A message on the CPU, and the dense copy of its tensor, if it needs one.
+class StagedMessage final : public MessageRequest {
+ public:
+  StagedMessage(const CallInfo& call, const Message& message, at::Tensor tensor)
+      : MessageRequest(call, message), tensor_(std::move(tensor)) {
+    block = is_send ? staging_.read(tensor_) : staging_.write(tensor_);
+  }
+
+  void deliver() override { staging_.commit(); }
+
+ private:
+  const at::Tensor tensor_;
+  Staging staging_{/*on_cpu=*/true};
+};
 
 /// A message whose arguments have been checked. The tensor must outlive it.
 class Transfer {
@@ -39,29 +55,34 @@ class Transfer {
       call_.raise(error);
     }
     message_.dtype = tensor.scalar_type();
-    message_.timeout = call_.info().timeout;
   }
 
   /// Returns the global rank of a receive's source.
   int complete() {
-    if (!is_on_stream()) {
-      Staging staging(/*on_cpu=*/true);
-      stage(staging, *tensor_);
-      if (const auto peer = group_->try_transfer(call_.info(), message_, [&] { staging.commit(); }))
-        return *peer;
-    }
-    return start().source_rank();
+    if (is_on_stream()) return launch({this}).source_rank();
+    StagedMessage request = staged();
+    group_->post(request);
+    group_->wait_for(std::array<Request*, 1>{&request});
+    return message_.is_send ? -1 : group_->global_rank(request.source);
+  }
+
+  static void complete_together(std::array<Transfer, 2>& pair) {
+    if (pair[0].is_on_stream() || pair[1].is_on_stream()) return wait_all(start_together(pair));
+    keep_apart(pair);
+    std::array requests{pair[0].staged(), pair[1].staged()};
+    Group& group = *pair[0].group_;
+    for (StagedMessage& request : requests) group.post(request);
+    group.wait_for(std::array<Request*, 2>{&requests.front(), &requests.back()});
   }
 
   Work start() {
     if (is_on_stream()) return launch({this});
-    const auto staging = std::make_shared<Staging>(/*on_cpu=*/true);
-    stage(*staging, staging->keep(*tensor_));
-    return group_->post(call_.info(), message_, [staging] { staging->commit(); }, {*tensor_});
+    return group_->start(std::make_unique<StagedMessage>(call_.info(), message_, *tensor_),
+                         {*tensor_});
   }
 
   /// Starts them so that none waits for another. Returns a work for each.
-  static std::vector<Work> start_together(std::deque<Transfer>& transfers) {
+  static std::vector<Work> start_together(std::span<Transfer> transfers) {
     keep_apart(transfers);
     std::vector<Work> works(transfers.size());
     std::map<std::pair<int, c10::DeviceIndex>, std::vector<size_t>> by_peer;
@@ -87,12 +108,10 @@ class Transfer {
  private:
   bool is_on_stream() const { return group_->is_on_stream(tensor_->device()); }
 
-  void stage(Staging& staging, const at::Tensor& tensor) {
-    message_.block = message_.is_send ? staging.read(tensor) : staging.write(tensor);
-  }
+  StagedMessage staged() const { return {call_.info(), message_, *tensor_}; }
 
   /// Refuses receives that overlap, and gives a copy to each send that one might overwrite.
-  static void keep_apart(std::deque<Transfer>& transfers) {
+  static void keep_apart(std::span<Transfer> transfers) {
     c10::SmallVector<const at::Tensor*, 8> received;
     for (const Transfer& transfer : transfers) {
       if (!transfer.message_.is_send) received.push_back(transfer.tensor_);
@@ -126,8 +145,9 @@ class Transfer {
       Staging staging(/*on_cpu=*/false);
       std::vector<Message> messages;
       for (Transfer* transfer : transfers) {
-        transfer->stage(staging, *transfer->tensor_);
-        messages.push_back(transfer->message_);
+        Message& message = messages.emplace_back(transfer->message_);
+        const at::Tensor& tensor = *transfer->tensor_;
+        message.block = message.is_send ? staging.read(tensor) : staging.write(tensor);
       }
       const int peer = backend.launch(messages);
       staging.commit();
@@ -171,17 +191,17 @@ void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_t
                const MessageOptions& options) {
   if (options.group.is_inert()) return;
   const ProfiledScope profiled("send_recv");
-  std::deque<Transfer> transfers;
-  transfers.emplace_back("send_recv", Send, send_tensor, dst, options);
-  transfers.emplace_back("send_recv", Receive, recv_tensor, src, options);
-  wait_all(Transfer::start_together(transfers));
+  std::array pair{Transfer("send_recv", Send, send_tensor, dst, options),
+                  Transfer("send_recv", Receive, recv_tensor, src, options)};
+  Transfer::complete_together(pair);
 }
 
 std::vector<Work> batch_isend_irecv(const std::vector<P2POp>& ops, const ProcessGroup& group,
                                     Duration timeout) {
   if (group.is_inert()) return std::vector<Work>(ops.size());
   const ProfiledScope profiled("batch_isend_irecv");
-  std::deque<Transfer> transfers;
+  std::vector<Transfer> transfers;
+  transfers.reserve(ops.size());
   for (const P2POp& op : ops) {
     transfers.emplace_back("batch_isend_irecv", op.kind, op.tensor, op.peer,
                            MessageOptions{group, op.tag, timeout});

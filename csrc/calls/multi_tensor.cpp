@@ -42,24 +42,28 @@ class Partial {
       data.push_back(on_cpu.read(on_cpu.keep(operand.to(wide))).bytes.data());
     const at::Tensor total = at::empty(operands[0].sizes(), wide);
     reduce_in_order(data, on_cpu.write(total).bytes, wide, stage.op());
-    values_ = total.to(operands[0].device());
+    values_ = &stage.keep(total.to(operands[0].device()));
   }
 
-  const at::Tensor& values() const { return values_; }
+  const at::Tensor& values() const { return *values_; }
 
-  /// Turns the reduction of all members' values into the call's result.
+  /// Turns the reduction of all members' values into the call's result, after the primitives so
+  /// far.
   at::Tensor finish(const at::Tensor& total) const {
-    if (is_average_)
-      (total.is_complex() ? at::view_as_real(total) : total).div_(count_ * stage_.size());
-    return total.to(dtype_);
+    const at::Tensor result = total.scalar_type() == dtype_ ? total : at::empty_like(total, dtype_);
+    stage_.then([total, result, divisor = is_average_ ? count_ * stage_.size() : 1] {
+      if (divisor != 1) (total.is_complex() ? at::view_as_real(total) : total).div_(divisor);
+      result.copy_(total);
+    });
+    return result;
   }
 
  private:
-  const Stage& stage_;
+  Stage& stage_;
   int64_t count_;
   at::ScalarType dtype_;
   bool is_average_;
-  at::Tensor values_;
+  const at::Tensor* values_;
 };
 
 Tensors pack_each(Stage& stage, const Tensors& tensors) {
@@ -83,7 +87,7 @@ Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
       const at::Tensor& packed = pack(stage, tensors[src_tensor]);
       stage.broadcast(stage.write(packed), root);
       for (int64_t i = 0; i < std::ssize(tensors); ++i) {
-        if (stage.rank() != root || i != src_tensor) unpack(packed, tensors[i]);
+        if (stage.rank() != root || i != src_tensor) unpack(stage, packed, tensors[i]);
       }
     };
     return call.run(job, tensors, root, src_tensor);
@@ -101,7 +105,7 @@ Work all_reduce_multigpu(const Tensors& tensors, ReduceOp op, const CallOptions&
       const Partial partial(stage, pack_each(stage, tensors));
       stage.all_reduce(stage.write(partial.values()), stage.read(partial.values()));
       const at::Tensor result = partial.finish(partial.values());
-      for (const at::Tensor& tensor : tensors) unpack(result, tensor);
+      for (const at::Tensor& tensor : tensors) unpack(stage, result, tensor);
     };
     return call.run(job, tensors);
   });
@@ -122,7 +126,8 @@ Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t dst_tensor) {
       const Partial partial(stage, pack_each(stage, tensors));
       stage.reduce(stage.write(partial.values()), root);
-      if (stage.rank() == root) unpack(partial.finish(partial.values()), tensors[dst_tensor]);
+      if (stage.rank() == root)
+        unpack(stage, partial.finish(partial.values()), tensors[dst_tensor]);
     };
     return call.run(job, tensors, root, dst_tensor);
   });
@@ -146,7 +151,7 @@ Work all_gather_multigpu(const std::vector<Tensors>& output_lists, const Tensors
                         const Tensors& inputs) {
       stage.agree_on({std::ssize(inputs)}, inputs[0].scalar_type());
       const at::Tensor all = gather_packed(stage, inputs).flatten().unsqueeze(0);
-      for (const Tensors& outputs : output_lists) unpack(all, outputs);
+      for (const Tensors& outputs : output_lists) unpack(stage, all, outputs);
     };
     return call.run(job, output_lists, inputs);
   });
@@ -176,7 +181,7 @@ Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>&
       const at::Tensor& own =
           stage.scratch(partial.values(), {1, partial.values().numel() / stage.size()});
       stage.reduce_scatter(stage.write(own), stage.read(partial.values()));
-      unpack(partial.finish(own), outputs);
+      unpack(stage, partial.finish(own), outputs);
     };
     return call.run(job, outputs, input_lists);
   });

@@ -29,9 +29,11 @@ const at::Tensor& pack(Staging& staging, at::TensorList tensors, int64_t rows) {
   return matrix;
 }
 
-void unpack(const at::Tensor& matrix, at::TensorList tensors) {
-  for_each_part(matrix, tensors, [](const at::Tensor& tensor, const at::Tensor& part) {
-    copy_result(tensor, part.reshape(tensor.sizes()));
+void unpack(Stage& stage, const at::Tensor& matrix, at::TensorList tensors) {
+  stage.then([matrix, tensors = tensors.vec()] {
+    for_each_part(matrix, tensors, [](const at::Tensor& tensor, const at::Tensor& part) {
+      copy_result(tensor, part.reshape(tensor.sizes()));
+    });
   });
 }
 

@@ -9,8 +9,8 @@ namespace dist_c10d {
 /// into that many equal parts, and row `r` holds part `r` of each.
 const at::Tensor& pack(Staging& staging, at::TensorList tensors, int64_t rows = 1);
 
-/// The reverse. It writes at once, so nothing may be able to fail afterwards.
-void unpack(const at::Tensor& matrix, at::TensorList tensors);
+/// The reverse, after the primitives so far.
+void unpack(Stage& stage, const at::Tensor& matrix, at::TensorList tensors);
 
 /// Gathers the members' packed inputs into a matrix with a row for each.
 const at::Tensor& gather_packed(Stage& stage, at::TensorList inputs);

@@ -17,18 +17,9 @@ at::Tensor gather_rows(Stage& stage, const at::Tensor& rows, at::IntArrayRef cou
   return all;
 }
 
-void sum_sparse(Stage& stage, const at::Tensor& tensor) {
-  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  stage.agree_on(tensor);
-  stage.agree_on(tensor.sizes().slice(0, tensor.sparse_dim()), at::kLong);
-  const at::Tensor own = tensor.coalesce();
-  const at::Tensor own_count = at::full({1}, own._nnz(), own._indices().options());
-  const at::Tensor count_list =
-      gather_rows(stage, own_count, std::vector<int64_t>(stage.size(), 1)).cpu();
-  const at::IntArrayRef counts(count_list.const_data_ptr<int64_t>(), stage.size());
-  const at::Tensor indices = gather_rows(stage, own._indices().t(), counts);
-  const at::Tensor values = gather_rows(stage, own._values(), counts);
-
+/// Sets `tensor` to the sum of the members' entries, of which member `r` has `counts[r]`.
+void add_up(const at::Tensor& tensor, const at::Tensor& indices, const at::Tensor& values,
+            at::IntArrayRef counts) {
   // Each member's entries have distinct places, so adding member by member keeps to rank order.
   at::Tensor keys = at::zeros({indices.size(0)}, indices.options());
   for (int64_t dim = 0; dim < tensor.sparse_dim(); ++dim)
@@ -40,7 +31,7 @@ void sum_sparse(Stage& stage, const at::Tensor& tensor) {
       at::zeros(sizes, values.options().dtype(at::toOpMathType(values.scalar_type())));
   const Tensors places_by_member = places.split_with_sizes(counts);
   const Tensors values_by_member = values.to(sums.scalar_type()).split_with_sizes(counts);
-  for (int member = 0; member < stage.size(); ++member) {
+  for (size_t member = 0; member < counts.size(); ++member) {
     sums.index_add_(0, places_by_member[member], values_by_member[member]);
   }
   const at::Tensor distinct_indices =
@@ -50,6 +41,23 @@ void sum_sparse(Stage& stage, const at::Tensor& tensor) {
       distinct_indices.t().contiguous(), sums.to(tensor.scalar_type()), tensor.sizes(),
       tensor.options().device(sums.device()), /*is_coalesced=*/true);
   tensor.copy_(result);
+}
+
+void sum_sparse(Stage& stage, const at::Tensor& tensor) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  stage.agree_on(tensor);
+  stage.agree_on(tensor.sizes().slice(0, tensor.sparse_dim()), at::kLong);
+  const at::Tensor own = tensor.coalesce();
+  const at::Tensor own_count = at::full({1}, own._nnz(), own._indices().options());
+  const at::Tensor all_counts =
+      gather_rows(stage, own_count, std::vector<int64_t>(stage.size(), 1));
+  stage.then([&stage, &tensor, own, all_counts] {
+    const at::IntArrayRef counts(stage.keep(all_counts.cpu()).const_data_ptr<int64_t>(),
+                                 stage.size());
+    const at::Tensor indices = gather_rows(stage, own._indices().t(), counts);
+    const at::Tensor values = gather_rows(stage, own._values(), counts);
+    stage.then([&tensor, indices, values, counts] { add_up(tensor, indices, values, counts); });
+  });
 }
 
 }  // namespace

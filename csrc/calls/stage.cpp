@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "backend/block_view.h"
 #include "backend/streams.h"
@@ -16,6 +17,11 @@ bool overlap(const Block& a, const Block& b) {
   const std::less<> before;
   return a.size() != 0 && b.size() != 0 && before(a.bytes.data(), b.bytes.data() + b.size()) &&
          before(b.bytes.data(), a.bytes.data() + a.size());
+}
+
+void run_unseen(const std::function<void()>& fn) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  fn();
 }
 
 }  // namespace
@@ -73,19 +79,46 @@ Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
   return parts;
 }
 
-Collective Stage::begin(Primitive primitive, const Block& typical, int root) const {
-  // Field by field: an initialiser would also clear the lists' unused room.
-  Collective collective;
+Collective& Stage::begin(Primitive primitive, const Block& typical, int root) {
+  const bool is_first = gpu_ || (later_.empty() && !std::exchange(has_first_, true));
+  Collective& collective = is_first ? first_ : std::get<Collective>(later_.emplace_back());
   collective.primitive = primitive;
-  if (is_reduction(primitive)) collective.op = op_;
-  if (typical.tensor != nullptr) collective.dtype = typical.tensor->scalar_type();
+  collective.op = is_reduction(primitive) ? op_ : ReduceOp::Sum;
+  collective.dtype = typical.tensor ? typical.tensor->scalar_type() : at::kByte;
   collective.root = root;
-  collective.sends.resize(size_);
-  collective.receives.resize(size_);
-  collective.shapes = shapes_;
+  collective.sends.assign(size_, Block());
+  collective.receives.assign(size_, Block());
   collective.name = call_.name;
   collective.timeout = call_.timeout;
+  collective.waiter = waiter_;
   return collective;
+}
+
+void Stage::then(std::function<void()> fn) {
+  if (gpu_) return run_unseen(fn);
+  later_.emplace_back(std::move(fn));
+}
+
+bool Stage::advance() {
+  if (has_first_ && !advance(first_)) return false;
+  for (has_first_ = false; !later_.empty(); later_.pop_front()) {
+    auto* collective = std::get_if<Collective>(&later_.front());
+    if (collective == nullptr) {
+      run_unseen(std::get<1>(later_.front()));
+    } else if (!advance(*collective)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool Stage::advance(Collective& collective) {
+  if (!is_posted_) {
+    collective.shapes = shapes_;
+    cpu_->post(collective);
+  }
+  is_posted_ = !cpu_->advance_collective();
+  return !is_posted_;
 }
 
 void Stage::cut(const Block& whole, Blocks& parts) const {
@@ -97,8 +130,9 @@ void Stage::run(Collective& collective) {
   if (premultiplier_.defined() && is_reduction(collective.primitive)) [[unlikely]]
     premultiply(collective);
   copy_sends_that_are_overwritten(collective);
-  if (batch_ != nullptr) return batch_->push_back(collective);
-  waited_ += backend_.run(collective);
+  if (cpu_) return;
+  collective.shapes = shapes_;
+  batch_ ? batch_->push_back(collective) : gpu_->run(collective);
 }
 
 template <class NeedsCopy, class Copy>
@@ -129,7 +163,7 @@ void Stage::copy_sends_that_are_overwritten(Collective& collective) {
   const Block own = collective.sends[rank_];
   const bool own_is_in_place = own.is(collective.receives[rank_]);
   const bool swaps =
-      collective.primitive == Primitive::AllToAll && backend_.traits().swaps_in_place;
+      collective.primitive == Primitive::AllToAll && cpu_ && cpu_->traits().swaps_in_place;
   const auto is_overwritten = [&](int member) {
     const Block& send = collective.sends[member];
     if (own_is_in_place && send.is(own)) return false;
@@ -141,10 +175,9 @@ void Stage::copy_sends_that_are_overwritten(Collective& collective) {
 }
 
 void Stage::premultiply(Collective& collective) {
-  if (backend_.premultiplies(collective.dtype)) {
-    collective.premultiplier = &premultiplier_;
-    return;
-  }
+  const bool is_built_in = gpu_ && gpu_->premultiplies(collective.dtype);
+  collective.premultiplier = is_built_in ? &premultiplier_ : nullptr;
+  if (is_built_in) return;
   const auto scaled = [&](const at::Tensor& send) {
     const at::Tensor factor = premultiplier_.detach().reshape({});
     const at::Tensor operand = c10::isFloat8Type(send.scalar_type()) ? send.to(at::kFloat) : send;
@@ -159,86 +192,83 @@ void Stage::together(c10::function_ref<void()> add) {
   batch_ = &batch;
   add();
   batch_ = nullptr;
-  backend_.run_together(batch);
+  gpu_->run(batch);
 }
 
-void Stage::barrier() {
-  Collective collective = begin(Primitive::Barrier, {});
-  run(collective);
-}
+void Stage::barrier() { run(begin(Primitive::Barrier, {})); }
 
 void Stage::broadcast(const Block& block, int root) {
-  Collective collective = begin(Primitive::Broadcast, block, root);
+  Collective& collective = begin(Primitive::Broadcast, block, root);
   if (rank_ == root) std::ranges::fill(collective.sends, block);
   collective.receives[root] = block;
   run(collective);
 }
 
 void Stage::all_gather(const Blocks& outputs, const Block& input) {
-  Collective collective = begin(Primitive::AllGather, input);
+  Collective& collective = begin(Primitive::AllGather, input);
   std::ranges::fill(collective.sends, input);
   collective.receives = outputs;
   run(collective);
 }
 
 void Stage::all_gather(const Block& output, const Block& input) {
-  Collective collective = begin(Primitive::AllGather, input);
+  Collective& collective = begin(Primitive::AllGather, input);
   std::ranges::fill(collective.sends, input);
   cut(output, collective.receives);
   run(collective);
 }
 
 void Stage::gather(const Blocks& outputs, const Block& input, int root) {
-  Collective collective = begin(Primitive::Gather, input, root);
+  Collective& collective = begin(Primitive::Gather, input, root);
   collective.sends[root] = input;
   if (rank_ == root) collective.receives = outputs;
   run(collective);
 }
 
 void Stage::scatter(const Block& output, const Blocks& inputs, int root) {
-  Collective collective = begin(Primitive::Scatter, output, root);
+  Collective& collective = begin(Primitive::Scatter, output, root);
   if (rank_ == root) collective.sends = inputs;
   collective.receives[root] = output;
   run(collective);
 }
 
 void Stage::all_to_all(const Blocks& outputs, const Blocks& inputs) {
-  Collective collective = begin(Primitive::AllToAll, inputs[0]);
+  Collective& collective = begin(Primitive::AllToAll, inputs[0]);
   collective.sends = inputs;
   collective.receives = outputs;
   run(collective);
 }
 
 void Stage::all_to_all(const Block& output, const Block& input) {
-  Collective collective = begin(Primitive::AllToAll, input);
+  Collective& collective = begin(Primitive::AllToAll, input);
   cut(input, collective.sends);
   cut(output, collective.receives);
   run(collective);
 }
 
 void Stage::all_reduce(const Block& output, const Block& input) {
-  Collective collective = begin(Primitive::AllReduce, input);
+  Collective& collective = begin(Primitive::AllReduce, input);
   std::ranges::fill(collective.sends, input);
   std::ranges::fill(collective.receives, output);
   run(collective);
 }
 
 void Stage::reduce(const Block& block, int root) {
-  Collective collective = begin(Primitive::Reduce, block, root);
+  Collective& collective = begin(Primitive::Reduce, block, root);
   collective.sends[root] = block;
   if (rank_ == root) std::ranges::fill(collective.receives, block);
   run(collective);
 }
 
 void Stage::reduce_scatter(const Block& output, const Blocks& inputs) {
-  Collective collective = begin(Primitive::ReduceScatter, output);
+  Collective& collective = begin(Primitive::ReduceScatter, output);
   collective.sends = inputs;
   std::ranges::fill(collective.receives, output);
   run(collective);
 }
 
 void Stage::reduce_scatter(const Block& output, const Block& input) {
-  Collective collective = begin(Primitive::ReduceScatter, output);
+  Collective& collective = begin(Primitive::ReduceScatter, output);
   cut(input, collective.sends);
   std::ranges::fill(collective.receives, output);
   run(collective);

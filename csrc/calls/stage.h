@@ -3,10 +3,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <forward_list>
+#include <list>
+#include <variant>
 
 #include "backend/backend.h"
 #include "dist_c10d/work.h"
-#include "group/call_info.h"
+#include "group/group.h"
 
 namespace dist_c10d {
 
@@ -67,21 +69,28 @@ class Staging {
 };
 
 /// What a collective's job works with when its turn has come: staging, and the primitives.
+///
+/// A job never waits. On a GPU its primitives are launched as it names them, and on the CPU they
+/// are noted, for `advance` to take in order. So what needs their results goes in `then`.
 class Stage : public Staging {
  public:
-  Stage(Backend& backend, bool on_cpu, const CallInfo& call, int rank, int size,
-        const at::Tensor& premultiplier)
-      : Staging(on_cpu),
+  Stage(const Group& group, const CallInfo& call, const at::Tensor& premultiplier,
+        std::thread::id waiter = {})
+      : Staging(!group.is_on_stream(call.device)),
         op_(call.op.value_or(ReduceOp::Sum)),
-        backend_(backend),
+        cpu_(group.is_on_stream(call.device) ? nullptr : &group.cpu_backend()),
+        gpu_(cpu_ ? nullptr : &group.gpu_backend()),
         call_(call),
         premultiplier_(premultiplier),
-        rank_(rank),
-        size_(size) {}
+        waiter_(waiter),
+        rank_(group.rank()),
+        size_(group.size()) {}
+
+  /// On the CPU: true once all that the job has noted is done.
+  bool advance();
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  Ticks waited() const { return waited_; }
   ReduceOp op() const { return op_; }
   void set_op(ReduceOp op) { op_ = op; }
 
@@ -89,11 +98,15 @@ class Stage : public Staging {
   void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
   void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
 
-  /// Blocks until the results of the primitives so far can be read on the CPU.
-  void synchronize() { backend_.synchronize(call_.device); }
+  /// Runs `fn` after all that came before it, unseen by autograd. It may name more primitives.
+  void then(std::function<void()> fn);
+  /// Lets what follows read the results of the primitives so far on the CPU.
+  void synchronize() {
+    if (gpu_) gpu_->synchronize(call_.device);
+  }
 
-  /// Whether `together` is quicker than packing.
-  bool coalesces() const { return backend_.traits().coalesces; }
+  /// Whether `together` may be used, and is quicker than packing.
+  bool coalesces() const { return gpu_ && gpu_->coalesces(); }
   /// Runs the primitives that `add` calls, which are of one kind, as one. Their results are there
   /// only afterwards.
   void together(c10::function_ref<void()> add);
@@ -118,7 +131,8 @@ class Stage : public Staging {
 
  private:
   /// With every block empty.
-  Collective begin(Primitive primitive, const Block& typical, int root = 0) const;
+  Collective& begin(Primitive primitive, const Block& typical, int root = 0);
+  bool advance(Collective& collective);
   void cut(const Block& whole, Blocks& parts) const;
   void run(Collective& collective);
   void copy_sends_that_are_overwritten(Collective& collective);
@@ -128,14 +142,22 @@ class Stage : public Staging {
   void replace_sends(Collective& collective, NeedsCopy needs_copy, Copy copy);
 
   ReduceOp op_;
-  Backend& backend_;
+  // One of these is null.
+  CpuBackend* cpu_;
+  GpuBackend* gpu_;
   const CallInfo& call_;
   const at::Tensor& premultiplier_;
+  std::thread::id waiter_;
   std::vector<Collective>* batch_ = nullptr;
   int rank_;
   int size_;
   c10::SmallVector<int64_t, 16> shapes_;
-  Ticks waited_ = 0;
+
+  /// Most jobs are one primitive, which costs no allocation. On a GPU it holds each in turn.
+  Collective first_;
+  bool has_first_ = false;
+  std::list<std::variant<Collective, std::function<void()>>> later_;
+  bool is_posted_ = false;
 };
 
 }  // namespace dist_c10d

@@ -52,7 +52,7 @@ void broadcast_parameters(const Tensors& parameters, Rank src, const BucketOptio
         for (const at::Tensor& tensor : bucket) stage.agree_on(tensor);
         const at::Tensor& packed = pack(stage, bucket);
         stage.broadcast(stage.write(packed), root);
-        if (stage.rank() != root) unpack(packed, bucket);
+        if (stage.rank() != root) unpack(stage, packed, bucket);
       };
       return call.run(job, bucket, root);
     });

@@ -1,8 +1,8 @@
 #include "frontend/connect.h"
 
-#include "backend/c10d/adapter.h"
+#include "backend/c10d/blocking_backend.h"
 #include "backend/c10d/nccl/connect.h"
-#include "backend/cpu/engine.h"
+#include "backend/cpu/transport_backend.h"
 #include "base/limits.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -35,7 +35,7 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
     try {
       auto transport =
           entry.connect(bootstrap, PrefixStore(c10::str(id, ".", entry.name), bounded), deadline);
-      backends.cpu = std::make_shared<Engine>(std::move(transport), members, spec.rank);
+      backends.cpu = std::make_shared<TransportBackend>(std::move(transport), members, spec.rank);
       if (choice.has_nccl) backends.name = with_nccl(entry.name);
       break;
     } catch (const Unavailable&) {
@@ -80,7 +80,10 @@ Connection connection_over(const TorchGroup& group, std::vector<int> global_rank
   options.members = members_with_ranks(global_ranks);
   options.rank = rank;
   const auto adapter = std::make_shared<Adapter>(group, options);
-  return {{name_of(group), adapter, adapter}, random_id(), rank, options.members};
+  return {{name_of(group), std::make_shared<BlockingBackend>(adapter), adapter},
+          random_id(),
+          rank,
+          options.members};
 }
 
 /// There is no rendezvous of ours: such a backend may not even have peers.

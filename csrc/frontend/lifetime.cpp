@@ -1,6 +1,7 @@
 // Making, remaking and ending a frontend's groups.
 #include <c10/util/ScopeExit.h>
 
+#include "base/background.h"
 #include "base/process.h"
 #include "dist_c10d/embedding.h"
 #include "frontend/frontend.h"
@@ -44,7 +45,7 @@ std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> 
   }
   const auto group =
       std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
-  group->start([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
+  group->open([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
     if (const auto self = weak.lock()) self->dump_after_failure(rank);
   });
   return group;

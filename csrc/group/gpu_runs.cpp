@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "backend/streams.h"
+#include "base/background.h"
 #include "base/limits.h"
 #include "group/group.h"
 #include "group/launched_call.h"
@@ -24,16 +25,12 @@ void Group::check_launches() {
   if (const auto cause = watch_->cause()) throw_error(cause->kind, cause->detail);
 }
 
-void Group::wait_for_launched_collectives() {
-  if (launches_) launches_->wait_for_collectives();
-}
-
 at::Tensor Group::read_on_cpu(const at::Tensor& result, const char* call) {
   if (!is_on_stream(result.device())) return result.cpu();
   check_not_captured(result.device(), call);
   const CallInfo info{.name = call, .device = result.device()};
   try {
-    wait_for_launched_collectives();
+    launches_->wait_for_collectives();
   } catch (...) {
     throw_if_failed(info, diagnose(std::current_exception(), info));
   }
@@ -41,19 +38,22 @@ at::Tensor Group::read_on_cpu(const at::Tensor& result, const char* call) {
 }
 
 void Group::wait_for_turn(const CallInfo& call) {
-  if (sequencer_.try_take_turn()) return;
   // Calls that are queued for the CPU come first.
+  const auto take_turn = [&] {
+    return collectives_ + refusals_ == 0 && !is_launching_.exchange(true);
+  };
+  if (take_turn()) return;
   const ScopedAlarm alarm(*watch_, {issued_ + 1}, call.timeout);
   try {
     Deadline(kLongestTimeout, [&] { check_launches(); }).poll_until([&] {
-      return sequencer_.try_take_turn();
+      return poll() && take_turn();
     });
   } catch (...) {
     throw_if_failed(call, diagnose(std::current_exception(), call));
   }
 }
 
-Work Group::launch(CallInfo call, JobRef job, LaunchOptions options) {
+Work Group::launch(CallInfo call, c10::function_ref<void()> job, LaunchOptions options) {
   constexpr int kEveryone = GpuBackend::kEveryone;
   const auto launch = launch_on(options.is_aside ? backends_.gpu->stream_for(kEveryone, call.device)
                                                  : current_stream(call.device),
@@ -61,7 +61,7 @@ Work Group::launch(CallInfo call, JobRef job, LaunchOptions options) {
   wait_for_turn(call);
   const auto end_turn = c10::make_scope_exit([&] {
     watch_->finish(call.number);
-    sequencer_.end_turn();
+    is_launching_ = false;
   });
   call.number = ++issued_;
   // A graph can depend only on its own work, and nothing else can depend on that.
@@ -71,7 +71,7 @@ Work Group::launch(CallInfo call, JobRef job, LaunchOptions options) {
     if (previous && previous->stream != launch->stream && previous->capture == launch->capture) {
       previous->end->block(launch->stream);
     }
-    job(*backends_.gpu);
+    job();
     return -1;
   });
   previous = launch;
@@ -99,7 +99,9 @@ Work Group::start_launch(const CallInfo& call, const std::shared_ptr<Launch>& la
   }
 
   const Recorder::Ticket ticket = recorder_.begin(call);
-  std::atomic<int>& in_flight = call.number == 0 && counts.sent == 0 ? receives_ : sends_;
+  std::atomic<int>& in_flight = call.number != 0   ? launched_
+                                : counts.sent != 0 ? sends_
+                                                   : receives_;
   ++in_flight;
   launch->alarm = watch_->begin_launch(awaited, counts, call.timeout);
   Outcome outcome;
@@ -119,15 +121,16 @@ Work Group::start_launch(const CallInfo& call, const std::shared_ptr<Launch>& la
   if (outcome.error || launch->capture != 0) {
     watch_->cancel_alarm(launch->alarm);
     --in_flight;
-    record(ticket, call, 0, outcome);
+    record(ticket, call, {}, outcome.error);
     throw_if_failed(call, outcome);
     launch->has_ended = true;
     return Work(std::move(pending));
   }
   launch->on_end = [self = shared_from_this(), ticket, call, &in_flight,
                     owed = options.blocks_cpu ? pending : nullptr](const auto& error) {
-    self->record(ticket, call, 0, {error});
+    self->record(ticket, call, {}, error);
     --in_flight;
+    if (self->collectives_ != 0) self->progress_->wake();  // A barrier may be waiting for this.
     if (owed) run_in_background([owed, error] { owed->complete_future(error); });
   };
   launches_->add(launch);

@@ -2,11 +2,12 @@
 #include "group/group.h"
 
 #include <algorithm>
+#include <array>
 
 #include "backend/streams.h"
+#include "base/background.h"
 #include "base/process.h"
 #include "dist_c10d/embedding.h"
-#include "group/cpu_call.h"
 #include "group/launch_tracker.h"
 #include "transport/transport.h"
 
@@ -36,17 +37,26 @@ Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks
       hooks_(std::move(hooks)),
       launches_(backends_.gpu ? std::make_shared<LaunchTracker>(watch_, backends_.gpu) : nullptr) {
   for (int member = 0; member < size(); ++member) group_ranks_[spec_.global_ranks[member]] = member;
+  if (backends_.cpu) progress_.emplace(static_cast<Owner&>(*this), *backends_.cpu, *watch_);
 }
 
-void Group::start(std::function<void()> on_failure) {
-  has_idle_moments_ = backends_.cpu && backends_.cpu->use_idle_moments([this] { begin_record(); });
+void Group::open(std::function<void()> on_failure) {
   if (backends_.gpu) backends_.gpu->start([this] { check_launches(); });
-  watch_->start(spec_.timeout, [weak = weak_from_this(), on_failure = std::move(on_failure)] {
+  Watch::Listeners listeners;
+  listeners.on_failure = [weak = weak_from_this(), cpu = backends_.cpu,
+                          on_failure = std::move(on_failure)] {
     on_failure();
+    if (cpu) cpu->doorbell().ring();
     run_in_background([weak] {
       if (const auto self = weak.lock()) self->interrupt_backends();
     });
-  });
+  };
+  listeners.on_departure = [cpu = backends_.cpu](int peer) {
+    if (!cpu) return;
+    cpu->note_departure(peer);
+    cpu->doorbell().ring();
+  };
+  watch_->start(spec_.timeout, std::move(listeners));
 }
 
 int Group::global_rank(int64_t group_rank) const {
@@ -99,7 +109,7 @@ Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& 
   try {
     std::rethrow_exception(error);
   } catch (const embedding::Interrupt&) {
-    return {watch_->fail(interruption_of(*watch_)), error};
+    return {watch_->fail(watch_->interruption()), error};
   } catch (const Disconnected& lost) {
     return {
         watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
@@ -118,14 +128,14 @@ Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& 
   }
 }
 
-void Group::record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited,
-                   const Outcome& outcome) {
-  const Ticks duration = recorder_.end(ticket, call.bytes, waited, outcome.error.has_value());
+void Group::record(Recorder::Ticket ticket, const CallInfo& call, Clock::duration waited,
+                   const std::optional<Cause>& error) {
+  const auto duration = recorder_.end(ticket, call.bytes, waited, error.has_value());
   if (!hooks_->any()) [[likely]]
     return;
-  CompletedCall completed{call.name, call.number, call.bytes, TickScale().duration(duration)};
-  if (const auto& cause = outcome.error) {
-    completed.error = message_of(Error(cause->kind, call.error_prefix(name()) + cause->detail));
+  CompletedCall completed{call.name, call.number, call.bytes, duration};
+  if (error) {
+    completed.error = message_of(Error(error->kind, call.error_prefix(name()) + error->detail));
   }
   hooks_->notify(completed);
 }
@@ -140,15 +150,8 @@ void Group::raise(const CallInfo& call, const Cause& cause) const {
   throw_error(cause.kind, call.error_prefix(name()) + cause.detail);
 }
 
-std::shared_ptr<CpuCall> Group::make_pending(const CallInfo& call, int peer, Tensors results) {
-  return make_shared_unless_forked<CpuCall>(
-      PendingCall::Setup{call, name(), watch_, {call.number, peer}, std::move(results)},
-      /*may_never_end=*/backends_.cpu->traits().is_foreign);
-}
-
 void Group::tell_backends(void (Backend::*what)()) const {
-  Backend* const device = backends_.gpu == backends_.cpu ? nullptr : backends_.gpu.get();
-  for (Backend* backend : {backends_.cpu.get(), device}) {
+  for (Backend* backend : std::array<Backend*, 2>{backends_.cpu.get(), backends_.gpu.get()}) {
     try {
       if (backend != nullptr) (backend->*what)();
     } catch (const std::exception& error) {
@@ -171,15 +174,14 @@ void Group::abort(const std::string& reason) {
 
 void Group::finish_pending_work(const Deadline& deadline) {
   const auto wait_until = [&](const Deadline& limit, auto done) {
-    return limit.poll_until([&] { return done() || watch_->has_failed(); });
+    return limit.poll_until([&] { return (poll() && done()) || watch_->has_failed(); });
   };
-  if (!wait_until(deadline, [&] { return sequencer_.turns() <= refusals_ && sends_ == 0; })) return;
+  if (!wait_until(deadline, [&] { return !owes_calls(); })) return;
   wait_until(Deadline(std::min(kTimeForRefusals, deadline.remaining())),
              [&] { return refusals_ == 0; });
   if (receives_ == 0 || watch_->has_failed()) return;
   // Otherwise two members that each have a receive left over would wait for each other.
   watch_->begin_leaving();
-  if (backends_.cpu) backends_.cpu->finish_sending();
   wait_until(deadline, [&] { return receives_ == 0; });
 }
 
@@ -188,26 +190,27 @@ void Group::close() {
   // The goodbye ends the tracking of launches, but not their kernels.
   const bool was_idle = is_idle();
   const bool had_failed = watch_->say_goodbye();
+  if (progress_) progress_->wake();
   if (had_failed) {
     wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
   } else if (!was_idle || !is_idle()) {
     interrupt_backends();
   }
   // While the process exits, interrupted calls are parked where they are, still using the backends.
-  if (!is_exiting()) wait_uninterruptibly([&] { return is_idle(); }, kTimeToStop);
-  if (!is_exiting() || is_idle()) tell_backends(&Backend::close);
+  const auto has_stopped = [&] { return poll() && is_idle(); };
+  if (!is_exiting()) wait_uninterruptibly(has_stopped, kTimeToStop);
+  if (!is_exiting() || (is_idle() && has_stopped())) tell_backends(&Backend::close);
 }
 
 GroupStats Group::stats() const {
   const Recorder::Totals totals = recorder_.totals();
-  const TickScale scale;
   return {.id = static_cast<int64_t>(id_),
           .created = created_,
           .calls = totals.calls,
           .failed_calls = totals.failed_calls,
           .bytes = totals.bytes,
-          .waiting = scale.duration(totals.waiting),
-          .moving = scale.duration(totals.elapsed - totals.waiting)};
+          .waiting = totals.waiting,
+          .moving = totals.elapsed - totals.waiting};
 }
 
 GroupTrace Group::trace() const {

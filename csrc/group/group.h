@@ -2,26 +2,21 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "base/sequencer.h"
 #include "group/hooks.h"
+#include "group/progress.h"
 #include "group/spec.h"
 #include "group/trace_file.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
 
-class CpuCall;
 class LaunchTracker;
 struct Launch;
 
-/// One incarnation of a live group. It puts calls in order, runs them on the right backend and
-/// thread, turns whatever goes wrong into the group's first cause, and keeps the record.
-class Group : public std::enable_shared_from_this<Group> {
+/// One incarnation of a live group. It puts calls in order, runs them on the right backend,
+/// turns whatever goes wrong into the group's first cause, and keeps the record.
+class Group final : public std::enable_shared_from_this<Group>, Progress::Owner {
  public:
-  /// A call's staging and communication. It blocks, and returns the time it waited for others.
-  using Job = std::function<Ticks(Backend&)>;
-  using JobRef = c10::function_ref<Ticks(Backend&)>;
-
   struct LaunchOptions {
     /// Run on the group's own stream, and not on the current one.
     bool is_aside = false;
@@ -35,7 +30,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks);
   /// `on_failure` must not block.
-  void start(std::function<void()> on_failure);
+  void open(std::function<void()> on_failure);
 
   const GroupSpec& spec() const { return spec_; }
   const std::string& name() const { return spec_.name; }
@@ -49,6 +44,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   /// Whether a GPU backend takes this device's tensors. If not, they go through the CPU.
   bool is_on_stream(c10::Device device) const { return !device.is_cpu() && backends_.gpu; }
+  CpuBackend& cpu_backend() const { return *backends_.cpu; }
   GpuBackend& gpu_backend() const { return *backends_.gpu; }
   /// Where calls that have no tensors of the user's take place.
   c10::Device control_device() const;
@@ -60,29 +56,27 @@ class Group : public std::enable_shared_from_this<Group> {
       raise(call, *watch_->cause());
   }
 
-  // Collectives, in collective_runs.cpp. Each takes the next number.
+  // On the CPU, in cpu_runs.cpp. Each collective takes the next number.
 
-  /// Runs the job on this thread, unless calls are queued or the thread must stay interruptible.
-  bool try_run(CallInfo& call, JobRef job);
-  Work enqueue(CallInfo call, Job job, Tensors results);
+  void run(CollectiveRequest& request);
+  Work start(std::unique_ptr<CollectiveRequest> request, Tensors results);
   /// Leaves a refusal in the place of a call that this member would not make.
-  void refuse(CallInfo call, const std::string& reason);
+  void refuse(const CallInfo& call, const std::string& reason);
+  Work start(std::unique_ptr<MessageRequest> request, Tensors results);
+  /// `wait_for` must follow.
+  void post(MessageRequest& request);
+  /// Blocks until all have ended, and throws the first one's error.
+  void wait_for(std::span<Request* const> requests);
+  Progress& progress() { return *progress_; }
 
-  // Messages, in message_runs.cpp. `deliver` runs once the data is in; they give global ranks.
+  // On GPU streams, in gpu_runs.cpp.
 
-  std::optional<int> try_transfer(const CallInfo& call, const Message& message,
-                                  c10::function_ref<void()> deliver);
-  Work post(const CallInfo& call, const Message& message, std::function<void()> deliver,
-            Tensors results);
-
-  // Both on GPU streams, in gpu_runs.cpp.
-
-  Work launch(CallInfo call, JobRef job, LaunchOptions options);
+  Work launch(CallInfo call, c10::function_ref<void()> job, LaunchOptions options);
   /// `transfer` stages the messages, and returns the group rank at their other end.
   Work launch_messages(const CallInfo& call, int peer, MessageCounts counts,
                        c10::function_ref<int(GpuBackend&)> transfer, Tensors tensors);
-  /// Blocks until they are finished, and throws if one failed.
-  void wait_for_launched_collectives();
+  /// Whether a collective is unfinished on a GPU, or may have failed there.
+  bool awaits_launched_collectives() const { return launched_ != 0 || watch_->has_failed(); }
   /// The result of a blocking collective, once it is known to be sound.
   at::Tensor read_on_cpu(const at::Tensor& result, const char* call);
 
@@ -109,14 +103,15 @@ class Group : public std::enable_shared_from_this<Group> {
   };
 
   Backend& backend_for(c10::Device device) const {
-    return is_on_stream(device) ? *backends_.gpu : *backends_.cpu;
+    if (is_on_stream(device)) return *backends_.gpu;
+    return *backends_.cpu;
   }
-  bool may_block_here(const Backend& backend) const {
-    return backend.traits().polls_interrupts || !is_interruptible_thread();
-  }
-  /// The caller holds the turn.
-  Outcome execute(const CallInfo& call, JobRef job);
-  void begin_record();
+  void begin(Request& request, std::atomic<int>& in_flight);
+  Work make_work(Request& request, int peer, Tensors results);
+  Work start(CollectiveRequest& request, std::atomic<int>& in_flight, Tensors results);
+  void end(Request& request) override;
+  std::shared_ptr<void> keep_alive() override { return shared_from_this(); }
+
   void wait_for_turn(const CallInfo& call);
   /// `job` returns the global rank of a message's source.
   Work start_launch(const CallInfo& call, const std::shared_ptr<Launch>& launch,
@@ -124,12 +119,16 @@ class Group : public std::enable_shared_from_this<Group> {
   /// Throws if anything that this process has been told by now fails the group.
   void check_launches();
   Outcome diagnose(const std::exception_ptr& error, const CallInfo& call);
-  void record(Recorder::Ticket ticket, const CallInfo& call, Ticks waited, const Outcome& outcome);
+  void record(Recorder::Ticket ticket, const CallInfo& call, Clock::duration waited,
+              const std::optional<Cause>& error);
   void throw_if_failed(const CallInfo& call, const Outcome& outcome) const;
   [[noreturn]] void raise(const CallInfo& call, const Cause& cause) const;
-  std::shared_ptr<CpuCall> make_pending(const CallInfo& call, int peer, Tensors results);
 
-  bool is_idle() const { return sequencer_.turns() == 0 && sends_ == 0 && receives_ == 0; }
+  /// Whether other members may be waiting for a call of this one's.
+  bool owes_calls() const { return collectives_ + launched_ + sends_ != 0; }
+  bool is_idle() const { return !owes_calls() && refusals_ + receives_ == 0; }
+  /// Advances the calls on the CPU, unless another thread is doing so.
+  bool poll() { return !progress_ || progress_->poll(); }
   void tell_backends(void (Backend::*what)()) const;
   void interrupt_backends();
 
@@ -143,20 +142,22 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::shared_ptr<LaunchTracker> launches_;
   std::unordered_map<int64_t, int> group_ranks_;
 
-  Sequencer sequencer_;
+  /// Empty without a backend for the CPU.
+  std::optional<Progress> progress_;
+
   std::atomic<int64_t> issued_ = 0;
+  // The calls in flight. `launched_` counts the collectives on GPU streams.
+  std::atomic<int> collectives_ = 0;
+  std::atomic<int> launched_ = 0;
   std::atomic<int> refusals_ = 0;
-  /// With the collectives on GPU streams: all that others may be waiting for, apart from turns.
   std::atomic<int> sends_ = 0;
   std::atomic<int> receives_ = 0;
   std::atomic<bool> was_interrupted_ = false;
   std::atomic<bool> is_closed_ = false;
   Recorder recorder_;
-  bool has_idle_moments_ = false;
 
-  // These belong to the turn's holder.
-  const CallInfo* unrecorded_ = nullptr;
-  Recorder::Ticket ticket_{};
+  /// Some thread has the turn to launch a collective. The other two belong to it.
+  std::atomic<bool> is_launching_ = false;
   std::shared_ptr<Launch> last_launched_;
   std::shared_ptr<Launch> last_captured_;
 };

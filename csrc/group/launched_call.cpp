@@ -1,6 +1,5 @@
 #include "group/launched_call.h"
 
-#include <ATen/core/jit_type.h>
 #include <c10/core/StreamGuard.h>
 
 #include <utility>
@@ -8,19 +7,6 @@
 #include "backend/streams.h"
 
 namespace dist_c10d {
-namespace {
-
-PendingCall::Future future_on(std::vector<c10::Device> devices) {
-  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
-}
-
-std::vector<c10::Device> devices_of(const Tensors& tensors) {
-  std::vector<c10::Device> devices;
-  for (const at::Tensor& tensor : tensors) devices.push_back(tensor.device());
-  return devices;
-}
-
-}  // namespace
 
 LaunchedCall::LaunchedCall(Setup setup, std::shared_ptr<LaunchTracker> tracker,
                            std::shared_ptr<Launch> launch, Tensors used, bool blocks_cpu)
@@ -29,7 +15,7 @@ LaunchedCall::LaunchedCall(Setup setup, std::shared_ptr<LaunchTracker> tracker,
       launch_(std::move(launch)),
       issuing_stream_(current_stream(launch_->stream.device())),
       blocks_cpu_(blocks_cpu),
-      future_(future_on(devices_of(results()))) {
+      future_(new_future()) {
   if (launch_->stream != issuing_stream_) held_ = std::move(used);
 }
 
@@ -62,14 +48,11 @@ void LaunchedCall::check_not_in_graph() const {
 
 void LaunchedCall::wait_on_cpu(Duration timeout) {
   check_not_in_graph();
-  std::optional<ScopedAlarm> alarm;
-  if (timeout != kDefaultTimeout) {
-    alarm.emplace(*setup_.watch, setup_.awaited, resolve_timeout(timeout, {}));
-  }
+  const auto alarm = alarm_for(timeout);
   try {
     tracker_->wait(*launch_);
   } catch (const embedding::Interrupt&) {
-    setup_.watch->fail(interruption_of(*setup_.watch));
+    setup_.watch->fail(setup_.watch->interruption());
     throw;
   }
   if (launch_->error) park_if_exiting();
@@ -108,7 +91,7 @@ PendingCall::Future LaunchedCall::future() {
   check_not_forked();
   const auto error = known_error();
   if (!error) return future_;
-  Future failed = future_on({});
+  Future failed = new_future();
   settle(*failed, error);
   return failed;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
+#include <ATen/core/jit_type.h>
 
 #include "base/process.h"
 #include "dist_c10d/work.h"
@@ -42,6 +43,20 @@ class PendingCall {
   [[noreturn]] void raise(const Cause& cause) const {
     throw_error(cause.kind, setup_.call.error_prefix(setup_.group_name) + cause.detail);
   }
+  /// Bounds a wait that has a timeout of its own.
+  std::optional<ScopedAlarm> alarm_for(Duration timeout) const {
+    if (timeout == kDefaultTimeout) return std::nullopt;
+    return std::make_optional<ScopedAlarm>(*setup_.watch, setup_.awaited,
+                                           resolve_timeout(timeout, {}));
+  }
+  /// One that orders its users' streams on the results' GPUs.
+  Future new_future() const {
+    std::vector<c10::Device> gpus;
+    for (const at::Tensor& result : results()) {
+      if (!result.is_cpu()) gpus.push_back(result.device());
+    }
+    return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(gpus));
+  }
   /// Completes `future` with the results, or with the error.
   void settle(c10::ivalue::Future& future, const std::optional<Cause>& error) const {
     try {
@@ -58,10 +73,5 @@ class PendingCall {
  private:
   const unsigned fork_generation_ = fork_generation();
 };
-
-/// The cause for an interpreter's interrupt of one of this member's calls.
-inline Cause interruption_of(const Watch& watch) {
-  return {ErrorKind::Aborted, watch.self().name() + " was interrupted"};
-}
 
 }  // namespace dist_c10d

@@ -6,17 +6,17 @@
 #include <thread>
 #include <vector>
 
-#include "base/ticks.h"
+#include "base/waiting.h"
 #include "group/call_info.h"
 
 namespace dist_c10d {
 
 struct CallRecord {
-  enum class State : uint8_t { Running, Done, Failed, Withdrawn };
+  enum class State : uint8_t { Running, Done, Failed };
 
   CallInfo call;
-  Ticks start = 0;
-  Ticks end = 0;
+  Clock::time_point start;
+  Clock::time_point end;
   State state = State::Running;
 };
 
@@ -27,16 +27,16 @@ class Recorder {
     int64_t calls = 0;
     int64_t failed_calls = 0;
     int64_t bytes = 0;
-    Ticks waiting = 0;
-    Ticks elapsed = 0;
+    Clock::duration waiting{};
+    Clock::duration elapsed{};
   };
   struct Ticket {
     uint64_t index;
-    Ticks start;
+    Clock::time_point start;
   };
 
   Ticket begin(const CallInfo& call) {
-    const Ticks start = ticks_now();
+    const auto start = Clock::now();
     const Guard guard(locked_);
     CallRecord& record = recent_[begun_ % kCapacity];
     record.call = call;
@@ -46,28 +46,20 @@ class Recorder {
   }
 
   /// Returns the call's duration.
-  Ticks end(Ticket ticket, int64_t bytes, Ticks waited, bool failed) {
-    const Ticks duration = ticks_now() - ticket.start;
-    add(ticket, bytes, duration, waited, failed);
-    return duration;
-  }
-
-  /// For a small call that waited for nobody. Only some are timed, and they stand for the rest.
-  /// One thread at a time may call this.
-  void end_quick_call(Ticket ticket, int64_t bytes) {
-    if (quick_calls_++ % kQuickCallsPerSample == 0) {
-      const Ticks sample = end(ticket, bytes, 0, false);
-      // A sample during which the thread lost its core must not stand for the rest.
-      quick_duration_ = quick_duration_ == 0 ? sample : std::min(sample, 2 * quick_duration_);
-    } else {
-      add(ticket, bytes, quick_duration_, 0, false);
-    }
-  }
-
-  /// For a call that is going to begin again by another way.
-  void withdraw(Ticket ticket) {
+  Clock::duration end(Ticket ticket, int64_t bytes, Clock::duration waited, bool failed) {
+    const auto now = Clock::now();
     const Guard guard(locked_);
-    if (CallRecord* record = find(ticket)) record->state = CallRecord::State::Withdrawn;
+    if (begun_ - ticket.index <= kCapacity) {
+      CallRecord& record = recent_[ticket.index % kCapacity];
+      record.end = now;
+      record.state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
+    }
+    ++totals_.calls;
+    totals_.failed_calls += failed;
+    totals_.bytes += bytes;
+    totals_.waiting += waited;
+    totals_.elapsed += now - ticket.start;
+    return now - ticket.start;
   }
 
   Totals totals() const {
@@ -81,15 +73,13 @@ class Recorder {
     records.reserve(kCapacity);
     const Guard guard(locked_);
     for (uint64_t index = begun_ - std::min(begun_, kCapacity); index < begun_; ++index) {
-      const CallRecord& record = recent_[index % kCapacity];
-      if (record.state != CallRecord::State::Withdrawn) records.push_back(record);
+      records.push_back(recent_[index % kCapacity]);
     }
     return records;
   }
 
  private:
   static constexpr uint64_t kCapacity = 256;
-  static constexpr uint64_t kQuickCallsPerSample = 16;
 
   /// A spin lock. It is held for a few stores, and takes one atomic operation to a mutex's two.
   struct Guard {
@@ -100,29 +90,9 @@ class Recorder {
     std::atomic_flag& locked;
   };
 
-  void add(Ticket ticket, int64_t bytes, Ticks duration, Ticks waited, bool failed) {
-    const Guard guard(locked_);
-    if (CallRecord* record = find(ticket)) {
-      record->end = ticket.start + duration;
-      record->state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
-    }
-    ++totals_.calls;
-    totals_.failed_calls += failed;
-    totals_.bytes += bytes;
-    totals_.waiting += waited;
-    totals_.elapsed += duration;
-  }
-
-  /// Null if it has been overwritten.
-  CallRecord* find(Ticket ticket) {
-    return begun_ - ticket.index <= kCapacity ? &recent_[ticket.index % kCapacity] : nullptr;
-  }
-
   mutable std::atomic_flag locked_;
   uint64_t begun_ = 0;
   Totals totals_;
-  uint64_t quick_calls_ = 0;
-  Ticks quick_duration_ = 0;
   std::array<CallRecord, kCapacity> recent_;
 };
 

@@ -31,19 +31,20 @@ std::string name_event(const char* kind, int process, size_t thread, const std::
                   R"(,"args":{"name":)", quote(name), "}}");
 }
 
-std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record,
-                       const TickScale& scale) {
+std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record) {
   constexpr std::array<const char*, 3> kStates = {"running", "done", "failed"};
-  const Ticks end = record.state == CallRecord::State::Running ? ticks_now() : record.end;
+  const auto now = Clock::now();
+  const auto end = record.state == CallRecord::State::Running ? now : record.end;
+  const auto start = std::chrono::system_clock::now() - (now - record.start);
   return c10::str(R"({"ph":"X","name":)", quote(record.call.name),  //
-                  R"(,"ts":)", microseconds(scale.time(record.start).time_since_epoch()),
-                  R"(,"dur":)", microseconds(scale.duration(end - record.start)),  //
-                  R"(,"pid":)", group.global_rank, R"(,"tid":)", thread,           //
-                  R"(,"args":{"group":)", quote(group.name),                       //
-                  R"(,"group_id":")", group.id,                                    //
-                  R"(","number":)", record.call.number,                            //
-                  R"(,"bytes":)", record.call.bytes,                               //
-                  R"(,"call":)", quote(signature(record.call)),                    //
+                  R"(,"ts":)", microseconds(start.time_since_epoch()), R"(,"dur":)",
+                  microseconds(end - record.start),                       //
+                  R"(,"pid":)", group.global_rank, R"(,"tid":)", thread,  //
+                  R"(,"args":{"group":)", quote(group.name),              //
+                  R"(,"group_id":")", group.id,                           //
+                  R"(","number":)", record.call.number,                   //
+                  R"(,"bytes":)", record.call.bytes,                      //
+                  R"(,"call":)", quote(signature(record.call)),           //
                   R"(,"state":)", quote(kStates.at(static_cast<size_t>(record.state))), "}}");
 }
 
@@ -56,7 +57,6 @@ std::string summary(const GroupTrace& group) {
 }  // namespace
 
 void write_trace(const std::string& path, const std::vector<GroupTrace>& groups) {
-  const TickScale scale;
   std::vector<std::string> events;
   std::vector<std::string> summaries;
   for (const GroupTrace& group : groups) {
@@ -66,7 +66,7 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
     events.push_back(name_event("process_name", process, thread, c10::str("rank ", process)));
     events.push_back(name_event("thread_name", process, thread, group.name));
     for (const CallRecord& record : group.calls) {
-      events.push_back(call_event(group, thread, record, scale));
+      events.push_back(call_event(group, thread, record));
     }
   }
 

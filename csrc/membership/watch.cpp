@@ -29,9 +29,9 @@ Watch::Watch(Members members, int rank, std::vector<Link> links)
   for (Link& link : links) peers_.push_back({.link = std::move(link)});
 }
 
-void Watch::start(Duration timeout, std::function<void()> on_failure) {
+void Watch::start(Duration timeout, Listeners listeners) {
   const std::lock_guard lock(mutex_);
-  on_failure_ = std::move(on_failure);
+  listeners_ = std::move(listeners);
   Monitor::instance().add(shared_from_this());
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer == rank_) continue;
@@ -49,7 +49,7 @@ void Watch::begin_leaving() {
 bool Watch::say_goodbye() {
   const std::lock_guard lock(mutex_);
   tell_peers({.type = Notice::Type::Goodbye});
-  on_failure_ = nullptr;
+  listeners_ = {};
   if (!cause_) cause_ = {ErrorKind::Aborted, "the group was shut down"};
   return failed_.exchange(true);
 }
@@ -86,7 +86,7 @@ Cause Watch::fail(Cause cause) {
   failed_ = true;
   // Everyone passes the cause on, so that on each link it precedes whatever it leads to.
   if (!leaving_) tell_peers({.type = Notice::Type::Failure, .cause = cause});
-  const auto on_failure = std::exchange(on_failure_, nullptr);
+  const auto on_failure = std::exchange(listeners_.on_failure, nullptr);
   lock.unlock();
   if (on_failure) on_failure();
   news_.notify_all();
@@ -187,6 +187,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
       sender.link.send(encode(Notice{.type = Notice::Type::HereIAm, .reached = reached_}));
       break;
   }
+  if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);
   return std::nullopt;
 }
 

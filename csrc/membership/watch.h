@@ -29,9 +29,15 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Backends from others have no `links`, and then only this member's own troubles are seen.
   Watch(Members members, int rank, std::vector<Link> links);
 
-  /// `on_failure` runs once, on the thread that finds the failure, and must not block. A host
-  /// that is silent for `timeout` counts as lost.
-  void start(Duration timeout, std::function<void()> on_failure);
+  /// They run on the thread that finds out, and must not block.
+  struct Listeners {
+    std::function<void()> on_failure;
+    /// The member with this group rank has begun to leave, or has left.
+    std::function<void(int)> on_departure;
+  };
+
+  /// A host that is silent for `timeout` counts as lost.
+  void start(Duration timeout, Listeners listeners);
   /// Tells the others that this member's collectives are over. Its failures are then its own
   /// affair.
   void begin_leaving();
@@ -51,6 +57,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
   /// The same for a backend's fault that names nobody. `symptom` stands if nothing explains it.
   Cause fail_for_fault(Cause symptom);
+  /// The cause for an interpreter's interrupt of one of this member's calls.
+  Cause interruption() const { return {ErrorKind::Aborted, self().name() + " was interrupted"}; }
   std::vector<int> failed_ranks() const;
   /// Throws `PeerLost` if the process of one of these global ranks has died.
   void check_alive(const std::vector<int>& global_ranks) const;
@@ -149,7 +157,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   std::mutex reading_;
   mutable std::mutex mutex_;
   std::condition_variable news_;
-  std::function<void()> on_failure_;
+  Listeners listeners_;
   std::optional<Cause> cause_;
   std::optional<Cause> postponed_;
   bool leaving_ = false;

@@ -1,13 +1,12 @@
-// The seam below the CPU engine: something that moves bytes. It knows nothing of libtorch.
+// Something that moves bytes between a group's members, and never blocks. It knows no tensor.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <stdexcept>
 
 #include "base/bytes.h"
-#include "base/ticks.h"
+#include "base/doorbell.h"
 
 namespace dist_c10d {
 
@@ -34,14 +33,29 @@ struct Parcel {
   const std::byte* incoming = nullptr;
 };
 
+/// Goes before each message, so that a receiver never asks for the wrong number of bytes.
+struct Envelope {
+  int32_t tag = 0;
+  int32_t dtype = 0;
+  uint64_t size = 0;
+};
+
 /// A connection ended. The group's watch finds out why.
 struct Disconnected : std::runtime_error {
   Disconnected(int peer, const std::string& symptom) : std::runtime_error(symptom), peer(peer) {}
   int peer;
 };
 
-/// A collective is a series of steps, which all members take together. Spans are by group rank, and
-/// this member's own parcel is ignored. Any call may throw `Disconnected`.
+/// What is worth doing before going to sleep, when there is nothing to move.
+enum class Polling : uint8_t {
+  Spin,
+  /// There are more members than cores, so spinning would only keep the awaited one from running.
+  Yield,
+  None,
+};
+
+/// Spans are by group rank, and this member's own parcel is ignored. Steps and messages may throw
+/// `Disconnected`. One thread at a time uses it, except where that is said.
 class Transport {
  public:
   struct Traits {
@@ -50,30 +64,44 @@ class Transport {
     size_t step_bytes = 0;
     /// Whether the same bytes cost as much again for each member that they go to.
     bool pays_per_receiver = false;
-    bool polls_interrupts = false;
+    Polling polling = Polling::None;
   };
 
   virtual ~Transport() = default;
   virtual Traits traits() const = 0;
 
-  /// A call's first step. It sends `headers[rank]` to all and fills in the others. It writes to no
-  /// destination, and is safe even if the members disagree on sizes. Returns the time waited.
-  virtual Ticks open(std::span<Header> headers, std::span<Parcel> parcels) = 0;
-  virtual void step(std::span<Parcel> parcels) = 0;
-  /// As in `Backend`.
-  virtual bool use_idle_moments(const std::function<void()>& /*chore*/) { return false; }
+  // A collective is a series of steps, which all members take together. Its opening step has
+  // headers, and the others have none. That one sends `headers[rank]` to all and fills in the rest,
+  // writes to no destination, and is safe even if the members disagree on sizes.
 
-  /// A stream to and from each member, apart from the steps. Each `read` has the size of the
-  /// `write` that it meets. One thread at a time uses each direction of each stream.
-  virtual void write(int peer, ConstBytes bytes) = 0;
-  virtual void read(int peer, Bytes bytes) = 0;
+  virtual void post_step(std::span<Header> headers, std::span<Parcel> parcels) = 0;
+  /// Takes the same arguments. True once the step is complete.
+  virtual bool test_step(std::span<Header> headers, std::span<Parcel> parcels) = 0;
 
-  /// Makes present and future waits throw. Any thread may call it.
-  virtual void interrupt() = 0;
-  /// After `interrupt`, when the group has failed: drops what is still on its way.
-  virtual void disconnect() {}
-  /// Ends the members' waits for this one, and lets go of what it can. No call is in progress.
+  // Messages with each peer keep their order, apart from the steps. `send` and `receive` move what
+  // they can, and are called with the same arguments until they return true.
+
+  virtual bool send(int peer, const Envelope& envelope, ConstBytes payload) = 0;
+  /// That of the next message from the peer, once it has come.
+  virtual const Envelope* peek(int peer) = 0;
+  /// `payload` has the size that `peek` gave.
+  virtual bool receive(int peer, Bytes payload) = 0;
+
+  /// Grows whenever something has moved.
+  uint64_t moves() const { return moves_; }
+  /// It rings whenever something may have become able to move. Any thread may use it.
+  virtual Doorbell& doorbell() = 0;
+
+  /// Gives up what is in progress. From then on nothing touches the caller's bytes, and only
+  /// `disconnect` and `close` follow.
+  virtual void abandon() {}
+  /// The group has failed: makes the members' calls throw. Any thread may call it.
+  virtual void disconnect() = 0;
+  /// Ends the members' waits for this one, and lets go of what it can.
   virtual void close() = 0;
+
+ protected:
+  uint64_t moves_ = 0;
 };
 
 }  // namespace dist_c10d

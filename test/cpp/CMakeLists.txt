@@ -21,19 +21,23 @@ endif()
 
 check_linker_flag(CXX -fsanitize=thread HAS_THREAD_SANITIZER)
 if(NOT HAS_THREAD_SANITIZER)
-  message(STATUS "dist_c10d: skipping shm_stress: the compiler has no ThreadSanitizer")
+  message(STATUS "dist_c10d: skipping engine_stress: the compiler has no ThreadSanitizer")
 elseif(NOT DIST_C10D_SANITIZE)
-  set(sources ${PROJECT_SOURCE_DIR}/csrc)
-  add_executable(shm_stress shm_stress.cpp ${sources}/transport/shm/segment.cpp
-                 ${sources}/transport/shm/shm_transport.cpp ${sources}/transport/shm/uncached_copy.cpp
-                 ${sources}/base/descriptor.cpp)
-  target_include_directories(shm_stress PRIVATE ${sources} ${sources}/include)
+  set(instrumented backend/cpu/mailbox backend/cpu/schedule base/background base/process
+      group/progress membership/deadlines membership/watch transport/shm/messages
+      transport/shm/steps transport/shm/uncached_copy)
+  list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
+  # From an archive, the linker takes only what those leave undefined.
+  add_library(plumbing_archive STATIC $<TARGET_OBJECTS:dist_c10d_plumbing>)
+  add_executable(engine_stress engine_stress.cpp ${instrumented})
+  target_include_directories(engine_stress PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_link_libraries(engine_stress PRIVATE plumbing_archive dist_c10d_includes)
   # It cannot see fences. Ours only decide who sleeps; data is ordered by acquire and release.
-  target_compile_options(shm_stress PRIVATE -fsanitize=thread -g1 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-  target_link_options(shm_stress PRIVATE -fsanitize=thread)
-  add_dependencies(cpp_tests shm_stress)
+  target_compile_options(engine_stress PRIVATE -fsanitize=thread -g1 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  target_link_options(engine_stress PRIVATE -fsanitize=thread)
+  add_dependencies(cpp_tests engine_stress)
 
   # Older runtimes cannot start under the address randomisation of newer kernels.
-  add_test(NAME shm_stress COMMAND setarch --addr-no-randomize $<TARGET_FILE:shm_stress>)
-  set_tests_properties(shm_stress PROPERTIES TIMEOUT 120)
+  add_test(NAME engine_stress COMMAND setarch --addr-no-randomize $<TARGET_FILE:engine_stress>)
+  set_tests_properties(engine_stress PROPERTIES TIMEOUT 120)
 endif()

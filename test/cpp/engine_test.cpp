@@ -1,12 +1,11 @@
 // What the CPU engine costs, and what its kernels compute.
-#include "backend/cpu/engine.h"
-
 #include <ATen/ATen.h>
 
 #include <thread>
 
 #include "backend/cpu/kernel.h"
 #include "backend/cpu/reduce.h"
+#include "backend/cpu/schedule.h"
 #include "calls/stage.h"
 #include "support.h"
 #include "transport/shm/shm_transport.h"
@@ -18,18 +17,24 @@ namespace {
 class MeteredTransport final : public Transport {
  public:
   MeteredTransport(const std::shared_ptr<Segment>& segment, int rank, int size, size_t& sent)
-      : inner_(segment, rank, size, {.crowded = true}), rank_(rank), sent_(sent) {}
+      : inner_(segment, rank, size, {}), rank_(rank), sent_(sent) {}
 
   Traits traits() const override {
     return {.opening_bytes = 4096, .step_bytes = 32768, .pays_per_receiver = true};
   }
-  Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override {
-    return inner_.open(headers, meter(parcels));
+  void post_step(std::span<Header> headers, std::span<Parcel> parcels) override {
+    inner_.post_step(headers, meter(parcels));
   }
-  void step(std::span<Parcel> parcels) override { inner_.step(meter(parcels)); }
-  void write(int peer, ConstBytes bytes) override { inner_.write(peer, bytes); }
-  void read(int peer, Bytes bytes) override { inner_.read(peer, bytes); }
-  void interrupt() override { inner_.interrupt(); }
+  bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override {
+    return inner_.test_step(headers, parcels);
+  }
+  bool send(int peer, const Envelope& envelope, ConstBytes payload) override {
+    return inner_.send(peer, envelope, payload);
+  }
+  const Envelope* peek(int peer) override { return inner_.peek(peer); }
+  bool receive(int peer, Bytes payload) override { return inner_.receive(peer, payload); }
+  Doorbell& doorbell() override { return inner_.doorbell(); }
+  void disconnect() override { inner_.disconnect(); }
   void close() override { inner_.close(); }
 
  private:
@@ -49,44 +54,44 @@ class MeteredTransport final : public Transport {
 constexpr int64_t kElements = 60 * 16 * 100;  // Whole cache lines for each of up to 6 members.
 constexpr size_t kBytes = kElements * sizeof(float);
 
-/// Each member starts with its rank plus one. Returns the most that any of them sent.
-template <class Body>
-size_t most_bytes_sent(int size, Body body) {
+/// Each member starts with its rank plus one, and must end with `result`. Returns the most that any
+/// of them sent.
+size_t most_bytes_sent(int size, Primitive primitive, int root, int result) {
   const size_t total = Layout(size).total_bytes();
   const auto segment = std::make_shared<Segment>(Segment::create(total), total);
+  const Members members(size);
   std::vector<size_t> sent(size);
+  const auto take_part = [&](int rank) {
+    const at::Tensor x = at::full({kElements}, rank + 1.0F);
+    const Block block = Staging(/*on_cpu=*/true).update(x);
+    const bool reduces = is_reduction(primitive);
+    Collective call{.primitive = primitive, .dtype = at::kFloat, .root = root};
+    call.sends.assign(size, reduces || rank == root ? block : Block());
+    call.receives.assign(size, reduces ? block : Block());
+    call.receives[root] = block;
+
+    MeteredTransport transport(segment, rank, size, sent[rank]);
+    Schedule schedule(transport, members, rank);
+    for (schedule.start(call); !schedule.advance();) std::this_thread::yield();
+    EXPECT_TRUE(x.eq(result).all().item<bool>());
+  };
   {
     std::vector<std::jthread> threads(size);
-    for (int rank = 0; rank < size; ++rank) {
-      threads[rank] = std::jthread([&, rank] {
-        Engine engine(std::make_unique<MeteredTransport>(segment, rank, size, sent[rank]),
-                      Members(size), rank);
-        const CallInfo call;
-        const at::Tensor no_premultiplier;
-        Stage stage(engine, /*on_cpu=*/true, call, rank, size, no_premultiplier);
-        body(stage, at::full({kElements}, rank + 1.0F));
-      });
-    }
+    for (int rank = 0; rank < size; ++rank) threads[rank] = std::jthread(take_part, rank);
   }
   return std::ranges::max(sent);
 }
 
-TEST(Engine, ALargeReductionSendsNoMoreThanARing) {
+TEST(Schedule, ALargeReductionSendsNoMoreThanARing) {
   for (int size = 2; size <= 6; ++size) {
-    const size_t sent = most_bytes_sent(size, [&](Stage& stage, const at::Tensor& x) {
-      stage.all_reduce(stage.write(x), stage.read(x));
-      EXPECT_TRUE(x.eq(size * (size + 1) / 2).all().item<bool>());
-    });
-    EXPECT_EQ(sent, 2 * kBytes * (size - 1) / size) << size << " members";
+    EXPECT_EQ(most_bytes_sent(size, Primitive::AllReduce, 0, size * (size + 1) / 2),
+              2 * kBytes * (size - 1) / size)
+        << size << " members";
   }
 }
 
-TEST(Engine, TheRootOfALargeBroadcastSendsAtMostTwoCopies) {
-  const size_t sent = most_bytes_sent(6, [](Stage& stage, const at::Tensor& x) {
-    stage.broadcast(stage.update(x), 2);
-    EXPECT_TRUE(x.eq(3).all().item<bool>());
-  });
-  EXPECT_LE(sent, 2 * kBytes);
+TEST(Schedule, TheRootOfALargeBroadcastSendsAtMostTwoCopies) {
+  EXPECT_LE(most_bytes_sent(6, Primitive::Broadcast, /*root=*/2, /*result=*/3), 2 * kBytes);
 }
 
 at::Tensor every_bit_pattern(at::ScalarType dtype) {

@@ -9,14 +9,14 @@ namespace {
 
 constexpr int64_t kBytes = 8;
 
-void run_quick_call(Recorder& recorder) {
-  recorder.end_quick_call(recorder.begin({.name = "all_reduce", .bytes = kBytes}), kBytes);
+void record_call(Recorder& recorder) {
+  recorder.end(recorder.begin({.name = "all_reduce", .bytes = kBytes}), kBytes, {}, false);
 }
 
-TEST(Recorder, ShowsAQuickCallAsSoonAsItEnds) {
+TEST(Recorder, ShowsACallAsSoonAsItEnds) {
   Recorder recorder;
   for (int calls = 1; calls <= 300; ++calls) {
-    run_quick_call(recorder);
+    record_call(recorder);
     if (calls % 2 == 0) {
       ASSERT_EQ(recorder.totals().calls, calls);
     } else {
@@ -30,9 +30,9 @@ TEST(Recorder, CountsEachCallOnceWhileAnotherThreadRecordsMessages) {
   Recorder recorder;
   std::jthread messages([&] {
     for (int64_t i = 0; i < kCallsPerThread; ++i)
-      recorder.end(recorder.begin({.name = "send"}), 1, 0, false);
+      recorder.end(recorder.begin({.name = "send"}), 1, {}, false);
   });
-  for (int64_t i = 0; i < kCallsPerThread; ++i) run_quick_call(recorder);
+  for (int64_t i = 0; i < kCallsPerThread; ++i) record_call(recorder);
   messages.join();
   EXPECT_EQ(recorder.totals().calls, 2 * kCallsPerThread);
   EXPECT_EQ(recorder.totals().bytes, (kBytes + 1) * kCallsPerThread);

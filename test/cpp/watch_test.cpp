@@ -10,7 +10,22 @@
 namespace dist_c10d::testing {
 namespace {
 
-constexpr Duration kPatience{20'000};
+constexpr Duration kTimeout{20'000};
+
+/// By rank, each member's links.
+std::vector<std::vector<Link>> link_all(int size) {
+  std::vector<std::vector<Link>> links(size);
+  for (auto& of_member : links) of_member.resize(size);
+  for (int one = 0; one < size; ++one) {
+    for (int other = 0; other < one; ++other) {
+      std::array<int, 2> ends{};
+      EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+      links[one][other] = Link(Descriptor(ends[0]));
+      links[other][one] = Link(Descriptor(ends[1]));
+    }
+  }
+  return links;
+}
 
 /// Three members that have entered collective 1. The last has finished it, and begun to leave.
 class OneIsLeaving : public ::testing::Test {
@@ -19,21 +34,12 @@ class OneIsLeaving : public ::testing::Test {
   static constexpr int kLeaver = 2;
 
   void SetUp() override {
-    std::array<std::vector<Link>, kSize> links;
-    for (auto& of_member : links) of_member.resize(kSize);
-    for (int one = 0; one < kSize; ++one) {
-      for (int other = 0; other < one; ++other) {
-        std::array<int, 2> ends{};
-        ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-        links[one][other] = Link(Descriptor(ends[0]));
-        links[other][one] = Link(Descriptor(ends[1]));
-      }
-    }
+    std::vector<std::vector<Link>> links = link_all(kSize);
     for (int rank = 0; rank < kSize; ++rank) {
       watches.push_back(
           std::make_shared<Watch>(Members{{0}, {1}, {2}}, rank, std::move(links[rank])));
-      watches[rank]->start(kPatience, nullptr);
-      watches[rank]->enter(1, kPatience);
+      watches[rank]->start(kTimeout, {});
+      watches[rank]->enter(1, kTimeout);
     }
     watches[kLeaver]->finish(1);
     watches[kLeaver]->begin_leaving();
@@ -43,7 +49,7 @@ class OneIsLeaving : public ::testing::Test {
     for (const auto& watch : watches) watch->stop(Duration{0});
   }
 
-  bool comes_to_fail(int rank, Duration within = kPatience) const {
+  bool comes_to_fail(int rank, Duration within = kTimeout) const {
     return Deadline(within).poll_until([&] { return watches[rank]->has_failed(); });
   }
 
@@ -69,9 +75,21 @@ TEST_F(OneIsLeaving, ALossInTheCollectiveItselfFailsAllAtOnce) {
 
 TEST_F(OneIsLeaving, TheNextCollectiveFails) {
   watches[0]->finish(1);
-  watches[0]->enter(2, kPatience);
+  watches[0]->enter(2, kTimeout);
   ASSERT_TRUE(comes_to_fail(0));
   EXPECT_EQ(watches[0]->failed_ranks(), std::vector{kLeaver});
+}
+
+// Neither watch is started, so no monitor reads the notice first.
+TEST(Launches, OneThatEndsAfterAPeerGaveUpIsNotSound) {
+  std::vector<std::vector<Link>> links = link_all(2);
+  Watch survivor(Members{{0}, {1}}, 0, std::move(links[0]));
+  Watch quitter(Members{{0}, {1}}, 1, std::move(links[1]));
+  const uint64_t launch = survivor.begin_launch({.collective = 1}, {}, kTimeout);
+  quitter.fail({ErrorKind::Aborted, "rank 1 gave up"});
+  ASSERT_FALSE(survivor.has_failed());
+  survivor.catch_up();
+  EXPECT_EQ(survivor.end_launch(launch).value_or(Cause()).detail, "rank 1 gave up");
 }
 
 }  // namespace

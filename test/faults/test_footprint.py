@@ -57,6 +57,31 @@ def test_only_gloos_thread_gives_up_preempting(chosen, exceptions):
     assert changed == exceptions
 
 
+@on_both_backends
+def test_a_thousand_pending_receives_use_no_more_threads_than_one(backend):
+    def post(count):
+        inboxes = [torch.zeros(1) for _ in range(count)]
+        me.pending = getattr(me, "pending", [])
+        for inbox in inboxes:
+            number = len(me.pending)
+            me.pending.append((inbox, dist.irecv(inbox, 1 + number % 7, tag=number)))
+
+    def answer():
+        if me.rank != 0:
+            for number in range(me.rank - 1, 1000, 7):
+                dist.send(torch.tensor([float(number)]), 0, tag=number)
+            return None
+        dist.wait_all([work for _, work in me.pending])
+        return [int(inbox) for inbox, _ in me.pending]
+
+    with group_of(8, backend) as ranks:
+        ranks[:1].run(post, 1)
+        with_one = proc_files.thread_count(ranks[0].pid)
+        ranks[:1].run(post, 999)
+        assert proc_files.thread_count(ranks[0].pid) <= with_one
+        assert ranks.run(answer)[0] == list(range(1000))
+
+
 def holdings(rank):
     return {
         "threads": proc_files.thread_count(rank.pid),

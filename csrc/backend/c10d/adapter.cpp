@@ -8,7 +8,6 @@
 #include "backend/c10d/translate.h"
 #include "backend/header.h"
 #include "backend/streams.h"
-#include "base/background.h"
 #include "base/limits.h"
 #include "base/text.h"
 
@@ -59,14 +58,14 @@ void open_both_directions(c10d::ProcessGroup& pair, c10::Device device) {
 }  // namespace
 
 Adapter::Adapter(const TorchGroup& target, const Options& options)
-    : GpuBackend({.is_foreign = true, .coalesces = options.can.coalescing}),
+    : GpuBackend({.is_foreign = true}),
       options_(options),
       foreign_(std::make_shared<Communicator>(target)),
       communicators_(
           std::make_shared<Communicators>(nullptr, options.members, options.rank, false)) {}
 
 Adapter::Adapter(Connector connect, const Options& options)
-    : GpuBackend({.coalesces = options.can.coalescing}),
+    : GpuBackend(Traits()),
       options_(options),
       communicators_(std::make_shared<Communicators>(std::move(connect), options.members,
                                                      options.rank, options.high_priority_stream)) {}
@@ -145,12 +144,7 @@ c10::Device Adapter::device_of(const Collective& call) {
   return options_.can.streams ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice() : c10::kCPU;
 }
 
-Ticks Adapter::run(const Collective& call) {
-  run_together(call);
-  return 0;
-}
-
-void Adapter::run_together(c10::ArrayRef<Collective> calls) {
+void Adapter::run(c10::ArrayRef<Collective> calls) {
   const c10::Device device = device_of(calls[0]);
   // The first one's header covers the shapes of all.
   if (options_.check_calls) compare_calls(calls[0], options_.can.streams ? device : c10::kCPU);
@@ -208,22 +202,13 @@ int Adapter::launch(c10::ArrayRef<Message> messages) {
   return peer;
 }
 
-std::optional<int> Adapter::try_transfer(const Message& message) { return launch(message); }
-
-void Adapter::post(const Message& message, MessageCallback done) {
+std::function<int()> Adapter::start_on_cpu(const Message& message) {
   const auto work = on_group(message.peer, c10::kCPU, [&](c10d::ProcessGroup& group) {
     return start_message(group, message, message.peer);
   });
-  run_in_background([work, peer = message.peer, done = std::move(done)] {
-    int other_end = peer;
-    std::exception_ptr error;
-    try {
-      other_end = with_our_errors(/*is_foreign=*/true, [&] { return finish_message(work, peer); });
-    } catch (...) {
-      error = std::current_exception();
-    }
-    done(other_end, error);
-  });
+  return [work, peer = message.peer, tensor = *message.block.tensor] {
+    return with_our_errors(/*is_foreign=*/true, [&] { return finish_message(work, peer); });
+  };
 }
 
 void Adapter::interrupt() {

@@ -25,12 +25,13 @@ class Adapter final : public GpuBackend {
   /// Over communicators of its own, whose errors fail the group.
   Adapter(Connector connect, const Options& options);
 
-  Ticks run(const Collective& call) override;
-  void run_together(c10::ArrayRef<Collective> calls) override;
+  /// On CPU tensors it blocks.
+  void run(c10::ArrayRef<Collective> calls) override;
+  bool coalesces() const override { return options_.can.coalescing; }
   bool premultiplies(c10::ScalarType dtype) const override;
   void synchronize(c10::Device device) override;
-  void post(const Message& message, MessageCallback done) override;
-  std::optional<int> try_transfer(const Message& message) override;
+  /// Returns a function that blocks until the message has ended, and gives its other end.
+  std::function<int()> start_on_cpu(const Message& message);
   void interrupt() override;
   void close() override;
 

@@ -1,77 +1,72 @@
 #pragma once
 
-#include <deque>
-#include <mutex>
+#include <atomic>
+#include <list>
 #include <vector>
 
 #include "backend/backend.h"
 #include "base/member.h"
-#include "base/sequencer.h"
 #include "transport/transport.h"
 
 namespace dist_c10d {
 
-/// Tagged messages over a transport's streams. A stream is read only while some receive might want
-/// what is in it; a message that is in the way of another is put aside until it is asked for.
+/// Matches tagged messages with receives. A peer's messages are read only while some receive might
+/// want them; one that is in the way of another is set aside until it is asked for.
 class Mailbox {
  public:
   Mailbox(Transport& transport, const Members& members, int rank);
 
-  // As in `Backend`.
-  void post(const Message& message, MessageCallback done);
-  std::optional<int> try_transfer(const Message& message);
-  void finish_sending();
-
-  /// The transport must have been interrupted.
-  void wait_until_idle();
+  // As in `CpuBackend`.
+  void post(Message& message, Messages& ended);
+  void advance(Messages& ended) {
+    if (pending_ != 0) advance_pending(ended);
+  }
+  void abandon(Messages& ended);
+  void note_departure(int peer) { peers_[peer].has_left = true; }
 
  private:
-  /// Goes before each payload, so that a receiver never asks for the wrong number of bytes.
-  struct Envelope {
-    int64_t tag = 0;
-    int64_t dtype = 0;
-    uint64_t size = 0;
-  };
-  struct Receive {
-    Message message;
-    MessageCallback done;
-  };
   struct SetAside {
     int source = 0;
     Envelope envelope;
     std::vector<std::byte> payload;
   };
-  struct Stream {
-    Sequencer sends;
-    bool is_being_read = false;
-    std::exception_ptr ended;
+  struct Peer {
+    Messages sends;
+    /// How many of `receives_` name it.
+    int awaiting = 0;
+    // The message that is being read is for one of these.
+    Message* filling = nullptr;
+    std::optional<SetAside> setting_aside;
+    /// Why no more can come from it, if none can.
+    std::exception_ptr silence;
+    std::atomic<bool> has_left = false;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
-  void write(const Message& message);
-  void post_receive(Receive receive);
-  /// Reads while `wanted()`, which is called under the lock. The caller has set `is_being_read`.
+  void advance_pending(Messages& ended);
+  void advance_sends(int peer, Messages& ended);
+  void advance_receives(int peer, Messages& ended);
+  /// Returns false if it has to wait.
+  bool read_one(int peer, Messages& ended);
+  void deliver(const SetAside& message, Message& receive, Messages& ended);
+  void check_fit(const Envelope& envelope, int source, const Message& receive) const;
+  void end(Message& message, std::exception_ptr error, Messages& ended);
+
+  int& awaiting(int source) {
+    return source == kAnySource ? awaiting_anyone_ : peers_[source].awaiting;
+  }
   template <class Wanted>
-  void read_stream(Lock& lock, int source, Wanted wanted);
-  void read_one(Lock& lock, int source);
-  void deliver(const SetAside& message, const Receive& receive) const;
-  void check_fit(const Envelope& envelope, int source, const Message& buffer) const;
-
-  // These expect the lock to be held.
-  bool is_awaited(int source) const;
-  void start_reading(int source);
-  std::optional<Receive> take_receive(int source, int64_t tag);
-  std::deque<SetAside>::iterator find_set_aside(const Message& message);
-  /// Why no message can come from `source` any more, if none can.
-  std::exception_ptr hopelessness(int source) const;
+  Message* take_receive(Wanted wanted);
+  std::exception_ptr silence_of(int source) const;
 
   Transport& transport_;
   const Members& members_;
   const int rank_;
-  std::mutex mutex_;
-  std::vector<Stream> streams_;
-  std::vector<Receive> posted_;
-  std::deque<SetAside> set_aside_;
+  std::vector<Peer> peers_;
+  /// Those that have no message yet, in the order posted.
+  Messages receives_;
+  int awaiting_anyone_ = 0;
+  std::list<SetAside> set_aside_;
+  int pending_ = 0;
 };
 
 }  // namespace dist_c10d

@@ -45,8 +45,8 @@ std::string probe_shm() {
 std::unique_ptr<Transport> connect_shm(Bootstrap& bootstrap, const Store& /*store*/,
                                        const Deadline& deadline) {
   const auto refuse = [&](const auto&... reason) {
-    bootstrap.vote("",
-                   deadline);  // Or a member that is still connecting would take this one for lost.
+    // Or a member that is still connecting would take this one for lost.
+    bootstrap.vote("", deadline);
     throw Unavailable(reason...);
   };
   if (!bootstrap.roster().is_on_one_host())
@@ -67,8 +67,7 @@ std::unique_ptr<Transport> connect_shm(Bootstrap& bootstrap, const Store& /*stor
 
   return std::make_unique<ShmTransport>(
       std::move(segment), bootstrap.rank(), bootstrap.size(),
-      ShmTransport::Options{.crowded = bootstrap.roster().is_crowded(),
-                            .while_asleep = poll_interrupt});
+      ShmTransport::Options{bootstrap.roster().is_crowded() ? Polling::Yield : Polling::Spin});
 }
 
 }  // namespace dist_c10d

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <bit>
 
-#include "transport/shm/doorbell.h"
 #include "transport/transport.h"
 
 namespace dist_c10d {
@@ -24,11 +23,18 @@ struct Slot {
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
-/// The counters of a ring of bytes with one writer and one reader.
+/// Part of a message. It begins on a cache line, which a small message shares.
+struct alignas(32) Frame {
+  /// One more than the size of its payload, and 0 until that is there.
+  std::atomic<uint32_t> size_and_one;
+  Envelope envelope;
+
+  std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
+};
+
+/// What the reader of a ring of frames tells its writer.
 struct Ring {
-  alignas(kApart) std::atomic<uint64_t> written;
   alignas(kApart) std::atomic<uint64_t> consumed;
-  alignas(kApart) Doorbell bell;
 };
 
 class Layout {
@@ -39,8 +45,8 @@ class Layout {
   size_t parcel_bytes() const { return parcel_bytes_; }
   size_t ring_bytes() const { return ring_bytes_; }
 
-  Doorbell& step_bell() const { return at<Doorbell>(0); }
-  std::atomic<bool>& has_closed(int member) const { return at<std::atomic<bool>>(kApart + member); }
+  std::span<Doorbell> doorbells() const { return {&at<Doorbell>(0), size_}; }
+  std::atomic<bool>& has_closed(int member) const { return at<std::atomic<bool>>(flags_ + member); }
 
   /// Steps alternate between two slots. A member starts step n + 2 only after all have published
   /// n + 1, which they do only after reading n, so no slot is overwritten while it is read.
@@ -53,8 +59,8 @@ class Layout {
   bool swaps_slots() const { return size_ == 2; }
 
   Ring& ring(int from, int to) const { return at<Ring>(rings_ + pair(from, to) * sizeof(Ring)); }
-  std::byte* ring_data(int from, int to) const {
-    return base_ + rings_data_ + pair(from, to) * ring_bytes_;
+  Frame& frame(int from, int to, uint64_t position) const {
+    return at<Frame>(rings_data_ + pair(from, to) * ring_bytes_ + (position & (ring_bytes_ - 1)));
   }
 
   /// The receiver's position among the sender's peers.
@@ -79,7 +85,8 @@ class Layout {
   size_t parcel_bytes_ = std::min(kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t ring_bytes_ = std::min(2 * kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t slot_bytes_ = round_up(sizeof(Slot) + peers_ * parcel_bytes_, kPage);
-  size_t rings_ = round_up(kApart + size_, kApart);
+  size_t flags_ = round_up(size_ * sizeof(Doorbell), kApart);
+  size_t rings_ = round_up(flags_ + size_, kApart);
   size_t slots_ = round_up(rings_ + size_ * peers_ * sizeof(Ring), kPage);
   size_t rings_data_ = slots_ + 2 * size_ * slot_bytes_;
 };

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <memory>
+#include <vector>
 
 #include "transport/shm/layout.h"
 #include "transport/shm/segment.h"
@@ -11,54 +11,83 @@
 
 namespace dist_c10d {
 
-/// Moves bytes through a segment that all members have mapped.
+/// Moves bytes through a segment that all members have mapped. steps.cpp has its steps, and
+/// messages.cpp its messages.
 class ShmTransport final : public Transport {
  public:
   struct Options {
-    /// There are more members than cores, so spinning would only keep the awaited one from running.
-    bool crowded = false;
+    Polling polling = Polling::Spin;
     /// From this size on, a write over what this member itself wrote last goes around the cache.
     size_t uncached_from = least_uncached_bytes();
-    /// Called now and then during a long wait, which it may end by throwing.
-    void (*while_asleep)() = [] {};
   };
 
   /// `segment` has `Layout(size).total_bytes()`.
-  ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options);
+  ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options)
+      : segment_(std::move(segment)),
+        layout_(size, segment_->data()),
+        rank_(rank),
+        size_(size),
+        options_(options),
+        outboxes_(size),
+        inboxes_(size) {}
 
-  Traits traits() const override;
-  Ticks open(std::span<Header> headers, std::span<Parcel> parcels) override;
-  void step(std::span<Parcel> parcels) override;
-  bool use_idle_moments(const std::function<void()>& chore) override {
-    chore_ = chore;
-    return true;
+  Traits traits() const override {
+    return {.opening_bytes = layout_.parcel_bytes(),
+            .step_bytes = layout_.parcel_bytes(),
+            .polling = options_.polling};
   }
-  void write(int peer, ConstBytes bytes) override;
-  void read(int peer, Bytes bytes) override;
-  void interrupt() override;
+
+  void post_step(std::span<Header> headers, std::span<Parcel> parcels) override;
+  bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override;
+  bool send(int peer, const Envelope& envelope, ConstBytes payload) override;
+  const Envelope* peek(int peer) override;
+  bool receive(int peer, Bytes payload) override;
+
+  Doorbell& doorbell() override { return layout_.doorbells()[rank_]; }
   void disconnect() override { close(); }
-  void close() override;
+  void close() override {
+    layout_.has_closed(rank_) = true;
+    Doorbell::ring_all(layout_.doorbells());
+  }
 
  private:
-  void publish(const Header& header, std::span<const Parcel> parcels);
+  /// One end's view of a ring.
+  struct Cursor {
+    uint64_t position = 0;
+    /// What the ring's own count is known to have reached.
+    uint64_t consumed = 0;
+    /// Of the message in progress.
+    size_t bytes_moved = 0;
+  };
+
+  /// Whether `peer` has made `is_ready` true. Throws if it never will.
+  template <class Ready>
+  bool has_made(int peer, Ready is_ready) const {
+    if (is_ready()) return true;
+    if (!layout_.has_closed(peer)) return false;
+    // A peer closes after its last write, so that gets another look.
+    if (is_ready()) return true;
+    throw Disconnected(peer, "it has left the shared memory");
+  }
+
   /// Copies into this step's slot.
   void fill(std::byte* to, ConstBytes bytes);
-  Ticks collect(std::span<Parcel> parcels);
-  /// Waits for `peer` to make `ready` true. Returns the time waited, if that was not brief.
-  template <class Ready>
-  Ticks await(int peer, Doorbell& bell, Ready ready);
-  void ring_all_bells();
+  /// Null until it has come.
+  Frame* next_frame(int peer);
 
   std::shared_ptr<Segment> segment_;
   const Layout layout_;
   const int rank_;
   const int size_;
   const Options options_;
-  std::function<void()> chore_ = [] {};
+
   uint32_t step_ = 0;
+  /// The members before this one have published the current step.
+  int awaited_ = 0;
   /// For the slots of even and of odd steps: whether its last large parcel came from the peer.
   std::array<bool, 2> has_read_slot_{};
-  std::atomic<bool> interrupted_ = false;
+  std::vector<Cursor> outboxes_;
+  std::vector<Cursor> inboxes_;
 };
 
 }  // namespace dist_c10d

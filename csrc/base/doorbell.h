@@ -9,22 +9,27 @@
 #include <climits>
 #include <cstdint>
 #include <ctime>
+#include <span>
 
 namespace dist_c10d {
 
-/// Lets processes sleep until something in shared memory changes. Whoever changes it calls `ring`,
+/// Lets threads of any process sleep until something changes. Whoever changes it calls `ring`,
 /// which makes a system call only if somebody sleeps.
 ///
 /// Each side writes, fences, and then reads what the other writes: the sleeper its mark and then
 /// the condition, the ringer the condition and then the mark. So at least one sees the other.
 class Doorbell {
  public:
-  void ring() {
+  void ring() { ring_all({this, 1}); }
+
+  static void ring_all(std::span<Doorbell> bells) {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    uint32_t seen = word_.load(std::memory_order_relaxed);
-    // Adding one clears the mark and changes the count, so a sleeper on its way in turns back.
-    if ((seen & kSleeperMark) != 0 && word_.compare_exchange_strong(seen, seen + 1)) {
-      syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    for (Doorbell& bell : bells) {
+      uint32_t seen = bell.word_.load(std::memory_order_relaxed);
+      // Adding one clears the mark and changes the count, so a sleeper on its way in turns back.
+      if ((seen & kSleeperMark) != 0 && bell.word_.compare_exchange_strong(seen, seen + 1)) {
+        syscall(SYS_futex, &bell.word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+      }
     }
   }
 

@@ -1,0 +1,140 @@
+// How a group's calls on the CPU begin and end. In between they are the progress engine's.
+#include <algorithm>
+
+#include "base/background.h"
+#include "base/limits.h"
+#include "group/cpu_call.h"
+#include "group/group.h"
+
+namespace dist_c10d {
+namespace {
+
+/// Stands in for a call that this member would not make.
+class Refusal final : public CollectiveRequest {
+ public:
+  Refusal(CpuBackend& backend, std::string text, int size, Duration timeout)
+      // Nobody waits for it, so it has no deadline. The calls behind it have theirs.
+      : CollectiveRequest({.name = "refusal", .timeout = kLongestTimeout}),
+        backend_(backend),
+        text_(std::move(text)),
+        collective_{.primitive = Primitive::Refusal,
+                    .sends = Blocks(size),
+                    .receives = Blocks(size),
+                    .name = text_.c_str(),
+                    .timeout = timeout} {}
+
+  bool advance() override {
+    if (!std::exchange(is_posted_, true)) backend_.post(collective_);
+    return backend_.advance_collective();
+  }
+
+ private:
+  CpuBackend& backend_;
+  const std::string text_;
+  const Collective collective_;
+  bool is_posted_ = false;
+};
+
+}  // namespace
+
+void Group::begin(Request& request, std::atomic<int>& in_flight) {
+  ++*(request.in_flight = &in_flight);
+  request.ticket = recorder_.begin(request.call);
+}
+
+Work Group::make_work(Request& request, int peer, Tensors results) {
+  request.is_blocking = false;
+  request.work = make_shared_unless_forked<CpuCall>(
+      PendingCall::Setup{
+          request.call, name(), watch_, {request.call.number, peer}, std::move(results)},
+      weak_from_this());
+  return Work(request.work);
+}
+
+void Group::wait_for(std::span<Request* const> requests) {
+  const auto have_ended = [&] {
+    return std::ranges::all_of(requests,
+                               [](const Request* request) { return request->has_ended.load(); });
+  };
+  if (!have_ended()) progress_->wait(have_ended);
+  for (const Request* request : requests) {
+    if (request->error) [[unlikely]]
+      raise(request->call, *request->error);
+  }
+}
+
+void Group::run(CollectiveRequest& request) {
+  progress_->post(request, [&] {
+    request.call.number = ++issued_;
+    begin(request, collectives_);
+  });
+  Request* const only = &request;
+  wait_for(std::span(&only, 1));
+}
+
+Work Group::start(std::unique_ptr<CollectiveRequest> request, Tensors results) {
+  return start(*request.release(), collectives_, std::move(results));
+}
+
+Work Group::start(CollectiveRequest& request, std::atomic<int>& in_flight, Tensors results) {
+  Work work;
+  progress_->post(request, [&] {
+    request.call.number = ++issued_;
+    work = make_work(request, kAnyPeer, std::move(results));
+    begin(request, in_flight);
+  });
+  return work;
+}
+
+void Group::refuse(const CallInfo& call, const std::string& reason) {
+  if (!backends_.cpu && !backends_.gpu) return;
+  const std::string text = c10::str(call.name, " (", reason, ")");
+  const int64_t number = issued_ + 1;
+  // The others may have taken the call to their GPUs, where nothing compares calls.
+  if (backends_.gpu) watch_->announce_refusal(number, text);
+  if (backends_.cpu) {
+    start(*new Refusal(*backends_.cpu, text, size(), spec_.timeout), refusals_, {});
+  } else {
+    watch_->enter(++issued_, kLongestTimeout);
+    watch_->finish(number);
+  }
+}
+
+void Group::post(MessageRequest& request) {
+  begin(request, request.is_send ? sends_ : receives_);
+  progress_->post(request);
+}
+
+Work Group::start(std::unique_ptr<MessageRequest> request, Tensors results) {
+  static_assert(kAnySource == kAnyPeer);
+  Work work = make_work(*request, request->peer, std::move(results));
+  post(*request.release());
+  return work;
+}
+
+void Group::end(Request& request) {
+  if (request.exception) [[unlikely]] {
+    request.error = diagnose(request.exception, request.call).error;
+  } else if (request.was_abandoned) [[unlikely]] {
+    park_if_exiting();
+    request.error = watch_->cause();
+  }
+  record(request.ticket, request.call, request.waited, request.error);
+
+  std::atomic<int>& in_flight = *request.in_flight;
+  if (request.is_blocking) {
+    --in_flight;
+    return request.has_ended.store(true, std::memory_order_release);
+  }
+  std::shared_ptr<CpuCall> work = std::move(request.work);
+  std::optional<Cause> error = std::move(request.error);
+  const int source = error || request.source == kAnySource ? -1 : global_rank(request.source);
+  delete &request;
+  // Not on this thread: it may be the one that a callback's own calls would need.
+  if (work->finish(std::move(error), source) && !is_exiting()) {
+    run_in_background([work] { work->complete_future(); });
+  }
+  --in_flight;
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,256 @@
+#include "group/progress.h"
+
+#include <sched.h>
+
+#include <utility>
+
+#include "base/background.h"
+
+namespace dist_c10d {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A wait spins, then offers its core to others, and only then sleeps. Waking a sleeper takes tens
+// of microseconds, which a model that is a little out of step would pay on every call.
+constexpr int kSpinsPerRound = 64;
+constexpr auto kSpinTime = 30us;
+constexpr auto kYieldTime = 2ms;
+constexpr auto kSleepSlice = 50ms;
+
+// Waking the helper would cost more than a small call does, so it looks in by itself.
+constexpr auto kHelperNap = 1ms;
+constexpr int kNapsBetweenExits = 20;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+/// Increments a number whose exact value does not matter, without the cost of an atomic operation.
+void bump(std::atomic<uint64_t>& count) {
+  count.store(count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+template <class Post>
+void Progress::post_and_advance(Request& request, Post post) {
+  Requests ended;
+  std::unique_lock lock(mutex_);
+  const bool is_alone = pending_++ == 0;
+  const std::optional<Awaited> untimed = post(ended);
+  const bool is_blocking = request.is_blocking;
+  if (is_blocking) bump(attention_);
+  advance(ended, is_blocking && backend_.polling() == Polling::Spin ? kSpinsPerRound : 1);
+  if (untimed && pending_ != 0) request.alarm = watch_.set_alarm(*untimed, request.call.timeout);
+  const bool needs_helper = !is_blocking && pending_ != 0 && !std::exchange(has_helper_, true);
+  lock.unlock();
+  if (needs_helper) run_in_background([this, alive = owner_.keep_alive()] { help(); });
+  end_all(ended, /*wakes_others=*/!is_alone);
+}
+
+void Progress::post(CollectiveRequest& request, c10::function_ref<void()> take_number) {
+  post_and_advance(request, [&](Requests&) -> std::optional<Awaited> {
+    take_number();
+    const bool is_first = collectives_.empty() && !is_halted_;
+    collectives_.push(request);
+    // The watch times the collective in progress. The time in the queue counts too.
+    if (is_first) return std::nullopt;
+    return Awaited{request.call.number};
+  });
+}
+
+void Progress::post(MessageRequest& request) {
+  post_and_advance(request, [&](Requests& ended) -> std::optional<Awaited> {
+    const Awaited awaited{.peer = request.peer};
+    Messages messages;
+    is_abandoned_ ? messages.push(request) : backend_.post(request, messages);
+    take_messages(messages, ended);
+    if (!ended.empty() && &ended.front() == &request) return std::nullopt;
+    return awaited;
+  });
+}
+
+void Progress::advance(Requests& ended, int attempts) {
+  while (pending_ != 0) {
+    if (!is_abandoned_) {
+      Messages messages;
+      backend_.advance_messages(messages);
+      take_messages(messages, ended);
+      advance_collectives(ended);
+    }
+    if (!ended.empty() || --attempts == 0) break;
+    relax();
+  }
+  if (watch_.has_failed()) [[unlikely]]
+    abandon(ended);
+}
+
+void Progress::advance_collectives(Requests& ended) {
+  while (!collectives_.empty() && !is_halted_) {
+    auto& request = static_cast<CollectiveRequest&>(collectives_.front());
+    if (!is_running_) {
+      if (watch_.has_failed()) return;
+      watch_.enter(request.call.number, request.call.timeout);
+      is_running_ = true;
+    }
+    try {
+      const bool is_done = request.advance();
+      if (late_since_ && (is_done || !backend_.awaits_members())) {
+        request.waited += Clock::now() - *std::exchange(late_since_, std::nullopt);
+      }
+      if (!is_done) return;
+      watch_.finish(request.call.number);
+    } catch (...) {
+      request.exception = std::current_exception();
+      is_halted_ = true;
+    }
+    is_running_ = false;
+    ended.push(collectives_.pop());
+    --pending_;
+    ++ends_;
+  }
+}
+
+void Progress::take_messages(Messages& messages, Requests& ended) {
+  while (!messages.empty()) {
+    auto& request = static_cast<MessageRequest&>(messages.pop());
+    request.exception = request.failure;
+    if (!request.is_send) request.source = request.peer;
+    try {
+      if (!request.exception && !is_abandoned_) request.deliver();
+    } catch (...) {
+      request.exception = std::current_exception();
+    }
+    request.was_abandoned = is_abandoned_;
+    ended.push(request);
+    --pending_;
+    ++ends_;
+  }
+}
+
+void Progress::abandon(Requests& ended) {
+  if (!std::exchange(is_abandoned_, true)) {
+    Messages messages;
+    backend_.abandon(messages);
+    take_messages(messages, ended);
+  }
+  for (; !collectives_.empty(); --pending_, ++ends_) {
+    collectives_.front().was_abandoned = true;
+    ended.push(collectives_.pop());
+  }
+}
+
+void Progress::end_all(Requests& ended, bool wakes_others) {
+  if (ended.empty()) return;
+  while (!ended.empty()) {
+    Request& request = ended.pop();
+    const int64_t halted_at = request.exception ? request.call.number : 0;
+    if (request.alarm != 0) watch_.cancel_alarm(request.alarm);
+    owner_.end(request);
+    if (halted_at == 0) [[likely]]
+      continue;
+    const std::lock_guard lock(mutex_);
+    watch_.finish(halted_at);
+    is_halted_ = false;
+    wakes_others = true;
+  }
+  if (wakes_others) wake();
+}
+
+bool Progress::poll() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) return false;
+  drive(std::move(lock), 1);
+  return true;
+}
+
+uint64_t Progress::drive(std::unique_lock<std::mutex> lock, int attempts) {
+  Requests ended;
+  advance(ended, attempts);
+  const bool is_stalled = ended.empty() && is_running_ && !is_abandoned_;
+  if (is_stalled && !late_since_ && backend_.awaits_members()) late_since_ = Clock::now();
+  const uint64_t events = backend_.moves() + ends_;
+  lock.unlock();
+  end_all(ended, /*wakes_others=*/true);
+  return events;
+}
+
+void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interruptible) {
+  const Polling polling = backend_.polling();
+  const int spins = polling == Polling::Spin ? kSpinsPerRound : 1;
+  uint64_t seen = 0;
+  const auto has_moved = [&](int attempts) {
+    if (is_waiter) bump(attention_);
+    const uint64_t events = drive(std::unique_lock(mutex_), attempts);
+    return std::exchange(seen, events) != events;
+  };
+  has_moved(is_waiter ? spins : 1);
+  if (is_over()) return;
+
+  // The helper polls only while something is moving, since it takes its time from the program's.
+  for (auto last_moved = is_waiter ? Clock::now() : Clock::time_point(); !is_over();) {
+    const auto stalled = Clock::now() - last_moved;
+    bool moved = false;
+    if (polling == Polling::Spin && stalled < kSpinTime) {
+      moved = has_moved(spins);
+    } else if (polling != Polling::None && stalled < kYieldTime) {
+      sched_yield();
+      moved = has_moved(1);
+    } else {
+      backend_.before_sleep();
+      backend_.doorbell().sleep_unless([&] { return (moved = has_moved(1)) || is_over(); },
+                                       kSleepSlice);
+      moved = moved || has_moved(1);
+      if (is_interruptible && !is_over()) poll_interrupt();
+    }
+    if (moved) last_moved = Clock::now();
+  }
+}
+
+void Progress::wait(Condition is_over) {
+  try {
+    drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/true);
+  } catch (const embedding::Interrupt&) {
+    // That ends every request, after which nothing writes to their tensors.
+    watch_.fail(watch_.interruption());
+    drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/false);
+    throw;
+  }
+}
+
+void Progress::hurry() {
+  const std::lock_guard lock(nap_mutex_);
+  is_hurried_ = true;
+  nap_.notify_one();
+}
+
+void Progress::help() {
+  const auto is_idle = [&] {
+    const std::lock_guard lock(mutex_);
+    return pending_ == 0;
+  };
+  for (int naps = 0;;) {
+    uint64_t attention = attention_;
+    {
+      std::unique_lock lock(nap_mutex_);
+      nap_.wait_for(lock, kHelperNap, [&] { return is_hurried_; });
+      if (std::exchange(is_hurried_, false)) attention = attention_;
+    }
+    if (attention_ == attention) {
+      drive_until([&] { return attention_ != attention || is_idle(); }, /*is_waiter=*/false,
+                  /*is_interruptible=*/false);
+    }
+    if (++naps < kNapsBetweenExits && !watch_.has_failed()) continue;
+    naps = 0;
+    const std::lock_guard lock(mutex_);
+    has_helper_ = pending_ != 0;
+    if (!has_helper_) return;
+  }
+}
+
+}  // namespace dist_c10d

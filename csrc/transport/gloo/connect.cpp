@@ -1,0 +1,39 @@
+#include "transport/gloo/connect.h"
+
+#include "base/background.h"
+#include "base/process.h"
+#include "dist_c10d/errors.h"
+#include "store/c10d_store.h"
+#include "transport/gloo/gloo_transport.h"
+#include "transport/gloo/stock_gloo.h"
+
+namespace dist_c10d {
+
+std::unique_ptr<Transport> connect_gloo(Bootstrap& bootstrap, const Store& store,
+                                        const Deadline& deadline) {
+  survive_broken_pipes();
+  const auto view = c10::make_intrusive<StoreView>(store, deadline.remaining());
+  const Deadline while_all_are_here(deadline.remaining(), [&] { bootstrap.check_connected(); });
+  std::optional<c10::intrusive_ptr<c10d::Backend>> gloo;
+  try {
+    gloo = call_abandonably(while_all_are_here,
+                            [view, rank = bootstrap.rank(), size = bootstrap.size(),
+                             address = bootstrap.address(), limit = deadline.remaining()] {
+                              try {
+                                return make_stock_gloo(view, rank, size, address, limit);
+                              } catch (const std::exception& error) {
+                                throw StoreError("Gloo could not connect: ", message_of(error));
+                              }
+                            });
+    if (!gloo) throw StoreError("Gloo did not connect within ", describe(deadline.timeout()));
+  } catch (...) {
+    view->cancel();
+    bootstrap.check_connected();  // A better reason, if there is one.
+    throw;
+  }
+  bootstrap.vote("", deadline);  // After this, nobody needs our keys.
+  view->forget_own_keys();
+  return std::make_unique<GlooTransport>(*std::move(gloo), bootstrap.rank(), bootstrap.size());
+}
+
+}  // namespace dist_c10d
