@@ -39,7 +39,8 @@ void LaunchTracker::poll_while_pending() {
 void LaunchTracker::take_passed(Launches& passed) {
   for (auto& [peer, launches] : pending_) {
     const c10::Device device = launches.front()->stream.device();
-    while (!launches.empty() && is_reached(*launches.front()->end)) {
+    while (!launches.empty() && is_reached(*launches.front()->end) &&
+           !watch_->is_in_doubt(launches.front()->alarm)) {
       passed.push_back(std::move(launches.front()));
       launches.pop_front();
     }

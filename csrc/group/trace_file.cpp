@@ -33,17 +33,17 @@ std::string name_event(const char* kind, int process, size_t thread, const std::
                      process, thread, quote(name));
 }
 
-std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record) {
+std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record,
+                       std::chrono::nanoseconds to_unix_time) {
   constexpr std::array<const char*, 3> kStates = {"running", "done", "failed"};
-  const auto now = Clock::now();
-  const auto end = record.state == CallRecord::State::Running ? now : record.end;
-  const auto start = std::chrono::system_clock::now() - (now - record.start);
+  const auto end = record.state == CallRecord::State::Running ? Clock::now() : record.end;
   const std::string arguments =
       fmt::format(R"({{"group":{},"group_id":"{}","number":{},"bytes":{},"call":{},"state":"{}"}})",
                   quote(group.name), group.id, record.call.number, record.call.bytes,
                   quote(signature(record.call)), kStates.at(static_cast<size_t>(record.state)));
   return fmt::format(R"({{"ph":"X","name":{},"ts":{},"dur":{},"pid":{},"tid":{},"args":{}}})",
-                     quote(record.call.name), microseconds(start.time_since_epoch()),
+                     quote(record.call.name),
+                     microseconds(record.start.time_since_epoch() + to_unix_time),
                      microseconds(end - record.start), group.global_rank, thread, arguments);
 }
 
@@ -56,6 +56,8 @@ std::string summary(const GroupTrace& group) {
 }  // namespace
 
 void write_trace(const std::string& path, const std::vector<GroupTrace>& groups) {
+  const auto to_unix_time =
+      std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
   std::vector<std::string> events;
   std::vector<std::string> summaries;
   for (const GroupTrace& group : groups) {
@@ -65,7 +67,7 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
     events.push_back(name_event("process_name", process, thread, c10::str("rank ", process)));
     events.push_back(name_event("thread_name", process, thread, group.name));
     for (const CallRecord& record : group.calls) {
-      events.push_back(call_event(group, thread, record));
+      events.push_back(call_event(group, thread, record, to_unix_time));
     }
   }
 

@@ -1,6 +1,8 @@
 // A watch's calls on GPU streams.
 #include <poll.h>
 
+#include <algorithm>
+
 #include "membership/watch.h"
 
 namespace dist_c10d {
@@ -25,6 +27,13 @@ std::optional<Cause> Watch::end_launch(uint64_t alarm) {
   alarms_.erase(launch);
   lock.unlock();
   return doom ? std::optional(fail(*std::move(doom))) : std::nullopt;
+}
+
+bool Watch::is_in_doubt(uint64_t alarm) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(refusals_, [&](const auto& numbered) {
+    return numbered.second.is_own && numbered.first < find_alarm(alarm)->awaited.collective;
+  });
 }
 
 void Watch::catch_up() {

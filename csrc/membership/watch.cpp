@@ -27,6 +27,7 @@ uint32_t next_id() {
 Watch::Watch(Members members, int rank, std::vector<Link> links)
     : members_(std::move(members)), rank_(rank), id_(next_id()) {
   for (Link& link : links) peers_.push_back({.link = std::move(link)});
+  alarms_.reserve(8);  // So that a blocking message allocates nothing, even when it has to wait.
 }
 
 void Watch::start(Duration timeout, Listeners listeners) {

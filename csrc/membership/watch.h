@@ -82,6 +82,9 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// For a launch that the GPU is done with. Returns the group's cause unless the result is sound.
   /// A member that gives up sends garbage, after its notice, so `catch_up` must come first.
   std::optional<Cause> end_launch(uint64_t alarm);
+  /// Whether it follows a refusal of this member's that some other has yet to match. It may then
+  /// have been paired with that member's earlier call, so it must not end.
+  bool is_in_doubt(uint64_t alarm);
   /// Acts on every notice that has arrived.
   void catch_up();
   /// The members that launch this collective all the same fail with `Mismatch`.

@@ -80,7 +80,22 @@ TEST_F(OneIsLeaving, TheNextCollectiveFails) {
   EXPECT_EQ(watches[0]->failed_ranks(), std::vector{kLeaver});
 }
 
-// Neither watch is started, so no monitor reads the notice first.
+// These watches are not started, so no monitor reads a notice first.
+
+TEST(Launches, OneThatFollowsARefusalIsInDoubtUntilAllHaveRefused) {
+  std::vector<std::vector<Link>> links = link_all(2);
+  Watch early(Members{{0}, {1}}, 0, std::move(links[0]));
+  Watch late(Members{{0}, {1}}, 1, std::move(links[1]));
+  const uint64_t before = early.begin_launch({.collective = 1}, {}, kTimeout);
+  early.announce_refusal(2, "all_reduce");
+  const uint64_t after = early.begin_launch({.collective = 3}, {}, kTimeout);
+  EXPECT_FALSE(early.is_in_doubt(before));
+  EXPECT_TRUE(early.is_in_doubt(after));
+  late.announce_refusal(2, "all_reduce");
+  early.catch_up();
+  EXPECT_FALSE(early.is_in_doubt(after));
+}
+
 TEST(Launches, OneThatEndsAfterAPeerGaveUpIsNotSound) {
   std::vector<std::vector<Link>> links = link_all(2);
   Watch survivor(Members{{0}, {1}}, 0, std::move(links[0]));
