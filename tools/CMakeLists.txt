@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/cmake/ToolLibraries.cmake)
 if(NOT TARGET CLI11::CLI11 OR NOT TARGET nlohmann_json::nlohmann_json)
   message(STATUS "dist_c10d: leaving the dist-c10d command and the benchmarks out: they need CLI11 "
-                 "and nlohmann_json, and the build is offline")
+                 "and nlohmann_json (in Debian, libcli11-dev and nlohmann-json3-dev)")
   return()
 endif()
 
