@@ -1,16 +1,9 @@
 add_library(dist_c10d_torchbind OBJECT
   binder.cpp
-  calls.cpp
   checksums.cpp
-  frontend.cpp
-  functional.cpp
   library.cpp
   load.cpp
-  process_group.cpp
-  process_group_nccl.cpp
-  store.cpp
-  tracing.cpp
-  work.cpp)
+  tracing.cpp)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})
 target_precompile_headers(dist_c10d_torchbind REUSE_FROM dist_c10d_tensors)

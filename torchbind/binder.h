@@ -1,5 +1,4 @@
-// Binds C++ functions to TorchScript schemas. The schemas are written out, rather than inferred,
-// because saved models name them: they are part of the file format.
+// Makes TorchScript's ops and methods of the schemas and functions in bindings/.
 #pragma once
 
 #include <c10/util/Metaprogramming.h>
@@ -8,11 +7,15 @@
 #include <type_traits>
 
 #include "torchbind/convert.h"
+#include "torchbind/unpickled.h"
 
 namespace dist_c10d::torchbind {
 
 using Stack = torch::jit::Stack;
 using Boxed = std::function<void(Stack&)>;
+
+template <class Fn>
+using Signature = std::type_identity<typename c10::guts::infer_function_traits_t<Fn>::func_type>;
 
 template <class Fn, class Result, class... Args>
 Boxed box_as(Fn fn, std::type_identity<Result(Args...)> /*signature*/) {
@@ -35,17 +38,22 @@ Boxed box_as(Fn fn, std::type_identity<Result(Args...)> /*signature*/) {
 /// A function that replaces its arguments, on top of the stack, with its result.
 template <class Fn>
 Boxed box(Fn fn) {
-  return box_as(fn,
-                std::type_identity<typename c10::guts::infer_function_traits_t<Fn>::func_type>());
+  return box_as(fn, Signature<Fn>());
+}
+
+/// The same, for a function whose result is to be passed through `finish`.
+template <class Fn, class Finish, class Result, class... Args>
+Boxed box_then(Fn fn, Finish finish, std::type_identity<Result(Args...)> /*signature*/) {
+  return box([=](Args... arguments) { return finish(fn(arguments...)); });
 }
 
 /// Adds methods to a class of `torch.classes.dist_c10d`.
 class ClassBinder {
  public:
   /// Every class is declared before any gets methods, so that schemas may name each other's.
-  template <class Holder>
+  template <class MadeFrom>
   static ClassBinder declare(const std::string& name) {
-    const torch::class_<Holder> registered("dist_c10d", name);
+    const torch::class_<Holder<MadeFrom>> registered("dist_c10d", name);
     return ClassBinder(name);
   }
 
@@ -55,10 +63,22 @@ class ClassBinder {
     return add(schema, box(fn));
   }
 
-  /// For `__init__` and `__setstate__`. `fn` takes no `self`, and returns a pointer to the holder.
+  /// For `__init__`. `fn` takes no `self`, and returns what the object is made from.
   template <class Fn>
   const ClassBinder& initializer(const std::string& schema, Fn fn) const {
-    return add_initializer(schema, box(fn));
+    const auto finish = [](auto value) { return hold(std::move(value)); };
+    return add_initializer(schema, box_then(fn, finish, Signature<Fn>()));
+  }
+
+  /// The same, for a handle's `__setstate__`.
+  template <class Fn>
+  const ClassBinder& unpickler(const std::string& schema, Fn fn) const {
+    const auto finish = [](auto value) {
+      auto handle = hold(std::move(value));
+      note_unpickled(handle);
+      return handle;
+    };
+    return add_initializer(schema, box_then(fn, finish, Signature<Fn>()));
   }
 
   /// A method that ignores `self`.

@@ -6,8 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "dist_c10d/process_group.h"
-#include "dist_c10d/store.h"
+#include "bindings/arguments.h"
 
 namespace dist_c10d::torchbind {
 
@@ -18,11 +17,16 @@ struct Bound : torch::CustomClassHolder {
   T value;
 };
 
-/// Torchbind has no subtyping, so another class that holds a `T` needs a C++ type of its own.
-template <class T, class Tag>
-struct BoundAs : Bound<T> {
-  using Bound<T>::Bound;
+/// Torchbind has no subtyping, so each class that holds a store or a handle needs a C++ type of its
+/// own.
+template <class Kind>
+struct BoundAs : Bound<bindings::Held<Kind>> {
+  using Bound<bindings::Held<Kind>>::Bound;
 };
+
+/// The holder of the class whose objects are made from a `T`.
+template <class T>
+using Holder = std::conditional_t<std::is_same_v<T, bindings::Held<T>>, Bound<T>, BoundAs<T>>;
 
 template <class T>
 const T& unbind(const c10::IValue& object) {
@@ -50,6 +54,8 @@ template <>
 struct Convert<Work> : ConvertBound<Work> {};
 template <>
 struct Convert<Store> : ConvertBound<Store> {};
+template <>
+struct Convert<bindings::NcclOptions> : ConvertBound<bindings::NcclOptions> {};
 
 template <>
 struct Convert<ProcessGroup> : ConvertBound<ProcessGroup> {
@@ -79,10 +85,7 @@ struct Convert<Duration> {
 /// Ranks.
 template <>
 struct Convert<int> {
-  static int from(const c10::IValue& value) {
-    if (!std::in_range<int>(value.toInt())) throw InvalidArgument(value.toInt(), " is no rank");
-    return static_cast<int>(value.toInt());
-  }
+  static int from(const c10::IValue& value) { return bindings::narrow_rank(value.toInt()); }
   static c10::IValue to(int value) { return value; }
 };
 
@@ -119,6 +122,44 @@ inline c10::IValue Convert<std::vector<Work>>::to(const std::vector<Work>& items
   return list;
 }
 
+template <>
+struct Convert<bindings::Named<int64_t>> {
+  static bindings::Named<int64_t> from(const c10::IValue& value) {
+    bindings::Named<int64_t> items;
+    for (const auto& item : value.toGenericDict())
+      items.emplace_back(item.key().toStringRef(), item.value().toInt());
+    return items;
+  }
+  static c10::IValue to(const bindings::Named<int64_t>& items) {
+    c10::Dict<std::string, int64_t> dict;
+    for (const auto& [name, number] : items) dict.insert(name, number);
+    return dict;
+  }
+};
+
+template <>
+struct Convert<bindings::Named<ProcessGroup>> {
+  static c10::IValue to(const bindings::Named<ProcessGroup>& items) {
+    c10::Dict<std::string, c10::intrusive_ptr<Bound<ProcessGroup>>> dict;
+    for (const auto& [name, group] : items)
+      dict.insert(name, c10::make_intrusive<Bound<ProcessGroup>>(group));
+    return dict;
+  }
+};
+
+template <>
+struct Convert<bindings::Message> {
+  static bindings::Message from(const c10::IValue& value) {
+    const std::vector<c10::IValue> fields = value.toTupleRef().elements().vec();
+    return {fields[0].toStringRef(),
+            fields[1].toTensor(),
+            fields[2].toOptional<int64_t>(),
+            Convert<ProcessGroup>::from(fields[3]),
+            fields[4].toInt(),
+            fields[5].toOptional<int64_t>()};
+  }
+};
+
 /// The result of an initializer.
 template <class T>
 struct Convert<c10::intrusive_ptr<Bound<T>>> {
@@ -127,10 +168,9 @@ struct Convert<c10::intrusive_ptr<Bound<T>>> {
   }
 };
 
-template <class Holder, class... Args>
-auto hold(Args&&... args) {
-  using Base = Bound<decltype(Holder::value)>;
-  return c10::intrusive_ptr<Base>(c10::make_intrusive<Holder>(std::forward<Args>(args)...));
+template <class T>
+c10::intrusive_ptr<Bound<bindings::Held<T>>> hold(T value) {
+  return c10::make_intrusive<Holder<T>>(std::move(value));
 }
 
 }  // namespace dist_c10d::torchbind

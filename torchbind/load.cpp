@@ -10,10 +10,11 @@
 #include <iomanip>
 #include <utility>
 
+#include "bindings/process_group_nccl.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
 #include "torchbind/checksums.h"
-#include "torchbind/classes.h"
+#include "torchbind/unpickled.h"
 
 namespace dist_c10d {
 namespace {
@@ -67,8 +68,8 @@ void embedding::load_checked(const std::string& source, std::optional<std::strin
       }
       if (handle.is_inert()) continue;
       get_name_of_process_group(handle);
-      if (dynamic_cast<torchbind::BoundNccl*>(holder.get()) != nullptr)
-        torchbind::check_is_nccl(handle);
+      if (dynamic_cast<torchbind::Holder<bindings::NcclGroup>*>(holder.get()) != nullptr)
+        bindings::check_is_nccl(handle);
     }
   } catch (const Error& error) {
     throw_error(error.kind(), c10::str("loading ", std::quoted(source), ": ", error.detail()));

@@ -1,30 +1,19 @@
-// The frontend's set-up methods. calls.cpp adds the in-place calls.
+// The frontend's set-up methods. Those of calls.h are its methods too.
+#pragma once
+
+#include "bindings/arguments.h"
 #include "dist_c10d/setup.h"
-#include "torchbind/classes.h"
 
-namespace dist_c10d::torchbind {
-namespace {
+namespace dist_c10d::bindings {
 
-using Text = const std::string&;
-using MaybeText = const std::optional<std::string>&;
-
-c10::IValue make_mesh(const c10::Dict<std::string, int64_t>& extents) {
-  std::vector<std::pair<std::string, int64_t>> axes;
-  for (const auto& axis : extents) axes.emplace_back(axis.key(), axis.value());
+inline Named<ProcessGroup> make_mesh(const Named<int64_t>& axes) {
   const auto groups = new_mesh(axes);
-  c10::Dict<std::string, c10::intrusive_ptr<Bound<ProcessGroup>>> in_order;
-  for (const auto& [name, extent] : axes)
-    in_order.insert(name, hold<Bound<ProcessGroup>>(groups.at(name)));
+  Named<ProcessGroup> in_order;
+  for (const auto& [name, extent] : axes) in_order.emplace_back(name, groups.at(name));
   return in_order;
 }
 
-}  // namespace
-
-void bind_frontend(const ClassBinder& frontend) {
-  frontend.initializer("__init__() -> NoneType",
-                       [] { return hold<BoundFrontend>(std::monostate()); });
-  const auto define = [&](const char* schema, auto fn) { frontend.function(schema, box(fn)); };
-
+void bind_setup(const auto& define) {
   define(
       "new_process_group_helper(int world_size, int rank, int[] group_ranks, str backend, "
       "AnyStore store, str? group_name=None, int timeout=0) -> ProcessGroup",
@@ -54,8 +43,7 @@ void bind_frontend(const ClassBinder& frontend) {
         return new_group(ranks ? *ranks : get_process_group_ranks(),
                          {name, backend.value_or(""), timeout, high_priority_stream, check_calls});
       });
-  define("new_mesh(Dict(str, int) axes) -> Dict(str, ProcessGroup)",
-         [](const c10::Dict<std::string, int64_t>& axes) { return make_mesh(axes); });
+  define("new_mesh(Dict(str, int) axes) -> Dict(str, ProcessGroup)", &make_mesh);
   define("destroy_process_group(Group group=None) -> NoneType",
          [](const std::optional<ProcessGroup>& group) {
            group ? destroy_process_group(*group) : destroy_process_group();
@@ -68,4 +56,4 @@ void bind_frontend(const ClassBinder& frontend) {
   });
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d::bindings

@@ -1,9 +1,14 @@
-#include "torchbind/classes.h"
+// The methods of `Work`.
+#pragma once
 
-namespace dist_c10d::torchbind {
+#include <ATen/core/ivalue.h>
 
-void bind_work(const ClassBinder& work) {
-  work.initializer("__init__() -> NoneType", [] { return hold<Bound<Work>>(Work()); })
+#include "bindings/arguments.h"
+
+namespace dist_c10d::bindings {
+
+void bind_work(const auto& work) {
+  work.initializer("__init__() -> NoneType", [] { return Work(); })
       .method("wait(int timeout_ms=0) -> bool",
               [](const Work& self, Duration timeout) {
                 self.wait(timeout);
@@ -18,4 +23,4 @@ void bind_work(const ClassBinder& work) {
               [](const Work& self) { return self.get_future(); });
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d::bindings

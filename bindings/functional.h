@@ -1,17 +1,14 @@
+// The calls that return a new tensor.
+#pragma once
+
+#include "bindings/arguments.h"
 #include "dist_c10d/functional.h"
 
-#include "torchbind/arguments.h"
-#include "torchbind/classes.h"
+namespace dist_c10d::bindings {
 
-namespace dist_c10d::torchbind {
-
-void bind_functional() {
-  using Handle = const ProcessGroup&;
-  using Tensor = const at::Tensor&;
-  using Sizes = const functional::Sizes&;
-  using Text = const std::string&;
-  const auto define = [](const char* schema, auto fn) {
-    define_op(c10::str("functional_", schema, " -> Tensor"), box(fn), /*is_traced=*/true);
+void bind_functional(const auto& define_op) {
+  const auto define = [&](const char* schema, auto fn) {
+    define_op(c10::str("functional_", schema, " -> Tensor"), fn);
   };
 
   define("all_reduce(Tensor x, str op='sum', Group group=None)",
@@ -42,4 +39,4 @@ void bind_functional() {
          &functional::gather_from_group);
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d::bindings

@@ -1,18 +1,19 @@
-#include <ATen/ATen.h>
+// The store classes.
+#pragma once
+
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <bit>
 
-#include "torchbind/classes.h"
+#include "bindings/arguments.h"
 
-namespace dist_c10d::torchbind {
-namespace {
+namespace dist_c10d::bindings {
 
-using Text = const std::string&;
 using Keys = const std::vector<std::string>&;
 
 /// Python cannot take any other string.
-bool is_utf8(const std::string& text) {
+inline bool is_utf8(const std::string& text) {
   for (size_t at = 0; at < text.size();) {
     const auto lead = static_cast<uint8_t>(text[at++]);
     const int length = std::countl_one(lead);
@@ -29,13 +30,13 @@ bool is_utf8(const std::string& text) {
   return true;
 }
 
-std::string as_text(std::string value, Text key) {
+inline std::string as_text(std::string value, Text key) {
   if (!is_utf8(value))
     throw InvalidArgument("the value of \"", key, "\" is not UTF-8 text; use get_bytes");
   return value;
 }
 
-void set_bytes(const Store& store, Text key, const at::Tensor& value) {
+inline void set_bytes(const Store& store, Text key, const at::Tensor& value) {
   if (value.scalar_type() != at::kByte || value.layout() != at::kStrided) {
     throw InvalidArgument("set_bytes takes a dense uint8 tensor, not ", value.toString());
   }
@@ -44,14 +45,14 @@ void set_bytes(const Store& store, Text key, const at::Tensor& value) {
   store.set(key, std::string(data, data + dense.numel()));
 }
 
-at::Tensor get_bytes(const Store& store, Text key) {
+inline at::Tensor get_bytes(const Store& store, Text key) {
   const std::string value = store.get(key);
   const at::Tensor bytes = at::empty({std::ssize(value)}, at::kByte);
   std::ranges::copy(value, bytes.mutable_data_ptr<uint8_t>());
   return bytes;
 }
 
-void bind_store_methods(const ClassBinder& store) {
+void bind_store_methods(const auto& store) {
   store
       .method("set(str key, str value) -> NoneType",
               [](const Store& self, Text key, Text value) { self.set(key, value); })
@@ -78,32 +79,33 @@ void bind_store_methods(const ClassBinder& store) {
       .method("as_store() -> Store", [](const Store& self) { return self; });
 }
 
-}  // namespace
+template <class Class>
+struct StoreClasses {
+  Class store, file, hash, prefix, tcp;
+};
 
-void bind_stores(const StoreClasses& classes) {
-  for (const ClassBinder& store :
+template <class Class>
+void bind_stores(const StoreClasses<Class>& classes) {
+  for (const Class& store :
        {classes.store, classes.file, classes.hash, classes.prefix, classes.tcp}) {
     bind_store_methods(store);
   }
-  classes.hash.initializer("__init__() -> NoneType",
-                           [] { return hold<BoundStore<HashStore>>(HashStore()); });
-  classes.file.initializer("__init__(str path, int num_workers=-1) -> NoneType",
-                           [](Text path, int64_t num_workers) {
-                             return hold<BoundStore<FileStore>>(FileStore(path, num_workers));
-                           });
-  classes.prefix.initializer("__init__(str prefix, AnyStore store) -> NoneType",
-                             [](Text prefix, const Store& store) {
-                               return hold<BoundStore<PrefixStore>>(PrefixStore(prefix, store));
-                             });
+  classes.hash.initializer("__init__() -> NoneType", [] { return HashStore(); });
+  classes.file.initializer(
+      "__init__(str path, int num_workers=-1) -> NoneType",
+      [](Text path, int64_t num_workers) { return FileStore(path, num_workers); });
+  classes.prefix.initializer(
+      "__init__(str prefix, AnyStore store) -> NoneType",
+      [](Text prefix, const Store& store) { return PrefixStore(prefix, store); });
   // The master does not wait for `world_size` clients: rendezvous does that, and names the missing.
   classes.tcp
       .initializer(
           "__init__(str host, int port, int world_size=-1, bool is_master=False, "
           "int timeout=0) -> NoneType",
           [](Text host, int64_t port, int64_t /*world_size*/, bool is_master, Duration timeout) {
-            return hold<BoundStore<TCPStore>>(TCPStore(host, port, {is_master, timeout}));
+            return TCPStore(host, port, {is_master, timeout});
           })
       .method("port() -> int", [](const Store& self) { return TCPStore::port_of(self); });
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d::bindings

@@ -1,37 +1,18 @@
+// Questions about a group, messages and in-place collectives.
+#pragma once
+
+#include "bindings/arguments.h"
 #include "dist_c10d/collectives.h"
 #include "dist_c10d/messages.h"
 #include "dist_c10d/setup.h"
-#include "torchbind/arguments.h"
-#include "torchbind/classes.h"
 
-namespace dist_c10d::torchbind {
-namespace {
+namespace dist_c10d::bindings {
 
-using Handle = const ProcessGroup&;
-using Tensor = const at::Tensor&;
-using List = const Tensors&;
-using Lists = const std::vector<Tensors>&;
-using Sizes = const std::vector<int64_t>&;
-using Text = const std::string&;
-
-/// Defines each call twice: as an op, which the Python package uses, and as a frontend method.
-struct Definer {
-  const ClassBinder& frontend;
-  bool is_traced = true;
-
-  template <class Fn>
-  void operator()(const std::string& schema, Fn fn) const {
-    const Boxed boxed = box(fn);
-    define_op(schema, boxed, is_traced);
-    frontend.function(schema, boxed);
-  }
-};
-
-std::optional<Work> if_async(bool async_op, Work work) {
+inline std::optional<Work> if_async(bool async_op, Work work) {
   return async_op ? std::optional(std::move(work)) : std::nullopt;
 }
 
-void bind_questions(const Definer& define) {
+void bind_questions(const auto& define) {
   define("is_initialized() -> bool", [] { return is_initialized(); });
   define("get_rank(Group group=None) -> int", [](Handle group) { return get_rank(group); });
   define("get_world_size(Group group=None) -> int",
@@ -47,30 +28,23 @@ void bind_questions(const Definer& define) {
          [](const std::vector<Work>& works, Duration timeout) { wait_all(works, timeout); });
 }
 
-/// Each message is a tuple of the fields of Python's `P2POp`.
-std::vector<Work> start_batch(const std::vector<c10::IValue>& messages, Duration timeout) {
+inline std::vector<Work> start_batch(const std::vector<Message>& messages, Duration timeout) {
+  const ProcessGroup group = messages.empty() ? ProcessGroup() : messages.front().group;
   std::vector<P2POp> ops;
-  ProcessGroup group;
-  for (const c10::IValue& message : messages) {
-    const std::vector<c10::IValue> fields = message.toTupleRef().elements().vec();
-    Text name = fields[0].toStringRef();
-    if (name != "isend" && name != "irecv") {
-      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", name);
+  for (const Message& message : messages) {
+    if (message.op != "isend" && message.op != "irecv") {
+      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", message.op);
     }
-    const ProcessGroup its_group = Convert<ProcessGroup>::from(fields[3]);
-    if (ops.empty()) group = its_group;
-    if (its_group.name() != group.name()) {
+    if (message.group.name() != group.name()) {
       throw InvalidArgument("the messages of a batch must be on one group");
     }
-    ops.push_back(
-        {name == "isend" ? P2POp::Kind::Send : P2POp::Kind::Receive, fields[1].toTensor(),
-         either_rank("peer", fields[2].toOptional<int64_t>(), fields[5].toOptional<int64_t>()),
-         fields[4].toInt()});
+    ops.push_back({message.op == "isend" ? P2POp::Kind::Send : P2POp::Kind::Receive, message.tensor,
+                   either_rank("peer", message.peer, message.group_peer), message.tag});
   }
   return batch_isend_irecv(ops, group, timeout);
 }
 
-void bind_messages(const Definer& define) {
+void bind_messages(const auto& define) {
   const std::string to =
       "(Tensor tensor, int? dst=None, Group group=None, int tag=0, int? group_dst=None, "
       "int timeout_ms=0)";
@@ -109,12 +83,12 @@ void bind_messages(const Definer& define) {
       &start_batch);
 }
 
-const std::string kUsualParameters =
+inline constexpr std::string_view kUsualParameters =
     "Group group=None, bool async_op=False, int timeout_ms=0) -> Work?";
 
 /// A collective that has only the usual parameters after its `Leading` ones.
 template <class... Leading>
-void define_move(const Definer& define, const char* name, const char* leading,
+void define_move(const auto& define, const char* name, const char* leading,
                  std::type_identity_t<Work (*)(Leading..., const CallOptions&)> call) {
   define(c10::str(name, "(", leading, ", ", kUsualParameters),
          [call](Leading... tensors, Handle group, bool async_op, Duration timeout) {
@@ -125,7 +99,7 @@ void define_move(const Definer& define, const char* name, const char* leading,
 /// The same, with an op in between.
 template <class... Leading>
 void define_reduction(
-    const Definer& define, const char* name, const char* leading,
+    const auto& define, const char* name, const char* leading,
     std::type_identity_t<Work (*)(Leading..., ReduceOp, const CallOptions&)> call) {
   define(c10::str(name, "(", leading, ", str op='sum', ", kUsualParameters),
          [name, call](Leading... tensors, Text op, Handle group, bool async_op, Duration timeout) {
@@ -134,7 +108,7 @@ void define_reduction(
          });
 }
 
-void bind_unrooted(const Definer& define) {
+void bind_unrooted(const auto& define) {
   define(
       "barrier(Group group=None, bool async_op=False, int[]? device_ids=None, "
       "int timeout_ms=0) -> Work?",
@@ -188,7 +162,7 @@ void bind_unrooted(const Definer& define) {
                                 reduce_scatter_multigpu);
 }
 
-void bind_rooted(const Definer& define) {
+void bind_rooted(const auto& define) {
   define(
       "broadcast(Tensor tensor, int? src=None, Group group=None, bool async_op=False, "
       "int? group_src=None, int timeout_ms=0) -> Work?",
@@ -251,13 +225,10 @@ void bind_rooted(const Definer& define) {
       });
 }
 
-}  // namespace
-
-void bind_calls(const ClassBinder& frontend) {
-  bind_questions({frontend, /*is_traced=*/false});
-  bind_messages({frontend});
-  bind_unrooted({frontend});
-  bind_rooted({frontend});
+void bind_calls(const auto& define) {
+  bind_messages(define);
+  bind_unrooted(define);
+  bind_rooted(define);
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d::bindings

@@ -1,0 +1,113 @@
+// The methods of `ProcessGroup`.
+#pragma once
+
+#include "bindings/arguments.h"
+
+namespace dist_c10d::bindings {
+
+inline Named<int64_t> to_dict(const GroupStats& stats) {
+  return {{"id", stats.id},
+          {"created_unix_ns", std::chrono::nanoseconds(stats.created.time_since_epoch()).count()},
+          {"calls", stats.calls},
+          {"failed_calls", stats.failed_calls},
+          {"bytes", stats.bytes},
+          {"waiting_ns", stats.waiting.count()},
+          {"moving_ns", stats.moving.count()}};
+}
+
+void bind_handle(const auto& group) {
+  group
+      .initializer(
+          "__init__(str name, int rank=-1, int size=-1) -> NoneType",
+          [](Text name, int64_t rank, int64_t size) { return ProcessGroup(name, rank, size); })
+      .method("__getstate__() -> str[]", [](Handle self) { return self.state(); })
+      .unpickler("__setstate__(str[] state) -> NoneType", &ProcessGroup::from_state)
+      .method("name() -> str", [](Handle self) { return self.name(); })
+      .method("rank() -> int", [](Handle self) { return self.rank(); })
+      .method("size() -> int", [](Handle self) { return self.size(); })
+      .method("ranks() -> int[]", [](Handle self) { return self.ranks(); })
+      .method("stats() -> Dict(str, int)", [](Handle self) { return to_dict(self.stats()); })
+      .method("split(int color, int key=0, str? name=None) -> ProcessGroup",
+              [](Handle self, int64_t color, int64_t key, const std::optional<std::string>& name) {
+                return self.split(color, key, name);
+              })
+      .method("merge(str name, int size) -> ProcessGroup",
+              [](Handle self, Text name, int64_t size) { return self.merge(name, size); })
+      .method("abort() -> NoneType", [](Handle self) { self.abort(); })
+      .method("shutdown() -> NoneType", [](Handle self) { self.shutdown(); })
+      .method("error() -> str?",
+              [](Handle self) {
+                const auto kind = self.error();
+                return kind ? std::optional<std::string>(to_string(*kind)) : std::nullopt;
+              })
+      .method("failed_ranks() -> int[]", [](Handle self) { return self.failed_ranks(); })
+      .method("rebuild() -> NoneType", [](Handle self) { self.rebuild(); })
+      .method("shrink(int[] exclude_ranks) -> NoneType",
+              [](Handle self, const std::vector<int>& ranks) { self.shrink(ranks); });
+}
+
+void bind_classic_calls(const auto& group) {
+  group
+      .method("broadcast(Tensor tensor, int root=0) -> Work",
+              [](Handle self, Tensor tensor, int64_t root) { return self.broadcast(tensor, root); })
+      .method("allreduce(Tensor[] tensors, str op='sum') -> Work",
+              [](Handle self, List tensors, Text op) {
+                return self.allreduce(tensors, Arguments("all_reduce", self).op(op));
+              })
+      .method("allreduce_coalesced(Tensor[] tensors, str op='sum') -> Work",
+              [](Handle self, List tensors, Text op) {
+                return self.allreduce_coalesced(tensors,
+                                                Arguments("all_reduce_coalesced", self).op(op));
+              })
+      .method("reduce(Tensor[] tensors, str op='sum', int root=0) -> Work",
+              [](Handle self, List tensors, Text op, int64_t root) {
+                return self.reduce(tensors, Arguments("reduce", self).op(op), root);
+              })
+      .method(
+          "allgather(Tensor[][] output_lists, Tensor[] inputs) -> Work",
+          [](Handle self, Lists outputs, List inputs) { return self.allgather(outputs, inputs); })
+      .method("allgather_coalesced(Tensor[][] output_lists, Tensor[] inputs) -> Work",
+              [](Handle self, Lists outputs, List inputs) {
+                return self.allgather_coalesced(outputs, inputs);
+              })
+      .method("gather(Tensor[] outputs, Tensor input, int root=0) -> Work",
+              [](Handle self, List outputs, Tensor input, int64_t root) {
+                return self.gather(outputs, input, root);
+              })
+      .method("scatter(Tensor output, Tensor[] inputs, int root=0) -> Work",
+              [](Handle self, Tensor output, List inputs, int64_t root) {
+                return self.scatter(output, inputs, root);
+              })
+      .method("reduce_scatter(Tensor output, Tensor[] inputs, str op='sum') -> Work",
+              [](Handle self, Tensor output, List inputs, Text op) {
+                return self.reduce_scatter(output, inputs,
+                                           Arguments("reduce_scatter", self).op(op));
+              })
+      .method(
+          "alltoall_base(Tensor output, Tensor input, int[] output_splits, "
+          "int[] input_splits) -> Work",
+          [](Handle self, Tensor output, Tensor input, Sizes output_splits, Sizes input_splits) {
+            return self.alltoall_base(output, input, output_splits, input_splits);
+          })
+      .method("alltoall(Tensor[] outputs, Tensor[] inputs) -> Work",
+              [](Handle self, List outputs, List inputs) { return self.alltoall(outputs, inputs); })
+      .method("send(Tensor[] tensors, int dst, int tag=0) -> Work",
+              [](Handle self, List tensors, int64_t dst, int64_t tag) {
+                return self.send(tensors, dst, tag);
+              })
+      .method("recv(Tensor[] tensors, int src, int tag=0) -> Work",
+              [](Handle self, List tensors, int64_t src, int64_t tag) {
+                return self.recv(tensors, src, tag);
+              })
+      .method(
+          "recv_anysource(Tensor[] tensors, int tag=0) -> Work",
+          [](Handle self, List tensors, int64_t tag) { return self.recv_anysource(tensors, tag); })
+      .method("barrier() -> Work", [](Handle self) { return self.barrier(); });
+}
+
+void bind_process_group(const auto& group) {
+  bind_handle(group);
+  bind_classic_calls(group);
+}
+
+}  // namespace dist_c10d::bindings
