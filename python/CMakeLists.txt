@@ -1,13 +1,32 @@
 find_library(DIST_C10D_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
              HINTS ${DIST_C10D_TORCH_HINTS} PATH_SUFFIXES lib)
 
-Python_add_library(python_extension MODULE WITH_SOABI extension/module.cpp extension/interop.cpp)
-target_link_libraries(python_extension PRIVATE dist_c10d ${DIST_C10D_TORCH_PYTHON})
-target_compile_options(python_extension PRIVATE -O1)
-set_target_properties(python_extension PROPERTIES
-                      OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${PACKAGE_DIR}
-                      INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
-add_dependencies(product python_extension)
+# add_extension(TARGET MODULE_NAME LIBRARY SOURCE...)
+function(add_extension target module_name library)
+  Python_add_library(${target} MODULE WITH_SOABI ${ARGN})
+  target_link_libraries(${target} PRIVATE ${library} ${DIST_C10D_TORCH_PYTHON})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  set_target_properties(${target} PROPERTIES
+                        OUTPUT_NAME ${module_name} LIBRARY_OUTPUT_DIRECTORY ${PACKAGE_DIR}
+                        INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+  add_dependencies(product ${target})
+  if(SKBUILD)
+    install(TARGETS ${target} DESTINATION .)
+  endif()
+endfunction()
+
+add_extension(python_extension _C dist_c10d_core
+  extension/definitions.cpp
+  extension/function.cpp
+  extension/future.cpp
+  extension/interop.cpp
+  extension/module.cpp
+  extension/objects.cpp)
+add_extension(python_torchscript _C_torchscript dist_c10d extension/torchscript.cpp)
+
+# These compile sooner so, and no collective passes through them.
+set_property(SOURCE extension/future.cpp extension/interop.cpp extension/module.cpp
+             PROPERTY COMPILE_OPTIONS -O1)
 
 configure_file(dist_c10d/_build_info.py.in ${PACKAGE_DIR}/_build_info.py)
 file(GLOB modules CONFIGURE_DEPENDS dist_c10d/*.py dist_c10d/*.pyi dist_c10d/py.typed)
@@ -17,7 +36,6 @@ foreach(module IN LISTS modules)
 endforeach()
 
 if(SKBUILD)
-  install(TARGETS python_extension DESTINATION .)
   install(FILES ${modules} ${PACKAGE_DIR}/_build_info.py DESTINATION .)
   install(FILES _dist_c10d_command.py DESTINATION ${SKBUILD_PLATLIB_DIR})
 endif()

@@ -1,21 +1,73 @@
-"""The torchbind classes. _classes.pyi describes them to type checkers."""
+"""The package's classes. _classes.pyi describes them to type checkers.
 
-from typing import Union
+They are TorchScript's where torch has it, and otherwise plain classes with the same methods.
+"""
+
+from types import SimpleNamespace
+from typing import Any, Union
 
 import torch
 
-from . import _native  # noqa: F401 - registers the classes
+from . import _eager, _torchscript
+from ._native import extension
 
-frontend = torch.classes.dist_c10d.frontend
-ProcessGroup = torch.classes.dist_c10d.ProcessGroup
-ProcessGroupNCCL = torch.classes.dist_c10d.ProcessGroupNCCL
-ProcessGroupNCCLOptions = torch.classes.dist_c10d.ProcessGroupNCCLOptions
-Work = torch.classes.dist_c10d.Work
-Store = torch.classes.dist_c10d.Store
-FileStore = torch.classes.dist_c10d.FileStore
-HashStore = torch.classes.dist_c10d.HashStore
-PrefixStore = torch.classes.dist_c10d.PrefixStore
-TCPStore = torch.classes.dist_c10d.TCPStore
+
+def _script_function(name: str) -> _eager.Function:
+    return lambda *args, **kwargs: getattr(frontend(), name)(*args, **kwargs)
+
+
+def _script_method(name: str) -> _eager.Function:
+    return lambda self, /, *args, **kwargs: self._get_method(name)(*args, **kwargs)
+
+
+def _frontend_functions() -> dict[str, _eager.Function]:
+    names = [name for name in _eager.names() if not name.startswith("functional_")]
+    return {name: _eager.bind(name, _script_function(name)) for name in names}
+
+
+def _complete_script_object(subclass: Any) -> None:
+    """Gives eager methods to the `torch.ScriptObject`s that eager calls return."""
+    for name in _eager.names(subclass.__name__):
+        if name not in ("__init__", "__getstate__", "__setstate__"):
+            setattr(subclass, name, _eager.bind(name, _script_method(name), subclass.__name__))
+
+
+def _script_classes() -> Any:
+    _complete_script_object(_torchscript.extension.Work)
+    _complete_script_object(_torchscript.extension.ProcessGroup)
+    return torch.classes.dist_c10d
+
+
+def _plain_classes() -> Any:
+    def new_class(name: str, base: type, **attributes: object) -> type:
+        return type(name, (base,), {"__module__": "dist_c10d", **attributes})
+
+    classes = [extension.Work, extension.ProcessGroup, extension.Store]
+    for name in ("FileStore", "HashStore", "PrefixStore", "TCPStore"):
+        classes.append(new_class(name, extension.Store))
+    for name in ("ProcessGroupNCCL", "ProcessGroupNCCLOptions"):
+        classes.append(new_class(name, extension.Object))
+    for class_ in classes:
+        for name in _eager.names(class_.__name__):
+            setattr(class_, name, _eager.bind(name, None, class_.__name__))
+    classes.append(new_class("frontend", object, **vars(eager_frontend)))
+    return SimpleNamespace(**{class_.__name__: class_ for class_ in classes})
+
+
+eager_frontend = SimpleNamespace(**_frontend_functions())
+
+_classes = _script_classes() if _torchscript.IS_AVAILABLE else _plain_classes()
+
+frontend = _classes.frontend
+ProcessGroup = _classes.ProcessGroup
+ProcessGroupNCCL = _classes.ProcessGroupNCCL
+ProcessGroupNCCLOptions = _classes.ProcessGroupNCCLOptions
+Work = _classes.Work
+Store = _classes.Store
+FileStore = _classes.FileStore
+HashStore = _classes.HashStore
+PrefixStore = _classes.PrefixStore
+TCPStore = _classes.TCPStore
 
 Group = Union[str, ProcessGroup, None]
 AnyStore = Union[Store, FileStore, HashStore, PrefixStore, TCPStore]

@@ -1,4 +1,4 @@
-"""Loads the C++ library, which registers torch.classes.dist_c10d and torch.ops.dist_c10d."""
+"""Loads the core, and the extension that binds it."""
 
 import atexit
 import importlib

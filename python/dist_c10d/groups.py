@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from . import jit
-from ._classes import AnyStore, Group, ProcessGroup, frontend
+from . import _torchscript, jit
+from ._classes import AnyStore, Group, ProcessGroup, eager_frontend
 from ._native import extension
 
 
@@ -37,7 +37,7 @@ def name_of(group: Group) -> str:
     """The name by which the extension finds a live group. Checks what a handle expects."""
     if group is None or isinstance(group, str):
         return "world" if group is None else group
-    frontend().get_name_of_process_group(group)
+    eager_frontend.get_name_of_process_group(group)
     return group.name()
 
 
@@ -60,8 +60,8 @@ def init_process_group(
         extension.init_on_store(
             backend or "", init_method or "", timeout_ms, world_size, rank, store, group_name
         )
-        return ProcessGroup(group_name or "world")
-    return frontend().init_process_group(
+        return extension.new_handle(group_name or "world")
+    return eager_frontend.init_process_group(
         backend, init_method, timeout_ms, world_size, rank, store, group_name
     )
 
@@ -80,7 +80,7 @@ def new_group(
     Only members need to call it, and others get an inert handle. The last two arguments are for
     NCCL: `check_calls` compares the members' calls, as the CPU backends always do.
     """
-    return frontend().new_group(
+    return eager_frontend.new_group(
         None if ranks is None else list(ranks),
         to_milliseconds(timeout),
         backend,
@@ -92,12 +92,12 @@ def new_group(
 
 def new_mesh(axes: Mapping[str, int]) -> dict[str, ProcessGroup]:
     """Lays the world out row-major, and creates this process's group along each named axis."""
-    return frontend().new_mesh(dict(axes))
+    return eager_frontend.new_mesh(dict(axes))
 
 
 def destroy_process_group(group: Group = None) -> None:
     """Finishes the group's pending work and frees its name. None means every group."""
-    frontend().destroy_process_group(group)
+    eager_frontend.destroy_process_group(group)
 
 
 def load(
@@ -109,21 +109,23 @@ def load(
 
     `groups` renames the handles: {"tp": "tp.1"}. Names passed as strings are left alone.
     """
+    if not _torchscript.IS_AVAILABLE:
+        _torchscript.refuse("dist_c10d.load")
     if isinstance(path, (str, os.PathLike)):
         name, contents = os.fspath(path), None
     else:
         name, contents = str(path), path.read()
     source = name if contents is None else io.BytesIO(contents)
-    return extension.load_checked(
+    return _torchscript.extension.load_checked(
         name, contents, dict(groups or {}), lambda: jit.load(source, map_location)
     )
 
 
 def available_backends() -> list[str]:
     """The backends that can run in this process."""
-    return frontend().available_backends()
+    return eager_frontend.available_backends()
 
 
 def world_info() -> WorldInfo:
     """Describes the default group or, before there is one, what the launcher's variables say."""
-    return WorldInfo(*frontend().world_info())
+    return WorldInfo(*eager_frontend.world_info())

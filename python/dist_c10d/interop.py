@@ -28,13 +28,11 @@ def register_backend(
 def adopt(pg: torch.distributed.ProcessGroup, name: str) -> ProcessGroup:
     """Gives a torch.distributed group a name here. Destroying the name leaves `pg` running."""
     if pg is _c10d.GroupMember.NON_GROUP_MEMBER:
-        inert: Any = ProcessGroup(name)
-        inert._get_method("__setstate__")([name, "v1", "inert"])
-        return inert
+        return extension.new_handle(name, is_inert=True)
     known = pg in _c10d._world.pg_group_ranks
     ranks = torch.distributed.get_process_group_ranks(pg) if known else []
     extension.adopt(pg, name, ranks)
-    return ProcessGroup(name)
+    return extension.new_handle(name)
 
 
 def to_torch(group: Group = None) -> torch.distributed.ProcessGroup:

@@ -1,4 +1,4 @@
-// The extension holds only what TorchScript cannot: Python callbacks and torch.distributed's types.
+// Python's door to the core.
 #pragma once
 
 #include <pybind11/chrono.h>
@@ -24,6 +24,7 @@ inline std::shared_ptr<py::object> share_across_threads(py::object object) {
           }};
 }
 
+void bind_definitions(py::module_& module);
 void bind_interop(py::module_& module);
 
 }  // namespace dist_c10d::python

@@ -1,7 +1,7 @@
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/observe.h"
 #include "dist_c10d/run_local.h"
-#include "extension.h"
+#include "objects.h"
 
 namespace dist_c10d::python {
 namespace {
@@ -20,19 +20,9 @@ void translate_interrupt(std::exception_ptr thrown) {
   }
 }
 
-py::object load_checked(const std::string& source, std::optional<std::string_view> contents,
-                        const std::map<std::string, std::string>& renames,
-                        const py::function& load) {
-  py::object model;
-  embedding::load_checked(source, contents, renames, [&] {
-    try {
-      model = load();
-    } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_Exception)) throw;
-      throw embedding::Interrupt{std::current_exception()};
-    }
-  });
-  return model;
+py::object new_handle(const std::string& name, bool is_inert) {
+  return std::get<Wrapping<ProcessGroup>>(wrappings())
+      .wrap(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
 }
 
 py::cpp_function add_hook(const std::string& group, py::function fn) {
@@ -51,7 +41,7 @@ PYBIND11_MODULE(_C, module) {
   py::register_exception_translator(translate_interrupt);
 
   module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
-  module.def("load_checked", load_checked);
+  module.def("new_handle", new_handle, py::arg("name"), py::arg("is_inert") = false);
   module.def("on_completion", add_hook);
   module.def("dump_trace", dump_trace, WithoutGil());
   py::class_<LocalJob>(module, "LocalJob")
@@ -59,6 +49,8 @@ PYBIND11_MODULE(_C, module) {
       .def("run_rank", &LocalJob::run_rank, WithoutGil())
       .def("abort", &LocalJob::abort, WithoutGil())
       .def("rethrow_first_error", &LocalJob::rethrow_first_error);
+  bind_objects(module);
+  bind_definitions(module);
   bind_interop(module);
 }
 
