@@ -55,7 +55,7 @@ struct Convert<at::Tensor> {
                              : THPVariable_Check(object.ptr()));
     return THPVariable_Unpack(object.ptr());
   }
-  static py::object to(at::Tensor value) { return py::cast(std::move(value)); }
+  static py::object to(const at::Tensor& value) { return py::cast(value); }
 };
 
 template <>
@@ -137,9 +137,9 @@ struct Convert<std::vector<T>> {
     }
     return items;
   }
-  static py::object to(std::vector<T> items) {
+  static py::object to(const std::vector<T>& items) {
     py::list list;
-    for (T& item : items) list.append(Convert<T>::to(std::move(item)));
+    for (const T& item : items) list.append(Convert<T>::to(item));
     return list;
   }
 };

@@ -27,7 +27,7 @@ Result run(const Fn& fn, const py::handle* objects,
 template <class Fn>
 Call as_call(Fn fn) {
   return [fn](const py::handle* objects) -> py::object {
-    using Result = typename c10::guts::infer_function_traits_t<Fn>::return_type;
+    using Result = c10::guts::infer_function_traits_t<Fn>::return_type;
     if constexpr (std::is_void_v<Result>) {
       run(fn, objects, Signature<Fn>());
       return py::none();

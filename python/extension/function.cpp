@@ -39,7 +39,8 @@ class Function {
   /// The Python function, which owns `function`.
   static py::object expose(std::unique_ptr<Function> function) {
     PyMethodDef& entry = function->entry_;
-    entry = {function->name_.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(enter)),
+    entry = {function->name_.c_str(),
+             reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(enter)),
              METH_FASTCALL | METH_KEYWORDS, function->definition_.schema.c_str()};
     const py::capsule self(function.release(),
                            [](void* self) { delete static_cast<Function*>(self); });
