@@ -145,3 +145,20 @@ def test_what_eager_calls_return_can_be_scripted_and_saved(world):
 def test_a_returned_handle_is_pickled_as_any_other(world):
     assert pickle.dumps(world) == pickle.dumps(dist.ProcessGroup("world"))
     assert copy.deepcopy(world).size() == copy.copy(world).size() == 1
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compile_breaks_its_graph_at_a_returned_handles_method(world, fullgraph):
+    def program(x):
+        y = x * 2
+        before = y + 1
+        world.gather([y], x).wait()
+        return (y + 1) - before
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, fullgraph=fullgraph, backend="aot_eager")
+    if fullgraph:
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            compiled(torch.ones(1))
+    else:
+        assert [compiled(torch.tensor([x])).item() for x in (1.0, 5.0)] == [-1, -5]
