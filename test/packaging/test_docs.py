@@ -35,4 +35,4 @@ def test_the_reference_has_every_call():
         if re.fullmatch(r"[a-z]\w+", name)
         and callable(getattr(dist_c10d, name, None) or getattr(dist_c10d.functional, name))
     }
-    assert calls - words == {"compiled_as"}  # which functional.py imports
+    assert calls - words == {"functional_call"}  # which functional.py imports
