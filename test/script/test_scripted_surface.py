@@ -23,7 +23,8 @@ NEWER = "config"  # Keyword-only, and added after torch 2.14, whose arguments we
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch.jit has no entry points")
 def test_our_jit_functions_are_those_of_torch():
     for name in dist.jit.__all__:
-        assert getattr(dist.jit, name) is getattr(torch.jit, name)
+        # torch.compile wraps torch.jit.trace, once it has been used in this process.
+        assert inspect.unwrap(getattr(dist.jit, name)) is inspect.unwrap(getattr(torch.jit, name))
 
 
 @pytest.mark.parametrize("function", SCRIPTABLE, ids=lambda function: function.__name__)
