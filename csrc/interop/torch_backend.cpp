@@ -74,6 +74,7 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
   // Some versions of c10d ask once for each type of device.
   if (Frontend::current().find(name)) return c10::make_intrusive<TorchBackend>(name, true);
   std::vector<int> global_ranks;
+  global_ranks.reserve(ranks.size());
   for (const int rank : ranks) global_ranks.push_back(get_global_rank(group_, rank));
   return with_standard_exceptions([&] {
     return new_torch_backend(store, static_cast<int>(self - ranks.begin()), global_ranks, name,

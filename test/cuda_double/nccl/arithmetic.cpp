@@ -13,6 +13,7 @@ namespace {
 /// Calls `visit` with a value of the type.
 template <class Visit>
 auto with_type(ncclDataType_t type, Visit visit) {
+  // NOLINTBEGIN(bugprone-branch-clone): the types differ.
   switch (type) {
     case ncclInt8: return visit(int8_t());
     case ncclUint8: return visit(uint8_t());
@@ -28,6 +29,7 @@ auto with_type(ncclDataType_t type, Visit visit) {
     case ncclFloat8e5m2: return visit(c10::Float8_e5m2());
     default: throw ncclInvalidArgument;
   }
+  // NOLINTEND(bugprone-branch-clone)
 }
 
 template <class T, class Byte>
