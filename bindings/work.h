@@ -14,6 +14,8 @@ void bind_work(const auto& work) {
                 self.wait(timeout);
                 return true;
               })
+      .method("wait_for(int timeout_ms) -> bool",
+              [](const Work& self, Duration limit) { return self.wait_for(limit); })
       // Python objects of torchbind take their truth from this, and programs write `if work:`.
       .method("__len__() -> int", [](const Work&) { return 1; })
       .method("result() -> Tensor[]", [](const Work& self) { return self.result(); })

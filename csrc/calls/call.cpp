@@ -122,9 +122,10 @@ void Call::writes(const Tensors& tensors) {
 void Call::reduces_with(ReduceOp op) {
   if (op > ReduceOp::BitXor) throw InvalidArgument("there is no op ", static_cast<int>(op));
   for (const at::Tensor* tensor : tensors_) {
-    if (!is_defined(op, tensor->scalar_type())) {
-      throw InvalidArgument(to_string(op), " is not defined for ", tensor->scalar_type());
-    }
+    const at::ScalarType dtype = tensor->scalar_type();
+    if (is_defined(op, dtype) || (allows_integer_average_ && is_integer_average(op, dtype)))
+      continue;
+    throw InvalidArgument(to_string(op), " is not defined for ", dtype);
   }
   if (extras_.premultiplier.defined()) [[unlikely]]
     check_premultiplier(op);
@@ -296,6 +297,7 @@ Work collective(const char* name, const CallOptions& options, c10::function_ref<
   try {
     call.begin(options.group, options.timeout);
     if (options.premultiplier.defined()) call.premultiplies_by(options.premultiplier);
+    if (options.averages_integers) call.allow_integer_average();
     return body(call);
   } catch (const Error& error) {
     if (call.was_accepted()) throw;

@@ -33,6 +33,8 @@ class Call {
   void allow_mixed_dtypes() { allows_mixed_dtypes_ = true; }
   void allow_mixed_devices() { allows_mixed_devices_ = true; }
 
+  void allow_integer_average() { allows_integer_average_ = true; }
+
   /// The job reads tensors on the CPU, which on a GPU means waiting for it.
   void reads_on_cpu() { reads_on_cpu_ = true; }
   /// It ends only when the GPU has finished the collectives before it.
@@ -106,6 +108,7 @@ class Call {
   bool allows_sparse_ = false;
   bool allows_mixed_dtypes_ = false;
   bool allows_mixed_devices_ = false;
+  bool allows_integer_average_ = false;
   bool was_accepted_ = false;
   int64_t bytes_read_ = 0;
   int64_t bytes_written_ = 0;

@@ -57,8 +57,14 @@ std::shared_ptr<Group> Frontend::find(const std::string& name) const {
   return found == groups_.end() ? nullptr : found->second;
 }
 
-std::shared_ptr<Group> Frontend::get(const std::string& name) const {
+std::shared_ptr<Group> Frontend::resolve(const std::string& name) const {
   if (auto group = find(name)) [[likely]]
+    return group;
+  return name == kWorld ? find(kTorchWorld) : nullptr;
+}
+
+std::shared_ptr<Group> Frontend::get(const std::string& name) const {
+  if (auto group = resolve(name)) [[likely]]
     return group;
   park_if_exiting();
   std::set<std::string> live;

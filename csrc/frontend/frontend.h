@@ -12,6 +12,8 @@
 namespace dist_c10d {
 
 inline const std::string kWorld = "world";
+/// The default group of torch.distributed, when that runs on our backend.
+inline const std::string kTorchWorld = "torch:0";
 
 /// Owns live groups, by name. There is one for the process, and one for each rank of `run_local`.
 /// Its lock is never held while a group is used, or let go of.
@@ -28,7 +30,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
 
   /// Null if there is none.
   std::shared_ptr<Group> find(const std::string& name) const;
-  /// Throws `GroupNotFound`, which lists the live names.
+  /// The same, but without a default group of our own, that of torch.distributed stands in.
+  std::shared_ptr<Group> resolve(const std::string& name) const;
+  /// As `resolve`, but throws `GroupNotFound`, which lists the live names.
   std::shared_ptr<Group> get(const std::string& name) const;
   /// Also throws `WrongShard`, or `InvalidArgument` for an inert handle.
   std::shared_ptr<Group> get(const ProcessGroup& handle) const;

@@ -13,7 +13,7 @@ std::shared_ptr<Group> live(const ProcessGroup& handle) { return Frontend::curre
 /// The live group's answer or, with no live group, the expected one.
 int live_or_expected(const ProcessGroup& handle, int expected, int (Group::*question)() const) {
   if (handle.is_inert()) return -1;
-  if (expected >= 0 && !Frontend::current().find(handle.name())) return expected;
+  if (expected >= 0 && !Frontend::current().resolve(handle.name())) return expected;
   return (*live(handle).*question)();
 }
 

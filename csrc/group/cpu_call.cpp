@@ -34,6 +34,14 @@ bool CpuCall::is_completed() {
   return is_finished_;
 }
 
+bool CpuCall::ends_within(Duration limit) {
+  check_not_forked();
+  if (const auto group = is_finished_ ? nullptr : group_.lock()) {
+    group->progress().wait_until([&] { return is_finished_.load(); }, Clock::now() + limit);
+  }
+  return is_finished_;
+}
+
 void CpuCall::wait(Duration timeout) {
   check_not_forked();
   // An alarm fails the group, which ends the call. Waiting for that is what ensures that nothing

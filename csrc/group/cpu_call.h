@@ -21,6 +21,7 @@ class CpuCall final : public PendingCall {
   void complete_future() { settle(*future_, error_); }
 
   void wait(Duration timeout) override;
+  bool ends_within(Duration limit) override;
   bool is_completed() override;
   Future future() override;
 

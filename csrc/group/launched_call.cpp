@@ -78,6 +78,10 @@ void LaunchedCall::wait(Duration timeout) {
   if (const auto error = known_error()) raise(*error);
 }
 
+bool LaunchedCall::ends_within(Duration limit) {
+  return Deadline(limit).poll_until([&] { return is_completed(); });
+}
+
 bool LaunchedCall::is_completed() {
   check_not_forked();
   check_not_in_graph();

@@ -20,6 +20,7 @@ class LaunchedCall final : public PendingCall {
   void complete_future(const std::optional<Cause>& error) { settle(*future_, error); }
 
   void wait(Duration timeout) override;
+  bool ends_within(Duration limit) override;
   bool is_completed() override;
   Future future() override;
 

@@ -27,6 +27,8 @@ class PendingCall {
   virtual ~PendingCall() = default;
 
   virtual void wait(Duration timeout) = 0;
+  /// Neither the limit nor an interrupt fails the group.
+  virtual bool ends_within(Duration limit) = 0;
   virtual bool is_completed() = 0;
   virtual Future future() = 0;
 

@@ -180,7 +180,8 @@ uint64_t Progress::drive(std::unique_lock<std::mutex> lock, int attempts) {
   return events;
 }
 
-void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interruptible) {
+void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interruptible,
+                           Clock::time_point limit) {
   const Polling polling = backend_.polling();
   const int spins = polling == Polling::Spin ? kSpinsPerRound : 1;
   uint64_t seen = 0;
@@ -194,7 +195,9 @@ void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interrupti
 
   // The helper polls only while something is moving, since it takes its time from the program's.
   for (auto last_moved = is_waiter ? Clock::now() : Clock::time_point(); !is_over();) {
-    const auto stalled = Clock::now() - last_moved;
+    const auto now = Clock::now();
+    if (now >= limit) return;
+    const auto stalled = now - last_moved;
     bool moved = false;
     if (polling == Polling::Spin && stalled < kSpinTime) {
       moved = has_moved(spins);
@@ -203,8 +206,9 @@ void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interrupti
       moved = has_moved(1);
     } else {
       backend_.before_sleep();
-      backend_.doorbell().sleep_unless([&] { return (moved = has_moved(1)) || is_over(); },
-                                       kSleepSlice);
+      backend_.doorbell().sleep_unless(
+          [&] { return (moved = has_moved(1)) || is_over(); },
+          std::min(kSleepSlice, std::chrono::ceil<Duration>(limit - now)));
       moved = moved || has_moved(1);
       if (is_interruptible && !is_over()) poll_interrupt();
     }
@@ -221,6 +225,10 @@ void Progress::wait(Condition is_over) {
     drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/false);
     throw;
   }
+}
+
+void Progress::wait_until(Condition is_over, Clock::time_point limit) {
+  drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/true, limit);
 }
 
 void Progress::hurry() {

@@ -40,6 +40,8 @@ class Progress {
   /// Drives until the condition holds, which must follow from requests' ends. An interpreter's
   /// interrupt fails the group, and is thrown on only then.
   void wait(Condition is_over);
+  /// The same, but it gives up at `limit`, and an interrupt fails nothing.
+  void wait_until(Condition is_over, Clock::time_point limit);
   /// Moves what can be moved now. Returns false, at once, if another thread is doing so.
   bool poll();
   /// Has the helper take over at once, for a call that is awaited in a way that drives nothing.
@@ -55,7 +57,8 @@ class Progress {
   uint64_t drive(std::unique_lock<std::mutex> lock, int attempts);
   template <class Post>
   void post_and_advance(Request& request, Post post);
-  void drive_until(Condition is_over, bool is_waiter, bool is_interruptible);
+  void drive_until(Condition is_over, bool is_waiter, bool is_interruptible,
+                   Clock::time_point limit = Clock::time_point::max());
   void help();
   void end_all(Requests& ended, bool wakes_others);
 

@@ -13,6 +13,13 @@ void Work::wait(Duration timeout) const {
   call_->wait(timeout);
 }
 
+bool Work::wait_for(Duration limit) const {
+  const Duration resolved = resolve_timeout(limit, Duration::zero());
+  if (call_ && !call_->ends_within(resolved)) return false;
+  wait();
+  return true;
+}
+
 bool Work::is_completed() const { return !call_ || call_->is_completed(); }
 
 Tensors Work::result() const {

@@ -1,5 +1,7 @@
 #include "backend/cpu/reduce.h"
 
+#include <array>
+#include <bit>
 #include <cstring>
 #include <type_traits>
 
@@ -78,6 +80,24 @@ Kernel find_kernel(ScalarType dtype, ReduceOp op) {
   }
 }
 
+template <class Signed>
+void divide_integers(Bytes values, bool is_signed, int64_t divisor) {
+  for (std::byte* at = values.data(); at != std::to_address(values.end()); at += sizeof(Signed)) {
+    const auto quotient = static_cast<Signed>(is_signed ? load<Signed>(at) / divisor
+                                                        : load<std::make_unsigned_t<Signed>>(at) /
+                                                              static_cast<uint64_t>(divisor));
+    std::memcpy(at, &quotient, sizeof(Signed));
+  }
+}
+
+void average_integers(std::span<const std::byte* const> operands, Bytes result, ScalarType dtype) {
+  constexpr std::array kByWidth{divide_integers<int8_t>, divide_integers<int16_t>,
+                                divide_integers<int32_t>, divide_integers<int64_t>};
+  reduce_in_order(operands, result, dtype, ReduceOp::Sum);
+  kByWidth.at(std::countr_zero(c10::elementSize(dtype)))(result, c10::isSignedType(dtype),
+                                                         std::ssize(operands));
+}
+
 }  // namespace
 
 bool is_defined(ReduceOp op, ScalarType dtype) {
@@ -89,6 +109,8 @@ bool is_defined(ReduceOp op, ScalarType dtype) {
 
 void reduce_in_order(std::span<const std::byte* const> operands, Bytes result, ScalarType dtype,
                      ReduceOp op) {
+  if (is_integer_average(op, dtype)) [[unlikely]]
+    return average_integers(operands, result, dtype);
   // The other ops keep to 0 and 1 as they are.
   if (dtype == ScalarType::Bool && op == ReduceOp::Sum) op = ReduceOp::BitOr;
   find_kernel(dtype, op)({operands.data(), operands.size(), result.data(), result.size(), op});

@@ -8,6 +8,10 @@
 namespace dist_c10d {
 
 bool is_defined(ReduceOp op, c10::ScalarType dtype);
+/// It is not defined, but can be computed as NCCL does.
+inline bool is_integer_average(ReduceOp op, c10::ScalarType dtype) {
+  return op == ReduceOp::Avg && c10::isIntegralType(dtype, /*includeBool=*/false);
+}
 
 /// Combines the operands from first to last. Floats narrower than float32 accumulate in it and
 /// round once, and NaN wins `Min` and `Max`. `result` may be one of the operands.

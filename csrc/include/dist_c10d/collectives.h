@@ -14,6 +14,8 @@ struct CallOptions {
   /// For a `Sum` of floating-point tensors: one number, by which this member's input is multiplied
   /// first. Either every member gives one, or none does.
   at::Tensor premultiplier;
+  /// Lets `Avg` take integers. As on NCCL, their sum wraps, and its quotient rounds towards zero.
+  bool averages_integers = false;
 };
 
 DIST_C10D_API Work barrier(const CallOptions& options = {});

@@ -28,6 +28,9 @@ class DIST_C10D_API Work {
   /// fails. The call's own timeout applies regardless. Over NCCL, without a `timeout`, this only
   /// orders the current stream after the call.
   void wait(Duration timeout = kDefaultTimeout) const;
+  /// Like `wait`, but if `limit` passes first, it returns false and the call carries on. 0 only
+  /// looks, and `kForever` has no limit.
+  bool wait_for(Duration limit) const;
   /// True once the call has succeeded or failed. On a GPU stream, a failed call throws instead.
   bool is_completed() const;
   /// Waits, and returns the call's outputs.
