@@ -42,11 +42,13 @@ void bind_handle(const auto& group) {
               })
       .method("failed_ranks() -> int[]", [](Handle self) { return self.failed_ranks(); })
       .method("rebuild() -> NoneType", [](Handle self) { self.rebuild(); })
-      .method("shrink(int[] exclude_ranks) -> NoneType",
-              [](Handle self, const std::vector<int>& ranks) { self.shrink(ranks); });
+      .method("shrink(int[]? exclude_ranks=None) -> NoneType",
+              [](Handle self, const std::optional<std::vector<int>>& ranks) {
+                ranks ? self.shrink(*ranks) : self.shrink();
+              });
 }
 
-void bind_classic_calls(const auto& group) {
+void bind_classic_collectives(const auto& group) {
   group
       .method("broadcast(Tensor tensor, int root=0) -> Work",
               [](Handle self, Tensor tensor, int64_t root) { return self.broadcast(tensor, root); })
@@ -91,6 +93,11 @@ void bind_classic_calls(const auto& group) {
           })
       .method("alltoall(Tensor[] outputs, Tensor[] inputs) -> Work",
               [](Handle self, List outputs, List inputs) { return self.alltoall(outputs, inputs); })
+      .method("barrier() -> Work", [](Handle self) { return self.barrier(); });
+}
+
+void bind_classic_messages(const auto& group) {
+  group
       .method("send(Tensor[] tensors, int dst, int tag=0) -> Work",
               [](Handle self, List tensors, int64_t dst, int64_t tag) {
                 return self.send(tensors, dst, tag);
@@ -101,13 +108,13 @@ void bind_classic_calls(const auto& group) {
               })
       .method(
           "recv_anysource(Tensor[] tensors, int tag=0) -> Work",
-          [](Handle self, List tensors, int64_t tag) { return self.recv_anysource(tensors, tag); })
-      .method("barrier() -> Work", [](Handle self) { return self.barrier(); });
+          [](Handle self, List tensors, int64_t tag) { return self.recv_anysource(tensors, tag); });
 }
 
 void bind_process_group(const auto& group) {
   bind_handle(group);
-  bind_classic_calls(group);
+  bind_classic_collectives(group);
+  bind_classic_messages(group);
 }
 
 }  // namespace dist_c10d::bindings

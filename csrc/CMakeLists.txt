@@ -13,6 +13,7 @@ add_library(dist_c10d_plumbing OBJECT
   backend/cpu/schedule.cpp
   backend/header.cpp
   base/background.cpp
+  base/cores.cpp
   base/descriptor.cpp
   base/errors.cpp
   base/process.cpp
@@ -33,8 +34,10 @@ add_library(dist_c10d_plumbing OBJECT
   membership/url.cpp
   membership/watch.cpp
   store/connection.cpp
+  store/last_job.cpp
   store/key_file.cpp
   transport/shm/connect.cpp
+  transport/shm/loan.cpp
   transport/shm/messages.cpp
   transport/shm/segment.cpp
   transport/shm/steps.cpp
@@ -76,6 +79,7 @@ add_library(dist_c10d_tensors OBJECT
   frontend/merge.cpp
   frontend/pickled_state.cpp
   frontend/process_group.cpp
+  frontend/recovery.cpp
   frontend/run_local.cpp
   frontend/subgroup.cpp
   frontend/transports.cpp

@@ -10,8 +10,10 @@
 
 namespace dist_c10d {
 
-/// `task` must not throw.
+/// Throws `std::system_error` if no thread can be had. `task` must not throw.
 void run_in_background(std::function<void()> task);
+/// For a task that ends by itself, and must not be left undone.
+void run_in_background_or_here(const std::function<void()>& task);
 
 /// Gives the running tasks up to `limit` to end.
 void wait_for_background_tasks(Duration limit);

@@ -1,10 +1,12 @@
 #include "base/descriptor.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <mutex>
+#include <system_error>
 #include <unordered_set>
 
 namespace dist_c10d {
@@ -49,6 +51,17 @@ void Descriptor::close() {
   if (owned().fds.erase(fd_) != 0) ::close(fd_);
   fd_ = -1;
   errno = reported;
+}
+
+std::vector<Descriptor> reserve_descriptors(size_t count) {
+  std::vector<Descriptor> reserved(count);
+  for (Descriptor& descriptor : reserved) {
+    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (descriptor) continue;
+    throw std::system_error(errno, std::generic_category(),
+                            "cannot open " + std::to_string(count) + " more descriptors");
+  }
+  return reserved;
 }
 
 }  // namespace dist_c10d

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <utility>
+#include <vector>
 
 namespace dist_c10d {
 
@@ -28,5 +30,9 @@ class Descriptor {
  private:
   int fd_ = -1;
 };
+
+/// Holds this many, or throws `std::system_error`. It is for asking ahead of code that would abort
+/// the process if it ran out.
+std::vector<Descriptor> reserve_descriptors(size_t count);
 
 }  // namespace dist_c10d

@@ -1,7 +1,6 @@
 #include "base/process.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,7 +9,6 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
-#include <random>
 #include <system_error>
 
 #include "base/hash.h"
@@ -38,8 +36,11 @@ void park_if_exiting() {
 }
 
 uint64_t random_id() {
-  std::random_device entropy("/dev/urandom");
-  return (uint64_t{entropy()} << 32 | entropy()) >> 1;
+  uint64_t bits = 0;
+  if (getentropy(&bits, sizeof(bits)) != 0) {
+    throw std::system_error(errno, std::generic_category(), "getentropy");
+  }
+  return bits >> 1;
 }
 
 std::string host_name() {
@@ -54,16 +55,6 @@ uint64_t host_id() {
   struct stat network{};
   stat("/proc/thread-self/ns/net", &network);
   return mix(digest(boot), network.st_ino) >> 1;
-}
-
-std::vector<int> usable_cores() {
-  cpu_set_t allowed;
-  const bool known = sched_getaffinity(0, sizeof(allowed), &allowed) == 0;
-  std::vector<int> cores;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (!known || CPU_ISSET(core, &allowed)) cores.push_back(core);
-  }
-  return cores;
 }
 
 void survive_broken_pipes() {

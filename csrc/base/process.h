@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 namespace dist_c10d {
 
@@ -31,12 +30,27 @@ T& process_singleton() {
   return seen->value;
 }
 
-/// Like `std::make_shared`, but a forked child that drops the object leaves it alone.
+template <class T>
+struct UnlessForkedAllocator : std::allocator<T> {
+  template <class U>
+  struct rebind {
+    using other = UnlessForkedAllocator<U>;
+  };
+
+  UnlessForkedAllocator() = default;
+  template <class U>
+  UnlessForkedAllocator(const UnlessForkedAllocator<U>& other) : made_in(other.made_in) {}
+  void destroy(auto* object) const {
+    if (made_in == fork_generation()) std::destroy_at(object);
+  }
+
+  unsigned made_in = fork_generation();
+};
+
+/// Like `std::make_shared`, but a forked child that drops the object does not destroy it.
 template <class T, class... Args>
 std::shared_ptr<T> make_shared_unless_forked(Args&&... args) {
-  return {new T(std::forward<Args>(args)...), [made_in = fork_generation()](T* object) {
-            if (made_in == fork_generation()) delete object;
-          }};
+  return std::allocate_shared<T>(UnlessForkedAllocator<T>(), std::forward<Args>(args)...);
 }
 
 /// Declares that the calling thread is ending the process.
@@ -52,7 +66,6 @@ std::string host_name();
 /// Equal for processes that share a kernel and a network namespace, and so their loopback device
 /// and their abstract Unix sockets.
 uint64_t host_id();
-std::vector<int> usable_cores();
 
 /// Gloo and libuv write to sockets without MSG_NOSIGNAL, so a peer's death could kill this process.
 /// If SIGPIPE has its default action, this gives it a handler that does nothing.

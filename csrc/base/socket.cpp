@@ -5,6 +5,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -151,6 +152,14 @@ void close_when_silent(const Descriptor& socket, Duration limit) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, seconds_between_probes);
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, ms);
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+}
+
+bool awaits_acknowledgement(const Descriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof(info);
+  int queued = 0;
+  return getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+         ioctl(socket.get(), TIOCOUTQ, &queued) == 0 && queued > 0;
 }
 
 bool is_same_user(const Descriptor& socket) {

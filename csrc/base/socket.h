@@ -48,6 +48,9 @@ bool wait_for(const Descriptor& socket, short events, const Deadline& deadline);
 /// busy or stopped process is not silent: its kernel answers for it.
 void close_when_silent(const Descriptor& socket, Duration limit);
 
+/// Whether a TCP connection has sent something that the other host has not acknowledged.
+bool awaits_acknowledgement(const Descriptor& socket);
+
 /// Whether a Unix socket's other end belongs to this process's user.
 bool is_same_user(const Descriptor& socket);
 

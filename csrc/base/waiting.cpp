@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/limits.h"
+#include "base/process.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/errors.h"
 
@@ -31,6 +34,20 @@ class Backoff {
 }  // namespace
 
 void embedding::set_interrupt_check(void (*check)()) { interrupt_check = check; }
+
+Clock::time_point waking_time() {
+  constexpr Duration kLongestGap{250};
+  struct Readings {
+    std::mutex mutex;
+    Clock::time_point last = Clock::now();
+    Clock::time_point waking = last;
+  };
+  auto& [mutex, last, waking] = process_singleton<Readings>();
+  const std::lock_guard lock(mutex);
+  const auto now = Clock::now();
+  const auto gap = now - std::exchange(last, now);
+  return waking += gap > kLongestGap ? kWaitSlice : gap;
+}
 
 Duration resolve_timeout(Duration timeout, Duration fallback) {
   if (timeout == kDefaultTimeout) return fallback;
@@ -62,7 +79,7 @@ void poll_interrupt() {
 bool Deadline::lasts() const {
   poll_interrupt();
   if (check_) check_();
-  return Clock::now() < time_;
+  return waking_time() < time_;
 }
 
 bool Deadline::poll_until(const std::function<bool()>& ready) const {
@@ -73,7 +90,7 @@ bool Deadline::poll_until(const std::function<bool()>& ready) const {
 }
 
 Duration Deadline::remaining() const {
-  return std::max(std::chrono::ceil<Duration>(time_ - Clock::now()), Duration{1});
+  return std::max(std::chrono::ceil<Duration>(time_ - waking_time()), Duration{1});
 }
 
 void wait_uninterruptibly(const std::function<bool()>& ready, Duration limit) {

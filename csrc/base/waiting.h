@@ -16,6 +16,10 @@ using Clock = std::chrono::steady_clock;
 /// The longest that a wait goes without looking for a reason to end.
 inline constexpr Duration kWaitSlice{20};
 
+/// The time by which deadlines run. It leaves out long gaps between one reading and the next: every
+/// wait reads it each `kWaitSlice`, so in a gap the process was suspended, or nothing was waiting.
+Clock::time_point waking_time();
+
 /// Turns a user's timeout, which may be `kDefaultTimeout` or `kForever`, into a positive one.
 Duration resolve_timeout(Duration timeout, Duration fallback);
 /// "250 ms" or "600 s".
@@ -43,7 +47,7 @@ class Deadline {
  public:
   /// `check` throws if there is no point in waiting further.
   explicit Deadline(Duration timeout, std::function<void()> check = {})
-      : timeout_(timeout), time_(Clock::now() + timeout), check_(std::move(check)) {}
+      : timeout_(timeout), time_(waking_time() + timeout), check_(std::move(check)) {}
 
   /// False once the timeout has passed. Throws on an interrupt, or what `check` throws.
   bool lasts() const;
@@ -51,7 +55,7 @@ class Deadline {
   bool poll_until(const std::function<bool()>& ready) const;
 
   Duration timeout() const { return timeout_; }
-  Clock::time_point time() const { return time_; }
+  Clock::time_point time() const { return Clock::now() + remaining(); }
   /// At least a millisecond.
   Duration remaining() const;
 

@@ -1,6 +1,7 @@
 #include "calls/call.h"
 
 #include <c10/core/GradMode.h>
+#include <cxxabi.h>
 
 #include <algorithm>
 
@@ -59,6 +60,17 @@ int64_t check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
     throw InvalidArgument("a tensor's storage has been freed or shrunk");
   }
   return bytes;
+}
+
+std::string describe_current_exception() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    const std::string text = message_of(error);
+    return text.substr(0, text.find('\n'));
+  } catch (...) {
+    return "it was interrupted";
+  }
 }
 
 }  // namespace
@@ -199,7 +211,6 @@ void Call::accept() {
   group_.check_serves(info_.device);
   const bool goes_through_cpu = !info_.device.is_cpu() && !group_.is_on_stream(info_.device);
   if (goes_through_cpu) check_not_captured(info_.device, "a call that goes through the CPU");
-  was_accepted_ = true;
   info_.bytes = std::max(bytes_read_, bytes_written_);
   for (const at::Tensor* tensor : written_) {
     if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
@@ -243,14 +254,17 @@ class Call::StagedRequest final : public CollectiveRequest {
 Work Call::complete(c10::function_ref<void(Stage&)> job) {
   accept();
   StagedRequest request(*this, job);
+  was_issued_ = true;
   group_.run(request);
   return {};
 }
 
 Work Call::start(std::function<void(Stage&)> job) {
   accept();
-  return group_.start(std::make_unique<StagedRequest<decltype(job)>>(*this, std::move(job)),
-                      results());
+  auto request = std::make_unique<StagedRequest<decltype(job)>>(*this, std::move(job));
+  Tensors outputs = results();
+  was_issued_ = true;
+  return group_.start(std::move(request), std::move(outputs));
 }
 
 Work Call::launch(c10::function_ref<void(Stage&)> job) {
@@ -272,6 +286,7 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
     job(stage);
     stage.commit();
   };
+  was_issued_ = true;
   Work work = group_.launch(info_, on_stream, std::move(options));
   if (is_async_) return work;
   work.wait();
@@ -300,9 +315,28 @@ Work collective(const char* name, const CallOptions& options, c10::function_ref<
     if (options.averages_integers) call.allow_integer_average();
     return body(call);
   } catch (const Error& error) {
-    if (call.was_accepted()) throw;
+    if (call.was_issued()) throw;
     group->refuse(call.info(), error.detail());
     call.raise(error);
+  } catch (...) {
+    if (!call.was_issued()) group->refuse(call.info(), describe_current_exception());
+    throw;
+  }
+}
+
+void embedding::keep_place(const char* name, const ProcessGroup& handle,
+                           const std::function<void()>& attempt) {
+  const auto group = handle.is_inert() ? nullptr : Frontend::current().resolve(handle.name());
+  const int64_t issued = group ? group->issued() : 0;
+  try {
+    attempt();
+  } catch (const abi::__forced_unwind&) {
+    throw;  // How Python ends a daemon thread.
+  } catch (...) {
+    if (group && group->issued() == issued && !group->watch().has_failed()) {
+      group->refuse({.name = name}, describe_current_exception());
+    }
+    throw;
   }
 }
 

@@ -76,7 +76,8 @@ class Call {
 
   /// Starts the checks. Throws `WrongShard` too.
   void begin(const ProcessGroup& handle, Duration timeout);
-  bool was_accepted() const { return was_accepted_; }
+  /// Whether it has been given to the group, and so has a place in its order.
+  bool was_issued() const { return was_issued_; }
   /// Throws `error` again, saying which call it was.
   [[noreturn]] void raise(const Error& error) const;
 
@@ -109,7 +110,7 @@ class Call {
   bool allows_mixed_dtypes_ = false;
   bool allows_mixed_devices_ = false;
   bool allows_integer_average_ = false;
-  bool was_accepted_ = false;
+  bool was_issued_ = false;
   int64_t bytes_read_ = 0;
   int64_t bytes_written_ = 0;
   TensorRefs tensors_;
@@ -117,8 +118,9 @@ class Call {
   TensorRefs returned_;
 };
 
-/// Makes a collective: `body` checks the arguments, and returns `call.run(...)`. If it refuses
-/// them, a refusal takes the call's place in the group's order. With an inert handle, does nothing.
+/// Makes a collective: `body` checks the arguments, and returns `call.run(...)`. If it throws
+/// before that, a refusal takes the call's place in the group's order. With an inert handle, does
+/// nothing.
 Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body);
 
 }  // namespace dist_c10d

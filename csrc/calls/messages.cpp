@@ -61,8 +61,7 @@ class Transfer {
   int complete() {
     if (is_on_stream()) return launch({this}).source_rank();
     StagedMessage request = staged();
-    group_->post(request);
-    group_->wait_for(std::array<Request*, 1>{&request});
+    group_->run(std::array<MessageRequest*, 1>{&request});
     return message_.is_send ? -1 : group_->global_rank(request.source);
   }
 
@@ -70,9 +69,7 @@ class Transfer {
     if (pair[0].is_on_stream() || pair[1].is_on_stream()) return wait_all(start_together(pair));
     keep_apart(pair);
     std::array requests{pair[0].staged(), pair[1].staged()};
-    Group& group = *pair[0].group_;
-    for (StagedMessage& request : requests) group.post(request);
-    group.wait_for(std::array<Request*, 2>{&requests.front(), &requests.back()});
+    pair[0].group_->run(std::array<MessageRequest*, 2>{&requests.front(), &requests.back()});
   }
 
   Work start() {
@@ -191,8 +188,9 @@ void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_t
                const MessageOptions& options) {
   if (options.group.is_inert()) return;
   const ProfiledScope profiled("send_recv");
-  std::array pair{Transfer("send_recv", Send, send_tensor, dst, options),
-                  Transfer("send_recv", Receive, recv_tensor, src, options)};
+  // A send is quicker if it knows of the receive.
+  std::array pair{Transfer("send_recv", Receive, recv_tensor, src, options),
+                  Transfer("send_recv", Send, send_tensor, dst, options)};
   Transfer::complete_together(pair);
 }
 

@@ -61,7 +61,9 @@ at::Tensor share(const std::optional<at::Tensor>& tensor, Rank src, const CallOp
     };
     return call.run(job, description, root);
   });
-  if (!shared.defined()) shared = make_room(description.cpu());
+  if (!shared.defined()) {
+    embedding::keep_place("share", options.group, [&] { shared = make_room(description.cpu()); });
+  }
   broadcast(shared, src, blocking);
   return shared;
 }

@@ -23,33 +23,44 @@ std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store,
                        .high_priority_stream = spec.high_priority_stream});
 }
 
+/// Gives `backends` the first of the transports that connects.
+void connect_transport(const BuiltIn& choice, Bootstrap& bootstrap, const Store& store,
+                       const Deadline& deadline, Backends& backends) {
+  const Roster& roster = bootstrap.roster();
+  for (const TransportEntry& entry : choice.transports) {
+    try {
+      auto transport = entry.connect(
+          bootstrap, PrefixStore(c10::str(hex(roster.id), ".", entry.name), store), deadline);
+      backends.cpu = std::make_shared<TransportBackend>(std::move(transport), roster.members(),
+                                                        bootstrap.rank());
+      if (choice.has_nccl) backends.name = with_nccl(entry.name);
+      return;
+    } catch (const Unavailable& error) {
+      if (&entry == &choice.transports.back()) throw;
+      if (bootstrap.rank() == 0 && roster.is_on_one_host()) {
+        TORCH_WARN("dist_c10d: falling back from ", entry.name, ": ", error.detail());
+      }
+    }
+  }
+}
+
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
   const Store bounded = meeting.with_deadline(deadline.time());
   Bootstrap bootstrap(bounded, spec.rank, spec.global_ranks, spec.backend, deadline);
-  const Members members = bootstrap.roster().members();
-  const std::string id = hex(bootstrap.roster().id);
-
-  Backends backends{.name = spec.backend};
-  for (const TransportEntry& entry : choice.transports) {
-    try {
-      auto transport =
-          entry.connect(bootstrap, PrefixStore(c10::str(id, ".", entry.name), bounded), deadline);
-      backends.cpu = std::make_shared<TransportBackend>(std::move(transport), members, spec.rank);
-      if (choice.has_nccl) backends.name = with_nccl(entry.name);
-      break;
-    } catch (const Unavailable&) {
-      if (&entry == &choice.transports.back()) throw;
+  const Roster& roster = bootstrap.roster();
+  Connection connection{{.name = spec.backend}, roster.id, spec.rank, roster.members()};
+  const auto connect_backends = [&] {
+    connect_transport(choice, bootstrap, bounded, deadline, connection.backends);
+    if (choice.has_nccl) {
+      connection.backends.gpu =
+          make_nccl(spec, PrefixStore(hex(roster.id) + ".nccl", meeting), connection.members);
     }
-  }
-
-  // Rank 0 has a link to everyone, so all have read the roster. The vote keeps a member that serves
-  // the store from leaving while another still uses it.
-  if (spec.rank == 0) forget_roster(bounded, bootstrap.roster());
-  bootstrap.vote("", deadline);
-
-  if (choice.has_nccl) backends.gpu = make_nccl(spec, PrefixStore(id + ".nccl", meeting), members);
-  return {std::move(backends), bootstrap.roster().id, spec.rank, members, bootstrap.take_links()};
+    // Rank 0 has a link to everyone, so all have read the roster.
+    if (spec.rank == 0) forget_roster(bounded, roster);
+  };
+  connection.links = bootstrap.establish(connect_backends, deadline);
+  return connection;
 }
 
 /// Empty if it has none of its own.
@@ -88,13 +99,14 @@ Connection connection_over(const TorchGroup& group, std::vector<int> global_rank
 
 /// There is no rendezvous of ours: such a backend may not even have peers.
 Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
-  // Members create a group equally often, so this count keeps its incarnations' keys apart.
-  const PrefixStore counts("incarnations", meeting);
-  const int64_t incarnation = counts.add(std::to_string(spec.rank), 1);
-  const auto store = c10::make_intrusive<StoreView>(
-      PrefixStore(std::to_string(incarnation), meeting), spec.timeout);
-
+  // The members create a group of one size equally often, so this count keeps its incarnations'
+  // keys apart, whatever other jobs have used the store.
   const int size = static_cast<int>(spec.global_ranks.size());
+  const PrefixStore of_size(c10::str("of ", size), meeting);
+  const int64_t incarnation = of_size.add(c10::str("incarnations of ", spec.rank), 1);
+  const auto store = c10::make_intrusive<StoreView>(
+      PrefixStore(std::to_string(incarnation), of_size), spec.timeout);
+
   const TorchGroup made = make_registered(spec.backend, store, spec.rank, size, spec.timeout);
   Connection connection =
       connection_over(made, spec.global_ranks, {.check_calls = spec.check_calls});

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/background.h"
 #include "base/hash.h"
+#include "base/limits.h"
 #include "base/process.h"
 
 namespace dist_c10d {
@@ -121,21 +123,36 @@ std::string Frontend::take_number() {
   return std::to_string(numbered_count_++);
 }
 
-void Frontend::dump_trace(const std::string& path) const {
+std::vector<GroupTrace> Frontend::traces() const {
   std::vector<GroupTrace> traces;
   for (const auto& group : groups()) traces.push_back(group->trace());
-  write_trace(path, traces);
+  return traces;
+}
+
+void Frontend::dump_trace(const std::string& path) const {
+  // There Ctrl-C can end the wait, and a limit on file size is an error and no signal.
+  call_abandonably(Deadline(kLongestTimeout), [path, traces = traces()] {
+    write_trace(path, traces);
+    return true;
+  });
 }
 
 void Frontend::dump_after_failure(int global_rank) const {
   const auto folder = environment("DIST_C10D_TRACE_DIR");
   if (!folder) return;
-  try {
-    std::filesystem::create_directories(*folder);
-    dump_trace(c10::str(*folder, "/rank", global_rank, ".", getpid(), ".json"));
-  } catch (const std::exception& error) {
-    TORCH_WARN("dist_c10d: no trace was written: ", message_of(error));
-  }
+  const auto is_over = std::make_shared<std::atomic<bool>>();
+  run_in_background_or_here([folder = *folder, global_rank, traces = traces(), is_over] {
+    try {
+      std::filesystem::create_directories(folder);
+      write_trace(c10::str(folder, "/rank", global_rank, ".", getpid(), ".json"), traces);
+    } catch (const std::exception& error) {
+      TORCH_WARN("dist_c10d: no trace was written: ", message_of(error));
+    }
+    *is_over = true;
+  });
+  // The error may end the process. But this may be the thread that keeps every group's deadlines.
+  constexpr Duration kTimeToWrite{50};
+  wait_uninterruptibly([&] { return is_over->load(); }, kTimeToWrite);
 }
 
 }  // namespace dist_c10d

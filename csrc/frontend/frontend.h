@@ -72,6 +72,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// Points `names` at `group` or, if that is null, frees them.
   void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
   std::vector<std::string> names_of(const Group& group) const;
+  std::vector<GroupTrace> traces() const;
   void dump_after_failure(int global_rank) const;
 
   /// Outlives a fork, unlike the frontend, so that a child can be told where its groups went.

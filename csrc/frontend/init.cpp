@@ -6,11 +6,12 @@
 
 #include "base/hash.h"
 #include "base/limits.h"
+#include "base/process.h"
 #include "dist_c10d/setup.h"
 #include "frontend/backend_names.h"
 #include "membership/launcher.h"
 #include "membership/url.h"
-#include "store/connection.h"
+#include "store/last_job.h"
 
 namespace dist_c10d {
 namespace {
@@ -41,14 +42,22 @@ Endpoint find_endpoint(const InitUrl& url, const Launcher& launcher, int64_t ran
   return {*host, static_cast<int>(*port), rank == 0 && !launcher.serves_store()};
 }
 
-Connection connect_over_tcp(GroupSpec& spec, const Endpoint& server, const std::string& meeting,
-                            const Deadline& deadline) {
+Connection connect_over_tcp(GroupSpec& spec, const Endpoint& server, bool outlives_job,
+                            const std::string& meeting, const Deadline& deadline) {
+  // A store's server that runs out drops its callers, who cannot tell why.
+  if (server.served_here) reserve_descriptors(2 * spec.global_ranks.size());
+  const bool will_be_cut_off = !server.served_here && !outlives_job;
+  if (will_be_cut_off) outwait_last_job(server, deadline);
   while (true) {
     const TCPStore store(server.host, server.port, {server.served_here, deadline.remaining()});
     try {
-      return begin_job(spec, store, meeting, deadline);
+      const std::string mark = "dist_c10d." + hex(random_id());
+      if (will_be_cut_off) store.set(mark, "");
+      Connection connection = begin_job(spec, store, meeting, deadline);
+      if (will_be_cut_off) remember_job(server, mark);
+      return connection;
     } catch (const StoreError&) {
-      // A rank that initialises again may reach the last job's server just before it closes.
+      // A new process may reach the last job's server just before it closes.
       if (server.served_here || !store.connection().is_broken() || !deadline.lasts()) throw;
     }
   }
@@ -101,7 +110,8 @@ ProcessGroup init_process_group(const InitOptions& options) {
       return begin_job(spec, FileStore(url.path, -1, deadline.timeout()), kWorld, deadline);
     }
     const std::string job_key = url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "";
-    return connect_over_tcp(spec, find_endpoint(url, launcher, rank), kWorld + job_key, deadline);
+    return connect_over_tcp(spec, find_endpoint(url, launcher, rank), launcher.serves_store(),
+                            kWorld + job_key, deadline);
   };
   return Frontend::current().create(std::move(spec), connector);
 }

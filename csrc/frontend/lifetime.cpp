@@ -36,19 +36,20 @@ std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> 
                                          const Connector& connector) {
   [[maybe_unused]] static const int kEndsGroupsAtExit = std::atexit(embedding::prepare_for_exit);
   const Deadline deadline = deadline_in(spec.timeout, parent, spec.global_ranks);
-  Connection connection;
+  const std::string creating = "creating " + quote(spec.name) + ": ";
   try {
     deadline.lasts();
-    connection = connector(spec, deadline);
+    Connection connection = connector(spec, deadline);
+    auto group = std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
+    group->open([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
+      if (const auto self = weak.lock()) self->dump_after_failure(rank);
+    });
+    return group;
   } catch (const Error& error) {
-    throw_error(error.kind(), "creating " + quote(spec.name) + ": " + error.detail());
+    throw_error(error.kind(), creating + error.detail());
+  } catch (const std::system_error& error) {
+    throw Unavailable(creating, error.what());
   }
-  const auto group =
-      std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
-  group->open([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
-    if (const auto self = weak.lock()) self->dump_after_failure(rank);
-  });
-  return group;
 }
 
 ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
@@ -76,10 +77,16 @@ ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
 void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
                          const Connector& connector) {
   old->finish_pending_work(Deadline(old->spec().timeout));
-  old->close();
-  // Its links stay open meanwhile, to show whether a member that is needed dies.
-  const auto unlink = c10::make_scope_exit([&] { old->unlink({}); });
-  bind(names_of(*old), connect(std::move(spec), old->hooks(), old, connector));
+  // Its links stay open until it has a successor, to show which members are gone.
+  old->close(/*is_rejoining=*/true);
+  try {
+    const auto successor = connect(std::move(spec), old->hooks(), old, connector);
+    bind(names_of(*old), successor);
+  } catch (const Error& error) {
+    old->watch().call_the_roll(/*blames_the_mute=*/error.kind() == ErrorKind::StoreError);
+    throw;
+  }
+  old->unlink({});
 }
 
 void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group) {

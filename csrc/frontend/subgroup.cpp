@@ -90,25 +90,4 @@ std::map<std::string, ProcessGroup> new_mesh(
   return groups;
 }
 
-void ProcessGroup::rebuild() const { shrink({}); }
-
-void ProcessGroup::shrink(const std::vector<int>& exclude_ranks) const {
-  if (inert_) return;
-  Frontend& frontend = Frontend::current();
-  const auto group = frontend.get(*this);
-  GroupSpec spec = group->spec();
-  store_of(spec);
-  const int self = group->global_rank(group->rank());
-  for (const int rank : exclude_ranks) {
-    group->group_rank(rank);
-    if (rank == self)
-      throw InvalidArgument("rank ", rank,
-                            " cannot exclude itself; only those who stay call shrink");
-    std::erase(spec.global_ranks, rank);
-  }
-  spec.rank =
-      static_cast<int>(std::ranges::find(spec.global_ranks, self) - spec.global_ranks.begin());
-  frontend.reconnect(group, std::move(spec), connect_in_job);
-}
-
 }  // namespace dist_c10d

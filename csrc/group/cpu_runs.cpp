@@ -1,5 +1,6 @@
 // How a group's calls on the CPU begin and end. In between they are the progress engine's.
 #include <algorithm>
+#include <array>
 
 #include "base/background.h"
 #include "base/limits.h"
@@ -51,7 +52,8 @@ Work Group::make_work(Request& request, int peer, Tensors results) {
   return Work(request.work);
 }
 
-void Group::wait_for(std::span<Request* const> requests) {
+template <class Kind>
+void Group::wait_for(std::span<Kind* const> requests) {
   const auto have_ended = [&] {
     return std::ranges::all_of(requests,
                                [](const Request* request) { return request->has_ended.load(); });
@@ -69,7 +71,7 @@ void Group::run(CollectiveRequest& request) {
     begin(request, collectives_);
   });
   Request* const only = &request;
-  wait_for(std::span(&only, 1));
+  wait_for(std::span<Request* const>(&only, 1));
 }
 
 Work Group::start(std::unique_ptr<CollectiveRequest> request, Tensors results) {
@@ -100,31 +102,35 @@ void Group::refuse(const CallInfo& call, const std::string& reason) {
   }
 }
 
-void Group::post(MessageRequest& request) {
-  begin(request, request.is_send ? sends_ : receives_);
-  progress_->post(request);
+void Group::run(std::span<MessageRequest* const> requests) {
+  for (MessageRequest* request : requests) begin(*request, request->is_send ? sends_ : receives_);
+  progress_->post(requests);
+  wait_for(requests);
 }
 
 Work Group::start(std::unique_ptr<MessageRequest> request, Tensors results) {
   static_assert(kAnySource == kAnyPeer);
   Work work = make_work(*request, request->peer, std::move(results));
-  post(*request.release());
+  begin(*request, request->is_send ? sends_ : receives_);
+  progress_->post(std::array{request.release()});
   return work;
 }
 
-void Group::end(Request& request) {
+bool Group::end(Request& request) {
   if (request.exception) [[unlikely]] {
     request.error = diagnose(request.exception, request.call).error;
   } else if (request.was_abandoned) [[unlikely]] {
     park_if_exiting();
     request.error = watch_->cause();
   }
-  record(request.ticket, request.call, request.waited, request.error);
+  auto completed = record(request.ticket, request.call, request.waited, request.error);
+  if (completed) hooks_->notify_or_postpone(*std::move(completed));
 
   std::atomic<int>& in_flight = *request.in_flight;
   if (request.is_blocking) {
     --in_flight;
-    return request.has_ended.store(true, std::memory_order_release);
+    request.has_ended.store(true, std::memory_order_release);
+    return completed.has_value();
   }
   std::shared_ptr<CpuCall> work = std::move(request.work);
   std::optional<Cause> error = std::move(request.error);
@@ -132,9 +138,10 @@ void Group::end(Request& request) {
   delete &request;
   // Not on this thread: it may be the one that a callback's own calls would need.
   if (work->finish(std::move(error), source) && !is_exiting()) {
-    run_in_background([work] { work->complete_future(); });
+    run_in_background_or_here([work] { work->complete_future(); });
   }
   --in_flight;
+  return completed.has_value();
 }
 
 }  // namespace dist_c10d

@@ -21,7 +21,7 @@ std::shared_ptr<Launch> launch_on(const c10::Stream& stream, int peer) {
 void Group::check_launches() {
   launches_->poll();
   watch_->catch_up();
-  watch_->tick(Clock::now());
+  watch_->tick();
   if (const auto cause = watch_->cause()) throw_error(cause->kind, cause->detail);
 }
 
@@ -121,19 +121,25 @@ Work Group::start_launch(const CallInfo& call, const std::shared_ptr<Launch>& la
   if (outcome.error || launch->capture != 0) {
     watch_->cancel_alarm(launch->alarm);
     --in_flight;
-    record(ticket, call, {}, outcome.error);
+    if (const auto completed = record(ticket, call, {}, outcome.error)) hooks_->notify(*completed);
     throw_if_failed(call, outcome);
     launch->has_ended = true;
     return Work(std::move(pending));
   }
   launch->on_end = [self = shared_from_this(), ticket, call, &in_flight,
                     owed = options.blocks_cpu ? pending : nullptr](const auto& error) {
-    self->record(ticket, call, {}, error);
+    if (const auto completed = self->record(ticket, call, {}, error))
+      self->hooks_->notify(*completed);
     --in_flight;
     if (self->collectives_ != 0) self->progress_->wake();  // A barrier may be waiting for this.
-    if (owed) run_in_background([owed, error] { owed->complete_future(error); });
+    if (owed) run_in_background_or_here([owed, error] { owed->complete_future(error); });
   };
-  launches_->add(launch);
+  try {
+    launches_->add(launch);
+  } catch (const std::system_error&) {
+    diagnose(std::current_exception(), call);
+    launches_->poll();
+  }
   return Work(std::move(pending));
 }
 

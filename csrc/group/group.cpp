@@ -47,7 +47,7 @@ void Group::open(std::function<void()> on_failure) {
                           on_failure = std::move(on_failure)] {
     on_failure();
     if (cpu) cpu->doorbell().ring();
-    run_in_background([weak] {
+    run_in_background_or_here([weak] {
       if (const auto self = weak.lock()) self->interrupt_backends();
     });
   };
@@ -56,7 +56,14 @@ void Group::open(std::function<void()> on_failure) {
     cpu->note_departure(peer);
     cpu->doorbell().ring();
   };
-  watch_->start(spec_.timeout, std::move(listeners));
+  try {
+    watch_->start(spec_.timeout, std::move(listeners));
+  } catch (const std::exception& error) {
+    watch_->fail(watch_->own_failure(error));
+    close();
+    unlink({});
+    throw;
+  }
 }
 
 int Group::global_rank(int64_t group_rank) const {
@@ -122,22 +129,22 @@ Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& 
         (backend_for(call.device).traits().is_foreign && cause.kind != ErrorKind::Mismatch);
     return {is_harmless ? watch_->cause().value_or(cause) : watch_->fail(cause)};
   } catch (const std::exception& other) {
-    // Such as running out of memory. The other members are left in the middle of the call.
-    return {watch_->fail(
-        {ErrorKind::Aborted, watch_->self().name() + " failed: " + message_of(other)})};
+    // The other members are left in the middle of the call.
+    return {watch_->fail(watch_->own_failure(other))};
   }
 }
 
-void Group::record(Recorder::Ticket ticket, const CallInfo& call, Clock::duration waited,
-                   const std::optional<Cause>& error) {
-  const auto duration = recorder_.end(ticket, call.bytes, waited, error.has_value());
+std::optional<CompletedCall> Group::record(Recorder::Ticket ticket, const CallInfo& call,
+                                           Clock::duration waited,
+                                           const std::optional<Cause>& error) {
+  const Ticks duration = recorder_.end(ticket, call.bytes, waited, error.has_value());
   if (!hooks_->any()) [[likely]]
-    return;
-  CompletedCall completed{call.name, call.number, call.bytes, duration};
+    return std::nullopt;
+  CompletedCall completed{call.name, call.number, call.bytes, TickScale().duration(duration)};
   if (error) {
     completed.error = message_of(Error(error->kind, call.error_prefix(name()) + error->detail));
   }
-  hooks_->notify(completed);
+  return completed;
 }
 
 void Group::throw_if_failed(const CallInfo& call, const Outcome& outcome) const {
@@ -185,11 +192,11 @@ void Group::finish_pending_work(const Deadline& deadline) {
   wait_until(deadline, [&] { return receives_ == 0; });
 }
 
-void Group::close() {
+void Group::close(bool is_rejoining) {
   if (is_closed_.exchange(true)) return;
   // The goodbye ends the tracking of launches, but not their kernels.
   const bool was_idle = is_idle();
-  const bool had_failed = watch_->say_goodbye();
+  const bool had_failed = watch_->say_goodbye(is_rejoining);
   if (progress_) progress_->wake();
   if (had_failed) {
     wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);

@@ -29,9 +29,12 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   };
 
   Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks);
-  /// `on_failure` must not block.
+  /// `on_failure` must not block for long.
   void open(std::function<void()> on_failure);
 
+  uint64_t id() const { return id_; }
+  /// How many collectives have taken a place in its order.
+  int64_t issued() const { return issued_; }
   const GroupSpec& spec() const { return spec_; }
   const std::string& name() const { return spec_.name; }
   const std::string& backend_name() const { return backends_.name; }
@@ -63,10 +66,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   /// Leaves a refusal in the place of a call that this member would not make.
   void refuse(const CallInfo& call, const std::string& reason);
   Work start(std::unique_ptr<MessageRequest> request, Tensors results);
-  /// `wait_for` must follow.
-  void post(MessageRequest& request);
   /// Blocks until all have ended, and throws the first one's error.
-  void wait_for(std::span<Request* const> requests);
+  void run(std::span<MessageRequest* const> requests);
   Progress& progress() { return *progress_; }
 
   // On GPU streams, in gpu_runs.cpp.
@@ -85,7 +86,7 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   /// Returns when pending work has ended, or when the deadline has.
   void finish_pending_work(const Deadline& deadline);
   /// Says goodbye, and lets go of the backends. Work that is still pending fails.
-  void close();
+  void close(bool is_rejoining = false);
   /// Ends the links, after giving the other members up to `linger` to leave too.
   void unlink(Duration linger) { watch_->stop(linger); }
 
@@ -107,9 +108,12 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
     return *backends_.cpu;
   }
   void begin(Request& request, std::atomic<int>& in_flight);
+  template <class Kind>
+  void wait_for(std::span<Kind* const> requests);
   Work make_work(Request& request, int peer, Tensors results);
   Work start(CollectiveRequest& request, std::atomic<int>& in_flight, Tensors results);
-  void end(Request& request) override;
+  bool end(Request& request) override;
+  void after_ends() override { Hooks::run_postponed(); }
   std::shared_ptr<void> keep_alive() override { return shared_from_this(); }
 
   void wait_for_turn(const CallInfo& call);
@@ -119,8 +123,10 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   /// Throws if anything that this process has been told by now fails the group.
   void check_launches();
   Outcome diagnose(const std::exception_ptr& error, const CallInfo& call);
-  void record(Recorder::Ticket ticket, const CallInfo& call, Clock::duration waited,
-              const std::optional<Cause>& error);
+  /// Returns what the hooks are to be told, if there are any.
+  [[nodiscard]] std::optional<CompletedCall> record(Recorder::Ticket ticket, const CallInfo& call,
+                                                    Clock::duration waited,
+                                                    const std::optional<Cause>& error);
   void throw_if_failed(const CallInfo& call, const Outcome& outcome) const;
   [[noreturn]] void raise(const CallInfo& call, const Cause& cause) const;
 

@@ -1,8 +1,19 @@
 #include "group/hooks.h"
 
+#include <deque>
+
 #include "base/text.h"
+#include "base/waiting.h"
 
 namespace dist_c10d {
+namespace {
+
+auto& postponed() {
+  thread_local std::deque<std::pair<std::shared_ptr<const Hooks>, CompletedCall>> calls;
+  return calls;
+}
+
+}  // namespace
 
 std::function<void()> Hooks::add(CompletionHook hook) {
   if (!hook) throw InvalidArgument("on_completion needs a function");
@@ -30,6 +41,19 @@ void Hooks::notify(const CompletedCall& call) const {
     } catch (const std::exception& error) {
       TORCH_WARN("dist_c10d: a completion hook failed: ", message_of(error));
     }
+  }
+}
+
+void Hooks::notify_or_postpone(CompletedCall call) const {
+  if (!is_interruptible_thread()) return notify(call);
+  postponed().emplace_back(shared_from_this(), std::move(call));
+}
+
+void Hooks::run_postponed() {
+  while (!postponed().empty()) {
+    const auto [hooks, call] = std::move(postponed().front());
+    postponed().pop_front();
+    hooks->notify(call);
   }
 }
 

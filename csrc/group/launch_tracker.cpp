@@ -21,9 +21,8 @@ void LaunchTracker::add(std::shared_ptr<Launch> launch) {
   const std::lock_guard lock(mutex_);
   if (launch->peer == GpuBackend::kEveryone) last_collective_ = launch;
   pending_[launch->peer].push_back(std::move(launch));
-  if (!std::exchange(is_polled_, true)) {
-    run_in_background([self = shared_from_this()] { self->poll_while_pending(); });
-  }
+  if (!is_polled_) run_in_background([self = shared_from_this()] { self->poll_while_pending(); });
+  is_polled_ = true;
 }
 
 void LaunchTracker::poll_while_pending() {

@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <system_error>
 #include <utility>
 
 #include "base/background.h"
@@ -37,57 +38,84 @@ void bump(std::atomic<uint64_t>& count) {
 
 }  // namespace
 
-template <class Post>
-void Progress::post_and_advance(Request& request, Post post) {
+void Progress::post(CollectiveRequest& request, c10::function_ref<void()> take_number) {
   Requests ended;
   std::unique_lock lock(mutex_);
-  const bool is_alone = pending_++ == 0;
-  const std::optional<Awaited> untimed = post(ended);
-  const bool is_blocking = request.is_blocking;
-  if (is_blocking) bump(attention_);
-  advance(ended, is_blocking && backend_.polling() == Polling::Spin ? kSpinsPerRound : 1);
-  if (untimed && pending_ != 0) request.alarm = watch_.set_alarm(*untimed, request.call.timeout);
+  take_number();
+  const bool was_idle = pending_++ == 0;
+  const bool is_first = collectives_.empty() && !is_halted_;
+  collectives_.push(request);
+  advance(ended, first_attempts(request.is_blocking));
+  // The watch times the collective in progress. The time in the queue counts too.
+  if (!is_first && request.is_pending) {
+    request.alarm = watch_.set_alarm({request.call.number}, request.call.timeout);
+  }
+  leave(std::move(lock), ended, request.is_blocking, was_idle);
+}
+
+void Progress::post(std::span<MessageRequest* const> requests) {
+  Requests ended;
+  std::unique_lock lock(mutex_);
+  const bool was_idle = pending_ == 0;
+  const bool is_blocking = requests.front()->is_blocking;
+  Messages messages;
+  for (MessageRequest* request : requests) {
+    ++pending_;
+    is_abandoned_ ? messages.push(*request) : backend_.post(*request, messages);
+  }
+  take_messages(messages, ended);
+  advance(ended, first_attempts(is_blocking));
+  for (MessageRequest* request : requests) {
+    if (!request->is_pending) continue;
+    request->alarm = watch_.set_alarm({.peer = request->peer}, request->call.timeout);
+  }
+  leave(std::move(lock), ended, is_blocking, was_idle);
+}
+
+int Progress::first_attempts(bool is_blocking) {
+  if (!is_blocking) return 1;
+  bump(attention_);
+  return backend_.polling() == Polling::Spin ? kSpinsPerRound : 1;
+}
+
+void Progress::leave(std::unique_lock<std::mutex> lock, Requests& ended, bool is_blocking,
+                     bool was_idle) {
   const bool needs_helper = !is_blocking && pending_ != 0 && !std::exchange(has_helper_, true);
   lock.unlock();
-  if (needs_helper) run_in_background([this, alive = owner_.keep_alive()] { help(); });
-  end_all(ended, /*wakes_others=*/!is_alone);
+  end_all(ended, /*wakes_others=*/!was_idle);
+  if (needs_helper) start_helper();
 }
 
-void Progress::post(CollectiveRequest& request, c10::function_ref<void()> take_number) {
-  post_and_advance(request, [&](Requests&) -> std::optional<Awaited> {
-    take_number();
-    const bool is_first = collectives_.empty() && !is_halted_;
-    collectives_.push(request);
-    // The watch times the collective in progress. The time in the queue counts too.
-    if (is_first) return std::nullopt;
-    return Awaited{request.call.number};
-  });
-}
-
-void Progress::post(MessageRequest& request) {
-  post_and_advance(request, [&](Requests& ended) -> std::optional<Awaited> {
-    const Awaited awaited{.peer = request.peer};
-    Messages messages;
-    is_abandoned_ ? messages.push(request) : backend_.post(request, messages);
-    take_messages(messages, ended);
-    if (!ended.empty() && &ended.front() == &request) return std::nullopt;
-    return awaited;
-  });
+void Progress::start_helper() {
+  try {
+    run_in_background([this, alive = owner_.keep_alive()] { help(); });
+  } catch (const std::system_error& error) {
+    // The others would be left waiting for work that nobody drives.
+    watch_.fail(watch_.own_failure(error));
+    drive(std::unique_lock(mutex_), 1);
+  }
 }
 
 void Progress::advance(Requests& ended, int attempts) {
-  while (pending_ != 0) {
+  for (const uint64_t ends = ends_; pending_ != 0; relax()) {
     if (!is_abandoned_) {
       Messages messages;
       backend_.advance_messages(messages);
       take_messages(messages, ended);
       advance_collectives(ended);
     }
-    if (!ended.empty() || --attempts == 0) break;
-    relax();
+    if (ends_ != ends || --attempts == 0) break;
   }
   if (watch_.has_failed()) [[unlikely]]
     abandon(ended);
+}
+
+void Progress::hand_over(Request& request, Requests& ended) {
+  request.is_pending = false;
+  request.was_abandoned = is_abandoned_;
+  ended.push(request);
+  --pending_;
+  ++ends_;
 }
 
 void Progress::advance_collectives(Requests& ended) {
@@ -110,9 +138,7 @@ void Progress::advance_collectives(Requests& ended) {
       is_halted_ = true;
     }
     is_running_ = false;
-    ended.push(collectives_.pop());
-    --pending_;
-    ++ends_;
+    hand_over(collectives_.pop(), ended);
   }
 }
 
@@ -126,10 +152,7 @@ void Progress::take_messages(Messages& messages, Requests& ended) {
     } catch (...) {
       request.exception = std::current_exception();
     }
-    request.was_abandoned = is_abandoned_;
-    ended.push(request);
-    --pending_;
-    ++ends_;
+    hand_over(request, ended);
   }
 }
 
@@ -139,19 +162,17 @@ void Progress::abandon(Requests& ended) {
     backend_.abandon(messages);
     take_messages(messages, ended);
   }
-  for (; !collectives_.empty(); --pending_, ++ends_) {
-    collectives_.front().was_abandoned = true;
-    ended.push(collectives_.pop());
-  }
+  while (!collectives_.empty()) hand_over(collectives_.pop(), ended);
 }
 
 void Progress::end_all(Requests& ended, bool wakes_others) {
   if (ended.empty()) return;
+  bool has_more_to_do = false;
   while (!ended.empty()) {
     Request& request = ended.pop();
     const int64_t halted_at = request.exception ? request.call.number : 0;
     if (request.alarm != 0) watch_.cancel_alarm(request.alarm);
-    owner_.end(request);
+    has_more_to_do |= owner_.end(request);
     if (halted_at == 0) [[likely]]
       continue;
     const std::lock_guard lock(mutex_);
@@ -160,6 +181,7 @@ void Progress::end_all(Requests& ended, bool wakes_others) {
     wakes_others = true;
   }
   if (wakes_others) wake();
+  if (has_more_to_do) owner_.after_ends();
 }
 
 bool Progress::poll() {

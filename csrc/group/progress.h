@@ -18,8 +18,11 @@ class Progress {
   /// It must own the engine.
   class Owner {
    public:
-    /// Sets `has_ended`, or deletes the request. No lock is held.
-    virtual void end(Request& request) = 0;
+    /// Sets `has_ended`, or deletes the request. No lock is held. Returns whether `after_ends` must
+    /// follow.
+    virtual bool end(Request& request) = 0;
+    /// This thread has ended all that it took, so it may use the engine again.
+    virtual void after_ends() {}
     virtual std::shared_ptr<void> keep_alive() = 0;
 
    protected:
@@ -35,7 +38,8 @@ class Progress {
 
   /// `take_number` runs as the request joins the queue, so that numbers follow the queue's order.
   void post(CollectiveRequest& request, c10::function_ref<void()> take_number);
-  void post(MessageRequest& request);
+  /// They are all blocking, or there is one.
+  void post(std::span<MessageRequest* const> requests);
 
   /// Drives until the condition holds, which must follow from requests' ends. An interpreter's
   /// interrupt fails the group, and is thrown on only then.
@@ -55,15 +59,18 @@ class Progress {
   /// Advances up to this many times, but only until some request has ended. Returns a number that
   /// differs from last time if anything has happened.
   uint64_t drive(std::unique_lock<std::mutex> lock, int attempts);
-  template <class Post>
-  void post_and_advance(Request& request, Post post);
+  /// Lets go of the lock, after a post.
+  void leave(std::unique_lock<std::mutex> lock, Requests& ended, bool is_blocking, bool was_idle);
+  void start_helper();
   void drive_until(Condition is_over, bool is_waiter, bool is_interruptible,
                    Clock::time_point limit = Clock::time_point::max());
   void help();
   void end_all(Requests& ended, bool wakes_others);
 
   // These expect `mutex_` to be held.
+  int first_attempts(bool is_blocking);
   void advance(Requests& ended, int attempts);
+  void hand_over(Request& request, Requests& ended);
   void advance_collectives(Requests& ended);
   void take_messages(Messages& messages, Requests& ended);
   void abandon(Requests& ended);

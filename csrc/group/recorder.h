@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/waiting.h"
+#include "base/ticks.h"
 #include "group/call_info.h"
 
 namespace dist_c10d {
@@ -32,54 +32,66 @@ class Recorder {
   };
   struct Ticket {
     uint64_t index;
-    Clock::time_point start;
+    Ticks start;
   };
 
   Ticket begin(const CallInfo& call) {
-    const auto start = Clock::now();
+    const Ticks start = ticks_now();
     const Guard guard(locked_);
-    CallRecord& record = recent_[begun_ % kCapacity];
-    record.call = call;
-    record.start = start;
-    record.state = CallRecord::State::Running;
+    Entry& entry = recent_[begun_ % kCapacity];
+    entry.call = call;
+    entry.start = start;
+    entry.state = CallRecord::State::Running;
     return {begun_++, start};
   }
 
   /// Returns the call's duration.
-  Clock::duration end(Ticket ticket, int64_t bytes, Clock::duration waited, bool failed) {
-    const auto now = Clock::now();
+  Ticks end(Ticket ticket, int64_t bytes, Clock::duration waited, bool failed) {
+    const Ticks now = ticks_now();
     const Guard guard(locked_);
     if (begun_ - ticket.index <= kCapacity) {
-      CallRecord& record = recent_[ticket.index % kCapacity];
-      record.end = now;
-      record.state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
+      Entry& entry = recent_[ticket.index % kCapacity];
+      entry.end = now;
+      entry.state = failed ? CallRecord::State::Failed : CallRecord::State::Done;
     }
     ++totals_.calls;
     totals_.failed_calls += failed;
     totals_.bytes += bytes;
     totals_.waiting += waited;
-    totals_.elapsed += now - ticket.start;
+    elapsed_ += now - ticket.start;
     return now - ticket.start;
   }
 
   Totals totals() const {
+    const TickScale scale;
     const Guard guard(locked_);
-    return totals_;
+    Totals totals = totals_;
+    totals.elapsed = std::max(scale.duration(elapsed_), totals.waiting);
+    return totals;
   }
 
   /// Oldest first.
   std::vector<CallRecord> recent() const {
     std::vector<CallRecord> records;
     records.reserve(kCapacity);
+    const TickScale scale;
     const Guard guard(locked_);
     for (uint64_t index = begun_ - std::min(begun_, kCapacity); index < begun_; ++index) {
-      records.push_back(recent_[index % kCapacity]);
+      const auto& [call, start, end, state] = recent_[index % kCapacity];
+      records.push_back({call, scale.time(start), scale.time(end), state});
     }
     return records;
   }
 
  private:
   static constexpr uint64_t kCapacity = 256;
+
+  struct Entry {
+    CallInfo call;
+    Ticks start = 0;
+    Ticks end = 0;
+    CallRecord::State state = CallRecord::State::Running;
+  };
 
   /// A spin lock. It is held for a few stores, and takes one atomic operation to a mutex's two.
   struct Guard {
@@ -93,7 +105,8 @@ class Recorder {
   mutable std::atomic_flag locked_;
   uint64_t begun_ = 0;
   Totals totals_;
-  std::array<CallRecord, kCapacity> recent_;
+  Ticks elapsed_ = 0;
+  std::array<Entry, kCapacity> recent_;
 };
 
 }  // namespace dist_c10d

@@ -27,6 +27,7 @@ struct Request {
   std::atomic<int>* in_flight = nullptr;
 
   // The progress engine's.
+  bool is_pending = true;
   uint64_t alarm = 0;
   Clock::duration waited{};
   /// What it threw, if anything.

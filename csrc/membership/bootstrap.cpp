@@ -16,6 +16,10 @@ namespace {
 
 // Connections that have yet to say who they are, beyond one for each member.
 constexpr size_t kMaxStrangers = 64;
+constexpr Duration kProbeInterval{100};
+constexpr Duration kTimeToVote{150};
+constexpr Duration kTimeToExplain{500};
+const std::string kFirstCause = "first cause";
 
 struct Greeting {
   uint64_t secret = 0;
@@ -66,46 +70,128 @@ std::string outward_address(const Store& store) {
 
 Bootstrap::Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
                      const std::string& backend, const Deadline& deadline)
-    : rank_(rank), links_(global_ranks.size()) {
+    : rank_(rank), meeting_(store), links_(global_ranks.size()) {
   const RosterEntry entry = make_entry(rank, global_ranks, backend);
   // Bound before the entry makes its name known, so that nobody else can take the name.
-  Descriptor listener = listen_for_members(unix_address(entry));
+  local_listener_ = listen_for_members(unix_address(entry));
   roster_ = agree_on_roster(store, entry, global_ranks, deadline);
-
-  if (roster_.is_on_one_host()) {
-    connect_to_lower_ranks([&](int peer) { return unix_address(roster_.entries[peer]); }, deadline);
-    accept_higher_ranks(listener, deadline);
-    return;
-  }
-
-  address_ = outward_address(store);
-  listener = listen_for_members(Address::resolve(address_, 0).at(0));
-  const PrefixStore addresses(hex(roster_.id) + ".addresses", store);
-  addresses.set(std::to_string(rank), encode(Listening{address_, Address::of(listener).port()}));
-  const auto address_of = [&](int peer) {
-    const std::string key = std::to_string(peer);
-    if (!deadline.poll_until([&] { return addresses.check({key}); })) throw_lost(peer);
-    const auto [host, port] = decode<Listening>(addresses.get(key));
-    return Address::resolve(host, port).at(0);
-  };
-  connect_to_lower_ranks(address_of, deadline);
-  accept_higher_ranks(listener, deadline);
-  addresses.delete_key(std::to_string(rank));
+  meeting_ = PrefixStore(hex(roster_.id) + ".links", store);
 }
 
-void Bootstrap::connect_to_lower_ranks(const std::function<Address(int)>& address_of,
+std::vector<Link> Bootstrap::establish(c10::function_ref<void()> connect,
                                        const Deadline& deadline) {
+  try {
+    make_links(deadline);
+    connect();
+    commit(deadline);
+  } catch (const embedding::Interrupt&) {
+    give_up({ErrorKind::Aborted, name_of(rank_) + " was interrupted"});
+    throw;
+  } catch (const Error& error) {
+    const bool is_loss = error.kind() == ErrorKind::PeerLost;
+    const auto first =
+        give_up({error.kind(), (is_loss ? "" : name_of(rank_) + " gave up: ") + error.detail()});
+    if (first && (is_loss || error.kind() == ErrorKind::StoreError))
+      throw_error(first->kind, first->detail);
+    throw;
+  } catch (const std::exception& error) {
+    give_up({ErrorKind::Unavailable, name_of(rank_) + " gave up: " + message_of(error)});
+    throw;
+  }
+  return std::move(links_);
+}
+
+std::optional<Cause> Bootstrap::give_up(const Cause& cause) const {
+  const std::string own = encode(cause);
+  std::optional<Cause> first;
+  try {
+    const std::string stored =
+        meeting_.with_timeout(kTimeToExplain).compare_set(kFirstCause, "", own);
+    if (stored != own) first = decode<Cause>(stored);
+  } catch (const StoreError&) {
+    return std::nullopt;
+  }
+  // Hanging up is what makes the others look.
+  for (const Link& link : links_) shutdown(link.socket().get(), SHUT_RDWR);
+  if (rank_ == 0) linger_for_readers(meeting_);
+  return first;
+}
+
+void Bootstrap::commit(const Deadline& deadline) {
+  // Once this member has voted, the others may count on it. So only time ends its wait and, after
+  // the others have had a moment, an interrupt.
+  const Deadline limit(deadline.remaining());
+  std::vector<int> awaited;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank_) continue;
+    links_[peer].send("");
+    awaited.push_back(peer);
+  }
+  std::optional<int> lost;
+  const auto have_all_voted = [&] {
+    std::erase_if(awaited, [&](int peer) {
+      if (links_[peer].try_receive()) return true;
+      if (links_[peer].state() == Link::State::Open) return false;
+      lost = peer;
+      return true;
+    });
+    return awaited.empty();
+  };
+  wait_uninterruptibly(have_all_voted, kTimeToVote);
+  if (!limit.poll_until(have_all_voted)) throw_late(awaited.front(), deadline);
+  // A member that gave up said so first, and has voted with nobody.
+  try {
+    if (!lost || !meeting_.with_timeout(kTimeToExplain).check({kFirstCause})) return;
+  } catch (const StoreError&) {  // NOLINT(bugprone-empty-catch): the store went with it.
+  }
+  throw_lost(*lost);
+}
+
+void Bootstrap::make_links(const Deadline& deadline) {
+  Descriptor outward_listener;
+  if (!roster_.is_on_one_host()) {
+    address_ = outward_address(meeting_);
+    outward_listener = listen_for_members(Address::resolve(address_, 0).at(0));
+    meeting_.set(std::to_string(rank_),
+                 encode(Listening{address_, Address::of(outward_listener).port()}));
+  }
+  connect_to_lower_ranks(deadline);
+  accept_higher_ranks(outward_listener ? outward_listener : local_listener_, deadline);
+  local_listener_.close();
+  if (!outward_listener) return;
+  // Until all are linked, some may be looking it up.
+  outward_listener.close();
+  vote("", deadline);
+  meeting_.delete_key(std::to_string(rank_));
+}
+
+std::optional<Address> Bootstrap::address_of(int peer) const {
+  if (roster_.is_on_one_host()) return unix_address(roster_.entries[peer]);
+  if (!meeting_.check({std::to_string(peer)})) return std::nullopt;
+  const auto [host, port] = decode<Listening>(meeting_.get(std::to_string(peer)));
+  return Address::resolve(host, port).at(0);
+}
+
+bool Bootstrap::has_stopped_listening(int peer) const {
+  const RosterEntry& entry = roster_.entries[peer];
+  const bool is_near = entry.host_id == roster_.entries[rank_].host_id;
+  const auto address = is_near ? unix_address(entry) : address_of(peer);
+  return address && !connect_to(*address, Deadline(kProbeInterval)) && errno == ECONNREFUSED;
+}
+
+void Bootstrap::connect_to_lower_ranks(const Deadline& deadline) {
   for (int peer = 0; peer < rank_; ++peer) {
-    const Address address = address_of(peer);
+    std::optional<Address> address;
+    deadline.poll_until(
+        [&] { return (address = address_of(peer)) || has_stopped_listening(peer); });
+    if (!address) throw_lost(peer);
     Descriptor socket;
     deadline.poll_until([&] {
-      socket = connect_to(address, deadline);
+      socket = connect_to(*address, deadline);
       return socket || errno != EAGAIN;  // A Unix listener's queue is full.
     });
-    if (!socket) {
-      throw StoreError(
-          system_error_text("cannot connect to " + roster_.entries[peer].member.name()));
-    }
+    if (!socket && errno == ECONNREFUSED) throw_lost(peer);
+    if (!socket) throw StoreError(system_error_text("cannot connect to " + name_of(peer)));
     links_[peer] = Link(std::move(socket));
     links_[peer].send(encode(Greeting{roster_.secret, rank_}));
   }
@@ -113,6 +199,7 @@ void Bootstrap::connect_to_lower_ranks(const std::function<Address(int)>& addres
 
 void Bootstrap::accept_higher_ranks(const Descriptor& listener, const Deadline& deadline) {
   std::deque<Link> callers;
+  std::optional<int> gone;
   for (int awaited = rank_ + 1; awaited < size();) {
     if (links_[awaited].socket()) {
       ++awaited;
@@ -120,14 +207,17 @@ void Bootstrap::accept_higher_ranks(const Descriptor& listener, const Deadline& 
     }
     check_connected();
     if (!deadline.lasts()) {
-      throw StoreError(roster_.entries[awaited].member.name(),
-                       " joined the rendezvous, but did not connect within ",
+      throw StoreError(name_of(awaited), " joined the rendezvous, but did not connect within ",
                        describe(deadline.timeout()));
     }
     std::vector<pollfd> watched = {{.fd = listener.get(), .events = POLLIN}};
     for (const Link& caller : callers)
       watched.push_back({.fd = caller.socket().get(), .events = POLLIN});
-    poll(watched.data(), watched.size(), kWaitSlice.count());
+    if (poll(watched.data(), watched.size(), kProbeInterval.count()) == 0) {
+      // A member connects before it stops listening, so that gets another look.
+      if (gone == awaited) throw_lost(awaited);
+      if (has_stopped_listening(awaited)) gone = awaited;
+    }
 
     if (Descriptor socket = accept_from(listener)) {
       callers.emplace_back(std::move(socket));
@@ -152,7 +242,12 @@ void Bootstrap::admit(Link& caller) {
 }
 
 void Bootstrap::throw_lost(int peer) const {
-  throw PeerLost(roster_.entries[peer].member.name(), " left while the group was being created");
+  throw PeerLost(name_of(peer), " left while the group was being created");
+}
+
+void Bootstrap::throw_late(int peer, const Deadline& deadline) const {
+  throw StoreError(name_of(peer), " did not finish creating the group within ",
+                   describe(deadline.timeout()));
 }
 
 void Bootstrap::check_connected() const {
@@ -165,8 +260,7 @@ void Bootstrap::check_connected() const {
 std::string Bootstrap::receive(int peer, const Deadline& deadline) {
   if (auto frame = links_[peer].receive(deadline)) return *std::move(frame);
   if (links_[peer].state() != Link::State::Open) throw_lost(peer);
-  throw StoreError(roster_.entries[peer].member.name(),
-                   " did not finish creating the group within ", describe(deadline.timeout()));
+  throw_late(peer, deadline);
 }
 
 std::string Bootstrap::vote(const std::string& objection, const Deadline& deadline) {
@@ -176,8 +270,7 @@ std::string Bootstrap::vote(const std::string& objection, const Deadline& deadli
   std::string first;
   for (int peer = 0; peer < size(); ++peer) {
     const std::string theirs = peer == rank_ ? objection : receive(peer, deadline);
-    if (first.empty() && !theirs.empty())
-      first = roster_.entries[peer].member.name() + ": " + theirs;
+    if (first.empty() && !theirs.empty()) first = name_of(peer) + ": " + theirs;
   }
   return first;
 }

@@ -1,7 +1,9 @@
 // A watch's timeouts, and finding out who caused one.
 #include <algorithm>
 
+#include "base/limits.h"
 #include "base/text.h"
+#include "base/wire.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
@@ -9,12 +11,15 @@ namespace {
 
 // A member whose monitor takes longer than this to answer is taken to be stopped or cut off.
 constexpr Duration kWaitForAnswers{250};
+// Longer than a network takes to acknowledge a packet.
+constexpr Duration kLongestRoundTrip{100};
+constexpr Duration kLongestBetweenQuestions{10'000};
 
 }  // namespace
 
 uint64_t Watch::set_alarm(Awaited awaited, Duration timeout) {
   const std::lock_guard lock(mutex_);
-  alarms_.push_back({++last_alarm_, awaited, timeout, Clock::now() + timeout});
+  alarms_.push_back({++last_alarm_, awaited, timeout});
   return last_alarm_;
 }
 
@@ -28,37 +33,104 @@ void Watch::cancel_alarm(uint64_t alarm) {
   if (found != alarms_.end() && found->id == alarm) alarms_.erase(found);
 }
 
-std::optional<Watch::Alarm> Watch::find_expired(Clock::time_point now) {
+void Watch::ask_peers(Clock::time_point now) {
+  last_asked_ = now;
+  for (Peer& peer : peers_) {
+    if (!peer.link.socket() || peer.asked_at) continue;
+    peer.asked_at = now;
+    peer.link.send(encode(
+        Notice{.type = Notice::Type::WhereAreYou, .reached = reached_, .messages = peer.launched}));
+  }
+}
+
+bool Watch::have_all_answered() const {
+  return std::ranges::none_of(peers_,
+                              [](const Peer& peer) { return peer.asked_at && peer.link.socket(); });
+}
+
+void Watch::call_the_roll(bool blames_the_mute) {
+  std::unique_lock lock(mutex_);
+  ask_peers(waking_time());
+  news_.wait_for(lock, kWaitForAnswers, [&] { return have_all_answered(); });
+  for (Peer& peer : peers_) peer.is_blamed = peer.asked_at && (blames_the_mute || peer.is_blamed);
+}
+
+std::vector<const Watch::Alarm*> Watch::time_waits(Clock::time_point now) {
+  std::vector<const Alarm*> waits;
   const int64_t reached = reached_;
   const Duration timeout = running_timeout_;
   if (reached != finished_) {
     if (running_.awaited.collective != reached) {
-      running_ = {.awaited = {reached}, .timeout = timeout, .due = now + timeout};
+      running_ = {.awaited = {reached}, .timeout = timeout, .since = now};
     }
-    if (running_.due <= now) return running_;
+    waits.push_back(&running_);
   }
-  const auto found = std::ranges::find_if(alarms_, [&](const Alarm& a) { return a.due <= now; });
-  return found == alarms_.end() ? std::nullopt : std::optional(*found);
+  for (Alarm& alarm : alarms_) {
+    alarm.since = alarm.since.value_or(now);
+    waits.push_back(&alarm);
+  }
+  return waits;
 }
 
 std::optional<Cause> Watch::find_timeout(Clock::time_point now) {
-  const auto alarm = find_expired(now);
-  if (!alarm) {
-    asked_at_.reset();
-    return std::nullopt;
+  const std::vector<const Alarm*> waits = time_waits(now);
+  const auto expired = std::ranges::find_if(
+      waits, [&](const Alarm* wait) { return *wait->since + wait->timeout <= now; });
+  if (expired != waits.end()) {
+    if (!expired_at_) ask_peers(expired_at_.emplace(now));
+    if (!have_all_answered() && now < *expired_at_ + kWaitForAnswers) return std::nullopt;
+    return name_the_missing(**expired, now);
   }
-  if (!asked_at_) {
-    asked_at_ = now;
-    for (Peer& peer : peers_) peer.answered = false;
-    tell_peers({.type = Notice::Type::WhereAreYou});
+  expired_at_.reset();
+  // Asking now and then shows who has stopped, and which paths are cut, before anybody's time is
+  // up.
+  for (const Alarm* wait : waits) {
+    if (auto silence = find_silence(*wait, now)) return silence;
+    const Duration interval = std::min({wait->timeout / 4, timeout_ / 4, kLongestBetweenQuestions});
+    if (now >= std::max(*wait->since, last_asked_) + interval) ask_peers(now);
   }
-  const bool all_answered = std::ranges::all_of(
-      peers_, [](const Peer& peer) { return peer.answered || !peer.link.socket(); });
-  if (!all_answered && now < *asked_at_ + kWaitForAnswers) return std::nullopt;
-  return name_the_missing(*alarm);
+  return std::nullopt;
 }
 
-Cause Watch::name_the_missing(const Alarm& alarm) const {
+std::optional<Cause> Watch::find_silence(const Alarm& alarm, Clock::time_point now) const {
+  // What is left of no limit, as when one wait follows another, is still none.
+  if (alarm.timeout < kLongestTimeout / 2) return std::nullopt;
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    const Peer& other = peers_[peer];
+    const bool is_awaited = alarm.awaited.peer == kAnyPeer || alarm.awaited.peer == peer;
+    if (!is_awaited || !other.is_connected() || now < other.asked_at.value_or(now) + timeout_)
+      continue;
+    return Cause{
+        ErrorKind::Timeout,
+        c10::str("after ", describe(timeout_), ", ", members_[peer].name(), " does not answer"),
+        {members_[peer].global_rank}};
+  }
+  return std::nullopt;
+}
+
+Cause Watch::find_unreachable(Clock::time_point now) const {
+  Cause cause{.kind = ErrorKind::Timeout};
+  std::vector<std::string> names;
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    const Peer& other = peers_[peer];
+    if (now < other.asked_at.value_or(now) + kLongestRoundTrip) continue;
+    if (!awaits_acknowledgement(other.link.socket())) continue;
+    cause.culprits.push_back(members_[peer].global_rank);
+    names.push_back(members_[peer].name());
+  }
+  if (!names.empty()) cause.detail = self().name() + " cannot reach " + join(names);
+  return cause;
+}
+
+Cause Watch::name_the_missing(const Alarm& alarm, Clock::time_point now) const {
+  const std::string after = c10::str("after ", describe(alarm.timeout), ", ");
+  // A member that is cut off is late too, and makes others late, so that comes first.
+  Cause cut = find_unreachable(now);
+  for (const Peer& peer : peers_) {
+    if (cut.culprits.empty() && !peer.asked_at) cut = peer.unreachable;
+  }
+  if (!cut.culprits.empty()) return {ErrorKind::Timeout, after + cut.detail, cut.culprits};
+
   const auto [collective, awaited_peer] = alarm.awaited;
   // A queued call is held up by the one in progress.
   const int64_t blocked = std::min<int64_t>(collective, reached_);
@@ -66,7 +138,7 @@ Cause Watch::name_the_missing(const Alarm& alarm) const {
   std::vector<std::string> findings;
   for (int peer = 0; peer < std::ssize(members_); ++peer) {
     const Peer* state = peers_.empty() || peer == rank_ ? nullptr : &peers_[peer];
-    const bool mute = state && !state->answered && state->state != Peer::State::Left;
+    const bool mute = state && state->asked_at && state->state != Peer::State::Left;
     std::string finding;
     if (mute && (awaited_peer == kAnyPeer || awaited_peer == peer)) {
       finding = " does not answer";
@@ -84,7 +156,7 @@ Cause Watch::name_the_missing(const Alarm& alarm) const {
                           : peers_.empty() ? "the backend has not finished the call"
                                            : "every member has arrived, but the call is not done");
   }
-  cause.detail = c10::str("after ", describe(alarm.timeout), ", ", join(findings, "; "));
+  cause.detail = after + join(findings, "; ");
   return cause;
 }
 

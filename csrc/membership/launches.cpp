@@ -13,7 +13,7 @@ uint64_t Watch::begin_launch(Awaited awaited, MessageCounts messages, Duration t
     MessageCounts& total = peers_[awaited.peer].launched;
     messages = total = {total.sent + messages.sent, total.received + messages.received};
   }
-  alarms_.push_back({++last_alarm_, awaited, timeout, Clock::now() + timeout, messages});
+  alarms_.push_back({++last_alarm_, awaited, timeout, messages});
   return last_alarm_;
 }
 

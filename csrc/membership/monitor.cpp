@@ -14,7 +14,7 @@ namespace {
 
 void subscribe(const Descriptor& epoll, const Descriptor& source, uint64_t key) {
   epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = key}};
-  if (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, source.get(), &event) != 0) {
+  if (!epoll || !source || epoll_ctl(epoll.get(), EPOLL_CTL_ADD, source.get(), &event) != 0) {
     throw Unavailable(system_error_text("cannot watch the group's members"));
   }
 }
@@ -74,7 +74,7 @@ void Monitor::run() {
       for (const auto& [id, watch] : watches_) due.push_back(watch);
     }
     next_tick = now + kWaitSlice / 2;
-    for (const auto& watch : due) watch->tick(now);
+    for (const auto& watch : due) watch->tick();
   }
 }
 

@@ -37,9 +37,10 @@ struct Notice {
     Failure,      ///< The group has failed, for `cause`.
     Leaving,      ///< The sender will make no more calls, but has receives to wait for.
     Goodbye,      ///< The sender has left cleanly.
-    WhereAreYou,  ///< The sender's time is up, and it wants to know who is missing.
-    HereIAm,
-    Refusal,  ///< The sender would not make the collective `refused`, for `cause`.
+    Rejoining,    ///< A goodbye from one that is reconnecting the group. Another will follow.
+    WhereAreYou,  ///< The sender has waited long, and wants to know who is missing.
+    HereIAm,      ///< `cause` has the members that the sender cannot reach, if any.
+    Refusal,      ///< The sender would not make the collective `refused`, for `cause`.
   };
 
   Type type = Type::Failure;

@@ -3,13 +3,16 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "base/limits.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/wire.h"
+#include "store/connection.h"
 
 namespace dist_c10d {
 namespace {
@@ -29,10 +32,22 @@ std::optional<std::string> peek(const Store& store, const std::string& key) {
 }
 
 /// Appends the entries filed since the last call.
-void collect_cards(const Store& meeting, std::vector<RosterEntry>& arrivals) {
+void collect_entries(const Store& meeting, std::vector<RosterEntry>& arrivals) {
   while (const auto bytes = peek(meeting, std::to_string(arrivals.size() + 1))) {
     arrivals.push_back(decode<RosterEntry>(*bytes));
   }
+}
+
+/// A process that gave up and came again has filed twice.
+std::vector<RosterEntry> latest_of_each_process(const std::vector<RosterEntry>& arrivals) {
+  std::map<std::tuple<int, uint64_t, int64_t>, const RosterEntry*> latest;
+  for (const RosterEntry& entry : arrivals) {
+    latest[{entry.rank, entry.host_id, entry.member.pid}] = &entry;
+  }
+  std::vector<RosterEntry> entries;
+  entries.reserve(latest.size());
+  for (const auto& [process, entry] : latest) entries.push_back(*entry);
+  return entries;
 }
 
 std::string find_objection(const RosterEntry& leader, const std::vector<RosterEntry>& arrivals) {
@@ -71,11 +86,13 @@ std::optional<Roster> lead(const Store& store, const RosterEntry& entry,
   const PrefixStore meeting(hex(roster.id), store);
   store.set(kInvitation, hex(roster.id));
 
+  std::vector<RosterEntry> arrivals;
   bool displaced = false;
   std::optional<Deadline> grace;
   const bool ended = deadline.poll_until([&] {
     displaced = peek(store, kInvitation) != hex(roster.id);
-    collect_cards(meeting, roster.entries);
+    collect_entries(meeting, arrivals);
+    roster.entries = latest_of_each_process(arrivals);
     roster.objection = find_objection(entry, roster.entries);
     if (roster.objection.empty()) return displaced || std::ssize(roster.entries) + 1 == entry.size;
     if (!grace) grace.emplace(kObjectionGrace);
@@ -93,10 +110,7 @@ std::optional<Roster> lead(const Store& store, const RosterEntry& entry,
     roster.objection = name_missing(present, global_ranks, deadline);
   }
   meeting.set(kRoster, encode(roster));
-  // If this process serves the store, it stays long enough for the others to read the objection.
-  if (!roster.objection.empty() && roster.entries.size() > 1) {
-    Deadline(5 * kWaitSlice).poll_until([] { return false; });
-  }
+  if (!roster.objection.empty() && roster.entries.size() > 1) linger_for_readers(store);
   return roster;
 }
 
@@ -114,7 +128,7 @@ Roster follow(const Store& store, const RosterEntry& entry, const std::vector<in
         if (std::ranges::count(roster->entries, entry.nonce, &RosterEntry::nonce) != 0) return true;
       }
       // Read ahead of need: when time is up, the store may have gone with its process.
-      if (deadline.remaining() < Duration{500}) collect_cards(meeting, arrivals);
+      if (deadline.remaining() < Duration{500}) collect_entries(meeting, arrivals);
     }
     if (invitation && invitation != joined) {
       joined = invitation;
@@ -162,6 +176,16 @@ bool Roster::is_crowded() const {
   return entries.size() > cores.size();
 }
 
+bool Roster::exceeds_a_quota() const {
+  std::map<uint64_t, int64_t> sharers;
+  for (const RosterEntry& entry : entries) {
+    for (const CpuQuota& quota : entry.quotas) {
+      if (++sharers[quota.cgroup] > quota.cores) return true;
+    }
+  }
+  return false;
+}
+
 RosterEntry make_entry(int rank, const std::vector<int>& global_ranks, const std::string& backend) {
   RosterEntry entry{.nonce = random_id(),
                     .rank = rank,
@@ -169,7 +193,8 @@ RosterEntry make_entry(int rank, const std::vector<int>& global_ranks, const std
                     .backend = backend,
                     .member = {global_ranks[rank], getpid(), host_name()},
                     .host_id = host_id(),
-                    .cores = usable_cores()};
+                    .cores = usable_cores(),
+                    .quotas = cpu_quotas()};
   // Only shared memory asks about crowding, and as many cores as members settle the question.
   entry.cores.resize(entry.size > kMaxShmSize ? 0
                                               : std::min(entry.cores.size(), global_ranks.size()));
@@ -185,9 +210,15 @@ Roster agree_on_roster(const Store& store, const RosterEntry& entry,
   return *std::move(roster);
 }
 
+void linger_for_readers(const Store& store) {
+  const auto& endpoint = store.connection().endpoint();
+  // A store of libtorch's does not say who serves it.
+  if (!endpoint || endpoint->served_here) std::this_thread::sleep_for(5 * kWaitSlice);
+}
+
 void forget_roster(const Store& store, const Roster& roster) {
   const PrefixStore meeting(hex(roster.id), store);
-  for (size_t arrival = 1; arrival < roster.entries.size(); ++arrival) {
+  for (int64_t arrival = meeting.add(kArrivals, 0); arrival > 0; --arrival) {
     meeting.delete_key(std::to_string(arrival));
   }
   meeting.delete_key(kArrivals);

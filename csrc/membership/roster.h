@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cores.h"
 #include "base/member.h"
 #include "base/waiting.h"
 #include "dist_c10d/store.h"
@@ -23,9 +24,11 @@ struct RosterEntry {
   Member member;
   uint64_t host_id = 0;
   std::vector<int> cores;  ///< Those that it may run on.
+  std::vector<CpuQuota> quotas;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.nonce, self.rank, self.size, self.backend, self.member, self.host_id, self.cores);
+    visit(self.nonce, self.rank, self.size, self.backend, self.member, self.host_id, self.cores,
+          self.quotas);
   }
 };
 
@@ -42,6 +45,8 @@ struct Roster {
   bool is_on_one_host() const;
   /// Whether there are more members than cores that they may use between them.
   bool is_crowded() const;
+  /// Whether more members share some cgroup's quota than it keeps running.
+  bool exceeds_a_quota() const;
 
   static void fields(auto& self, auto& visit) {
     visit(self.id, self.secret, self.entries, self.objection);
@@ -55,6 +60,9 @@ RosterEntry make_entry(int rank, const std::vector<int>& global_ranks, const std
 /// what they disagree on.
 Roster agree_on_roster(const Store& store, const RosterEntry& entry,
                        const std::vector<int>& global_ranks, const Deadline& deadline);
+
+/// If this process serves the store, gives the others time to read what it has just written.
+void linger_for_readers(const Store& store);
 
 /// Deletes the roster's keys. Group rank 0 calls it once everyone is known to have read them.
 void forget_roster(const Store& store, const Roster& roster);

@@ -32,6 +32,7 @@ Watch::Watch(Members members, int rank, std::vector<Link> links)
 
 void Watch::start(Duration timeout, Listeners listeners) {
   const std::lock_guard lock(mutex_);
+  timeout_ = timeout;
   listeners_ = std::move(listeners);
   Monitor::instance().add(shared_from_this());
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
@@ -47,9 +48,10 @@ void Watch::begin_leaving() {
   tell_peers({.type = Notice::Type::Leaving});
 }
 
-bool Watch::say_goodbye() {
+bool Watch::say_goodbye(bool is_rejoining) {
   const std::lock_guard lock(mutex_);
-  tell_peers({.type = Notice::Type::Goodbye});
+  is_rejoining_ = is_rejoining;
+  tell_peers({.type = is_rejoining ? Notice::Type::Rejoining : Notice::Type::Goodbye});
   listeners_ = {};
   if (!cause_) cause_ = {ErrorKind::Aborted, "the group was shut down"};
   return failed_.exchange(true);
@@ -57,6 +59,7 @@ bool Watch::say_goodbye() {
 
 void Watch::stop(Duration linger) {
   std::unique_lock lock(mutex_);
+  if (is_rejoining_) tell_peers({.type = Notice::Type::Goodbye});
   news_.wait_for(lock, linger,
                  [&] { return std::ranges::count_if(peers_, &Peer::is_connected) <= 1; });
   for (Peer& peer : peers_) peer.link = {};
@@ -64,7 +67,8 @@ void Watch::stop(Duration linger) {
 }
 
 void Watch::tell_peers(Notice notice) {
-  const bool is_goodbye = notice.type == Notice::Type::Goodbye;
+  const bool is_goodbye =
+      notice.type == Notice::Type::Goodbye || notice.type == Notice::Type::Rejoining;
   notice.reached = is_goodbye ? finished() : reached_.load();
   for (Peer& peer : peers_) {
     notice.messages = is_goodbye ? peer.finished : peer.launched;
@@ -123,12 +127,17 @@ Cause Watch::fail_for_fault(Cause symptom) {
   return fail(std::move(cause));
 }
 
+bool Watch::is_gone(const Peer& peer) const {
+  // One that left in good order is missed only by a reconnection.
+  return peer.has_died || (is_rejoining_ && peer.state == Peer::State::Left && !peer.is_rejoining);
+}
+
 std::vector<int> Watch::failed_ranks() const {
   const std::lock_guard lock(mutex_);
   std::set<int> ranks;
   if (cause_) ranks.insert(cause_->culprits.begin(), cause_->culprits.end());
   for (size_t peer = 0; peer < peers_.size(); ++peer) {
-    if (peers_[peer].state == Peer::State::Dead) ranks.insert(members_[peer].global_rank);
+    if (is_gone(peers_[peer]) || peers_[peer].is_blamed) ranks.insert(members_[peer].global_rank);
   }
   return {ranks.begin(), ranks.end()};
 }
@@ -136,7 +145,7 @@ std::vector<int> Watch::failed_ranks() const {
 void Watch::check_alive(const std::vector<int>& global_ranks) const {
   const std::lock_guard lock(mutex_);
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (peers_[peer].state == Peer::State::Dead &&
+    if (is_gone(peers_[peer]) &&
         std::ranges::count(global_ranks, members_[peer].global_rank) != 0) {
       throw PeerLost(cause_of_loss(peer).detail);
     }
@@ -158,10 +167,11 @@ void Watch::read_link(int peer) {
     }
   }
   if (sender.link.state() != Link::State::Open) {
+    const bool silent = sender.link.state() == Link::State::Silent;
+    sender.has_died = !silent && (sender.is_connected() || sender.is_rejoining);
     if (sender.is_connected()) {
-      const bool silent = sender.link.state() == Link::State::Silent;
       sender.state = silent ? Peer::State::Silent : Peer::State::Dead;
-      sender.lost_at = Clock::now();
+      sender.lost_at = waking_time();
     }
     sender.link = {};
   }
@@ -176,16 +186,28 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
     return Cause{ErrorKind::Mismatch, members_[peer].name() + " sent " + error.detail()};
   }
   Peer& sender = peers_[peer];
-  sender.reached = notice.reached;
-  sender.its_total = notice.messages;
+  if (sender.state != Peer::State::Left) {
+    sender.reached = notice.reached;
+    sender.its_total = notice.messages;
+  }
   switch (notice.type) {
     case Notice::Type::Failure: return notice.cause;
     case Notice::Type::Leaving: sender.state = Peer::State::Leaving; break;
-    case Notice::Type::Goodbye: sender.state = Peer::State::Left; break;
-    case Notice::Type::HereIAm: sender.answered = true; break;
+    case Notice::Type::Goodbye:
+    case Notice::Type::Rejoining:
+      sender.state = Peer::State::Left;
+      sender.is_rejoining = notice.type == Notice::Type::Rejoining;
+      break;
+    case Notice::Type::HereIAm:
+      sender.asked_at.reset();
+      sender.unreachable = std::move(notice.cause);
+      break;
     case Notice::Type::Refusal: note_refusal(notice.refused, peer, notice.cause.detail); break;
     case Notice::Type::WhereAreYou:
-      sender.link.send(encode(Notice{.type = Notice::Type::HereIAm, .reached = reached_}));
+      sender.link.send(encode(Notice{.type = Notice::Type::HereIAm,
+                                     .reached = reached_,
+                                     .cause = find_unreachable(waking_time()),
+                                     .messages = sender.launched}));
       break;
   }
   if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);
@@ -195,13 +217,14 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
 Cause Watch::cause_of_loss(int peer) const {
   const Member& member = members_[peer];
   const Peer& lost = peers_[peer];
-  const auto cause = [&](ErrorKind kind, const char* what) {
+  const auto cause = [&](ErrorKind kind, const std::string& what) {
     return Cause{
         kind, member.name() + what, {member.global_rank}, lost.has_retired() ? lost.reached : 0};
   };
-  if (lost.has_retired()) return cause(ErrorKind::PeerLost, " has shut the group down or exited");
+  if (lost.has_retired() && !lost.has_died)
+    return cause(ErrorKind::PeerLost, " has shut the group down or exited");
   if (lost.state == Peer::State::Silent) {
-    return cause(ErrorKind::Timeout, " is on a host that has gone silent");
+    return cause(ErrorKind::Timeout, " is on a host that has gone silent to " + self().name());
   }
   return cause(ErrorKind::PeerLost, " exited");
 }
@@ -226,9 +249,10 @@ std::optional<Cause> Watch::find_loss(Clock::time_point now) const {
   return std::nullopt;
 }
 
-void Watch::tick(Clock::time_point now) {
+void Watch::tick() {
   if (has_failed()) return;
   std::unique_lock lock(mutex_);
+  const auto now = waking_time();
   auto cause = find_loss(now);
   if (!cause) cause = find_timeout(now);
   lock.unlock();

@@ -36,14 +36,15 @@ class Watch : public std::enable_shared_from_this<Watch> {
     std::function<void(int)> on_departure;
   };
 
-  /// A host that is silent for `timeout` counts as lost.
+  /// A host that is silent for `timeout` counts as lost, as does a member during a call that has no
+  /// limit.
   void start(Duration timeout, Listeners listeners);
   /// Tells the others that this member's collectives are over. Its failures are then its own
   /// affair.
   void begin_leaving();
   /// Tells the others that this member has left, and makes later calls fail. Returns whether the
-  /// group had failed before.
-  bool say_goodbye();
+  /// group had failed before. With `is_rejoining`, the links go on showing who is gone for good.
+  bool say_goodbye(bool is_rejoining);
   /// Gives the others up to `linger` to leave as well, and closes the links.
   void stop(Duration linger);
 
@@ -59,9 +60,16 @@ class Watch : public std::enable_shared_from_this<Watch> {
   Cause fail_for_fault(Cause symptom);
   /// The cause for an interpreter's interrupt of one of this member's calls.
   Cause interruption() const { return {ErrorKind::Aborted, self().name() + " was interrupted"}; }
+  /// The cause for an unexpected error of this member's, such as running out of memory.
+  Cause own_failure(const std::exception& error) const {
+    return {ErrorKind::Aborted, self().name() + " failed: " + message_of(error)};
+  }
   std::vector<int> failed_ranks() const;
-  /// Throws `PeerLost` if the process of one of these global ranks has died.
+  /// Throws `PeerLost` if one of these global ranks is gone.
   void check_alive(const std::vector<int>& global_ranks) const;
+  /// Returns when each member has answered or is gone, or after a moment. With `blames_the_mute`,
+  /// the rest count as failed.
+  void call_the_roll(bool blames_the_mute);
 
   /// The collective in progress. These cost a store or two: the monitor does the timing.
   void enter(int64_t number, Duration timeout) {
@@ -90,13 +98,14 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// The members that launch this collective all the same fail with `Mismatch`.
   void announce_refusal(int64_t number, const std::string& call);
 
+  bool has_links() const { return !peers_.empty(); }
   const Members& members() const { return members_; }
   const Member& self() const { return members_[rank_]; }
 
   // For the monitor.
   uint32_t id() const { return id_; }
   void read_link(int peer);
-  void tick(Clock::time_point now);
+  void tick();
 
  private:
   struct Peer {
@@ -107,9 +116,16 @@ class Watch : public std::enable_shared_from_this<Watch> {
 
     Link link;
     State state = State::Present;
+    bool is_rejoining = false;
+    /// Its link ended without a last goodbye.
+    bool has_died = false;
+    bool is_blamed = false;
     Clock::time_point lost_at;
     int64_t reached = 0;
-    bool answered = false;
+    /// When it was asked a question that it has yet to answer.
+    std::optional<Clock::time_point> asked_at;
+    /// Whom it could not reach, when it last answered.
+    Cause unreachable;
     MessageCounts launched;
     MessageCounts finished;
     /// As it counts them, once it has retired.
@@ -120,9 +136,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
     uint64_t id = 0;
     Awaited awaited;
     Duration timeout{};
-    Clock::time_point due;
     /// Set for a launch: the messages with its peer, up to and including its own.
     std::optional<MessageCounts> launched;
+    /// When the monitor first saw it, which spares calls the clock.
+    std::optional<Clock::time_point> since;
   };
 
   /// A collective that some members have refused.
@@ -139,9 +156,16 @@ class Watch : public std::enable_shared_from_this<Watch> {
   std::optional<Cause> handle(int peer, std::string_view frame);
   Cause cause_of_loss(int peer) const;
   std::optional<Cause> find_loss(Clock::time_point now) const;
-  std::optional<Alarm> find_expired(Clock::time_point now);
+  bool is_gone(const Peer& peer) const;
+  void ask_peers(Clock::time_point now);
+  bool have_all_answered() const;
+  /// The alarms, and one for the collective in progress.
+  std::vector<const Alarm*> time_waits(Clock::time_point now);
   std::optional<Cause> find_timeout(Clock::time_point now);
-  Cause name_the_missing(const Alarm& alarm) const;
+  std::optional<Cause> find_silence(const Alarm& alarm, Clock::time_point now) const;
+  /// The members whose hosts have not even acknowledged this one's question.
+  Cause find_unreachable(Clock::time_point now) const;
+  Cause name_the_missing(const Alarm& alarm, Clock::time_point now) const;
   std::vector<Alarm>::iterator find_alarm(uint64_t id);
   void note_refusal(int64_t number, int member, const std::string& detail);
   /// Why a launch can never finish well, if that is known.
@@ -163,13 +187,16 @@ class Watch : public std::enable_shared_from_this<Watch> {
   Listeners listeners_;
   std::optional<Cause> cause_;
   std::optional<Cause> postponed_;
+  Duration timeout_{};
   bool leaving_ = false;
+  bool is_rejoining_ = false;
   std::vector<Peer> peers_;  ///< By group rank, or empty.
   std::vector<Alarm> alarms_;
   uint64_t last_alarm_ = 0;
   std::map<int64_t, Refusal> refusals_;
   Alarm running_;  ///< For the collective in progress, from when the monitor first saw it.
-  std::optional<Clock::time_point> asked_at_;
+  Clock::time_point last_asked_;
+  std::optional<Clock::time_point> expired_at_;
 };
 
 /// Cancels an alarm at the end of a scope.

@@ -30,7 +30,7 @@ std::string StoreConnection::request(Duration timeout,
                                 return turn ? std::optional(request(*self->store_)) : std::nullopt;
                               });
   } catch (const std::exception& error) {
-    is_broken_ = true;
+    is_broken_ = dynamic_cast<const std::system_error*>(&error) == nullptr;
     throw StoreError(description_, " failed: ", message_of(error));
   }
   if (!answer || !*answer) {

@@ -51,14 +51,15 @@ class KeyFileStore : public c10d::Store {
 
   ~KeyFileStore() override {
     const auto has_left = std::make_shared<std::atomic<bool>>();
-    run_in_background([file = std::move(file_), num_workers = num_workers_, has_left]() mutable {
-      try {
-        leave(file, num_workers);
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-        // The file is gone already, or will stay.
-      }
-      *has_left = true;
-    });
+    run_in_background_or_here(
+        [file = std::move(file_), num_workers = num_workers_, has_left]() mutable {
+          try {
+            leave(file, num_workers);
+          } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+            // The file is gone already, or will stay.
+          }
+          *has_left = true;
+        });
     wait_uninterruptibly([&] { return has_left->load(); }, kTimeToLeave);
   }
 

@@ -56,7 +56,15 @@ std::shared_ptr<StoreConnection> open_tcp(const std::string& host, int64_t port,
   }
   const Deadline deadline(resolve_timeout(options.timeout, kStandardTimeout));
   const auto description = [&] { return c10::str("the store at ", host, ":", port); };
-  const auto addresses = call_abandonably(deadline, [=] { return Address::resolve(host, port); });
+  std::optional<std::vector<Address>> addresses;
+  try {
+    // libuv ends the process if it cannot make its first pipe.
+    constexpr int kForEventLoop = 12;
+    reserve_descriptors(options.is_master ? kForEventLoop : 2);
+    addresses = call_abandonably(deadline, [=] { return Address::resolve(host, port); });
+  } catch (const std::system_error& error) {
+    throw StoreError("cannot open ", description(), ": ", error.what());
+  }
   if (!addresses || addresses->empty()) {
     throw StoreError("cannot find the host ", quote(host), " of the store");
   }

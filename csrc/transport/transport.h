@@ -81,7 +81,8 @@ class Transport {
   // Messages with each peer keep their order, apart from the steps. `send` and `receive` move what
   // they can, and are called with the same arguments until they return true.
 
-  virtual bool send(int peer, const Envelope& envelope, ConstBytes payload) = 0;
+  /// With `is_receiving`, this member has messages to take in meanwhile.
+  virtual bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) = 0;
   /// That of the next message from the peer, once it has come.
   virtual const Envelope* peek(int peer) = 0;
   /// `payload` has the size that `peek` gave.

@@ -13,7 +13,9 @@ from ._native import extension
 
 
 def _script_function(name: str) -> _eager.Function:
-    return lambda *args, **kwargs: getattr(frontend(), name)(*args, **kwargs)
+    return lambda *args, **kwargs: getattr(torch.classes.dist_c10d.frontend(), name)(
+        *args, **kwargs
+    )
 
 
 def _script_method(name: str) -> _eager.Function:
@@ -33,9 +35,18 @@ def _complete_script_object(subclass: Any) -> None:
 
 
 def _script_classes() -> Any:
-    _complete_script_object(_torchscript.extension.Work)
-    _complete_script_object(_torchscript.extension.ProcessGroup)
-    return torch.classes.dist_c10d
+    """TorchScript's, but that the handles and frontends which they make have the eager methods."""
+    subclasses = _torchscript.extension
+    _complete_script_object(subclasses.Work)
+    _complete_script_object(subclasses.ProcessGroup)
+    for name, function in vars(eager_frontend).items():
+        setattr(subclasses.frontend, name, function)
+    classes = {name: getattr(torch.classes.dist_c10d, name) for name in _eager.owners()}
+    classes |= {
+        "ProcessGroup": subclasses.ProcessGroupClass(),
+        "frontend": subclasses.FrontendClass(),
+    }
+    return SimpleNamespace(**classes)
 
 
 def _plain_classes() -> Any:

@@ -8,7 +8,9 @@ import ast
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from . import _torchscript
 from ._native import extension
@@ -26,6 +28,11 @@ class Parameter(NamedTuple):
     takes_none: bool
     defaults: list[object]
     """One, or none."""
+
+
+def owners() -> set[str]:
+    """The classes that have methods."""
+    return {owner for owner, _ in _definitions if owner}
 
 
 def names(owner: str = "") -> list[str]:
@@ -47,7 +54,48 @@ def parameters(name: str, owner: str = "") -> Iterator[Parameter]:
 
 def bind(name: str, fallback: Function | None, owner: str = "") -> Function:
     """The function of this name, or the method of the class `owner`."""
-    return _definitions[owner, name].make_function(
-        [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in parameters(name, owner)],
-        fallback if _torchscript.IS_AVAILABLE else None,
+    definition, listed = _definitions[owner, name], list(parameters(name, owner))
+
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise TypeError(f"the arguments do not fit {definition.schema}")
+
+    positions = {parameter.name: position for position, parameter in enumerate(listed)}
+    if fallback is None or not _torchscript.IS_AVAILABLE:
+        fallback = refuse
+    elif "group" in positions:
+        fallback = _naming_the_group(positions["group"], fallback)
+    if definition.is_collective:
+        position = positions["self" if owner else "group"]
+        fallback = _keeping_place(name.removeprefix("functional_"), position, fallback)
+    return definition.make_function(
+        [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed], fallback
     )
+
+
+def _naming_the_group(position: int, op: Function) -> Function:
+    """torch converts a handle with Python code, in which it loses interrupts or crashes on them."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_tracing():  # A trace must hold the handle itself.
+            return op(*args, **kwargs)
+        if position < len(args):
+            args = (
+                *args[:position],
+                extension.name_if_equivalent(args[position]),
+                *args[position + 1 :],
+            )
+        elif "group" in kwargs:
+            kwargs["group"] = extension.name_if_equivalent(kwargs["group"])
+        return op(*args, **kwargs)
+
+    return call
+
+
+def _keeping_place(name: str, position: int, collective: Function) -> Function:
+    """Leaves a refusal if the arguments are turned down. The group is the one at `position`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        group = args[position] if position < len(args) else kwargs.get("group")
+        return extension.keep_place(name, group, lambda: collective(*args, **kwargs))
+
+    return call

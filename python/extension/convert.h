@@ -64,6 +64,7 @@ struct Convert<int64_t> {
     expect(PyIndex_Check(object.ptr()) != 0);
     const int64_t value = PyLong_AsLongLong(object.ptr());
     if (value == -1 && PyErr_Occurred() != nullptr) {
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
       PyErr_Clear();
       throw WrongType();
     }

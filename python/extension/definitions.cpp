@@ -71,12 +71,19 @@ Definitions all_definitions() {
   const auto define = [&](const std::string& schema, auto fn) {
     all.push_back({"", schema, as_call(fn)});
   };
+  bindings::bind_unrooted(define);
+  bindings::bind_rooted(define);
+  bindings::bind_functional(define);
+  bindings::bind_classic_collectives(Class{all, "ProcessGroup"});
+  for (Definition& definition : all) {
+    definition.is_collective = !definition.schema.starts_with("functional_copy_to_group");
+  }
   bindings::bind_setup(define);
   bindings::bind_questions(define);
-  bindings::bind_calls(define);
-  bindings::bind_functional(define);
+  bindings::bind_messages(define);
   bindings::bind_work(Class{all, "Work"});
-  bindings::bind_process_group(Class{all, "ProcessGroup"});
+  bindings::bind_handle(Class{all, "ProcessGroup"});
+  bindings::bind_classic_messages(Class{all, "ProcessGroup"});
   bindings::bind_process_group_nccl(Class{all, "ProcessGroupNCCL"},
                                     Class{all, "ProcessGroupNCCLOptions"});
   bindings::bind_stores<Class>({{all, "Store"},
@@ -96,6 +103,7 @@ void bind_definitions(py::module_& module) {
   py::class_<Definition>(module, "Definition")
       .def_readonly("owner", &Definition::owner)
       .def_readonly("schema", &Definition::schema)
+      .def_readonly("is_collective", &Definition::is_collective)
       .def("make_function", make_function);
   module.def("definitions", all_definitions);
 }

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "objects.h"
+
 namespace dist_c10d::python {
 namespace {
 
@@ -62,15 +64,13 @@ class Function {
   }
 
   py::object run(const Given& given) const {
-    const bool has_fallback = !fallback_.is_none();
     Arguments arguments(parameters_.size());
-    if (!(has_fallback && is_torch_watching()) && arrange(given, arguments)) {
+    if (!(has_torchscript() && is_torch_watching()) && arrange(given, arguments)) {
       try {
         return definition_.call(arguments.data());
       } catch (const WrongType&) {  // NOLINT(bugprone-empty-catch): handled below.
       }
     }
-    if (!has_fallback) throw py::type_error("the arguments do not fit " + definition_.schema);
     return checked(
         PyObject_Vectorcall(fallback_.ptr(), given.values, given.positional, given.keywords));
   }

@@ -21,6 +21,8 @@ struct Definition {
   std::string owner;
   std::string schema;
   Call call;
+  /// It takes a place in its group's order.
+  bool is_collective = false;
 };
 
 struct Parameter {
@@ -32,7 +34,6 @@ struct Parameter {
 
 /// A function, or a method, that runs `definition`. A call goes to `fallback` instead if torch is
 /// tracing or intercepting calls, or if the arguments are not plainly what `parameters` ask for.
-/// Where `fallback` is None, such arguments are a `TypeError`.
 py::object make_function(const Definition& definition, std::vector<Parameter> parameters,
                          py::object fallback);
 

@@ -1,7 +1,8 @@
+#include "convert.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/observe.h"
 #include "dist_c10d/run_local.h"
-#include "objects.h"
+#include "dist_c10d/setup.h"
 
 namespace dist_c10d::python {
 namespace {
@@ -9,7 +10,17 @@ namespace {
 void run_signal_handlers() {
   if (Py_IsInitialized() == 0) return;
   const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  if (PyErr_CheckSignals() != 0 || Py_MakePendingCalls() != 0) throw py::error_already_set();
+}
+
+/// Raises it on the main thread, at the next point where a signal's handler could.
+void raise_later(const py::error_already_set& error) {
+  const auto raise = [](void* pending) {
+    const auto value = py::reinterpret_steal<py::object>(static_cast<PyObject*>(pending));
+    PyErr_SetObject(py::type::of(value).ptr(), value.ptr());
+    return -1;
+  };
+  Py_AddPendingCall(raise, error.value().inc_ref().ptr());
 }
 
 void translate_interrupt(std::exception_ptr thrown) {
@@ -25,13 +36,50 @@ py::object new_handle(const std::string& name, bool is_inert) {
       .wrap(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
 }
 
+/// The handle's name, if that means the same just now. Otherwise what it is given.
+py::object name_if_equivalent(const py::object& group) {
+  try {
+    const ProcessGroup handle = ConvertWrapped<ProcessGroup>::from(group);
+    get_name_of_process_group(handle);
+    return py::str(handle.name());
+  } catch (const WrongType&) {
+    return group;
+  } catch (const Error&) {
+    return group;
+  }
+}
+
 py::cpp_function add_hook(const std::string& group, py::function fn) {
   const auto remove =
       on_completion(group, [fn = share_across_threads(std::move(fn))](const CompletedCall& call) {
         const py::gil_scoped_acquire gil;
-        (*fn)(call.name, call.number, call.bytes, call.duration, call.error);
+        try {
+          (*fn)(call.name, call.number, call.bytes, call.duration, call.error);
+        } catch (const py::error_already_set& error) {
+          // KeyboardInterrupt and SystemExit are meant for the program.
+          if (error.matches(PyExc_Exception)) throw;
+          raise_later(error);
+        }
       });
   return py::cpp_function(remove);
+}
+
+py::object keep_place(const std::string& name, py::handle group, const py::function& attempt) {
+  ProcessGroup handle;
+  try {
+    handle = Convert<ProcessGroup>::from(group);
+  } catch (const WrongType&) {
+    return attempt();
+  }
+  py::object result;
+  {
+    const py::gil_scoped_release released;
+    embedding::keep_place(name.c_str(), handle, [&] {
+      const py::gil_scoped_acquire gil;
+      result = attempt();
+    });
+  }
+  return result;
 }
 
 }  // namespace
@@ -42,6 +90,8 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
   module.def("new_handle", new_handle, py::arg("name"), py::arg("is_inert") = false);
+  module.def("name_if_equivalent", name_if_equivalent);
+  module.def("keep_place", keep_place);
   module.def("on_completion", add_hook);
   module.def("dump_trace", dump_trace, WithoutGil());
   py::class_<LocalJob>(module, "LocalJob")

@@ -1,9 +1,11 @@
 // What Python needs of torchbind/. It is a module of its own, which is imported only where torch
 // has TorchScript.
 #include <torch/csrc/jit/api/object.h>
+#include <torch/csrc/jit/python/python_custom_class.h>
 #include <torch/custom_class.h>
 
 #include <typeinfo>
+#include <variant>
 
 #include "dist_c10d/embedding.h"
 #include "objects.h"
@@ -55,6 +57,24 @@ void add_class(py::module_& module, const char* name) {
   PyType_Modified(type);
 }
 
+/// A class of `torch.classes.dist_c10d`, whose objects are made as `ScriptObjectOf<T>`.
+template <class T>
+struct ScriptClassOf : torch::jit::ScriptClass {
+  ScriptClassOf()
+      : ScriptClass({nullptr, c10::getCustomClassType<c10::intrusive_ptr<Bound<T>>>()}) {}
+};
+
+template <class T>
+void add_constructor(py::module_& module, const char* name) {
+  py::class_<ScriptClassOf<T>, torch::jit::ScriptClass>(module, name)
+      .def(py::init())
+      .def("__call__", [](py::handle self, const py::args& args, const py::kwargs& kwargs) {
+        const py::object plain =
+            py::type::of<torch::jit::ScriptClass>().attr("__call__")(self, *args, **kwargs);
+        return ScriptObjectOf<T>(plain.cast<torch::jit::Object>()._ivalue());
+      });
+}
+
 py::object load_checked(const std::string& source, std::optional<std::string_view> contents,
                         const std::map<std::string, std::string>& renames,
                         const py::function& load) {
@@ -75,6 +95,9 @@ py::object load_checked(const std::string& source, std::optional<std::string_vie
 PYBIND11_MODULE(_C_torchscript, module) {
   add_class<Work>(module, "Work");
   add_class<ProcessGroup>(module, "ProcessGroup");
+  add_class<std::monostate>(module, "frontend");
+  add_constructor<ProcessGroup>(module, "ProcessGroupClass");
+  add_constructor<std::monostate>(module, "FrontendClass");
   module.attr("wrappings") = py::capsule(&kScriptObjects, kWrappingsCapsule);
   module.def("load_checked", load_checked);
 }

@@ -3,6 +3,7 @@
 // once, with random sizes, and with pauses long enough to send the others to sleep. Some calls are
 // waited for, and some are left to the helper.
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <random>
 #include <thread>
@@ -76,7 +77,10 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
   }
 
  private:
-  void end(Request& request) override { request.has_ended = true; }
+  bool end(Request& request) override {
+    request.has_ended = true;
+    return false;
+  }
   std::shared_ptr<void> keep_alive() override { return shared_from_this(); }
 
   template <class Post>
@@ -89,6 +93,8 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
     progress_.wait([&] { return request.has_ended.load(); });
     expect(!request.exception && !request.was_abandoned, "a call succeeded");
   }
+
+  void post(MessageRequest& request) { progress_.post(std::array{&request}); }
 
   void exchange_all() {
     std::minstd_rand random(rank_ + 1);
@@ -117,7 +123,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
       const Payload expected = payload(round, from, to);
       Payload bytes = is_send ? expected : Payload(expected.size());
       Transfer request(is_send, is_send ? to : from, bytes);
-      complete(request, random, [&] { progress_.post(request); });
+      complete(request, random, [&] { post(request); });
       expect(bytes == expected, "a message arrived");
     }
   }
@@ -132,7 +138,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
       watch_.fail({ErrorKind::Aborted, "enough"});
       progress_.wake();
     });
-    progress_.post(request);
+    post(request);
     progress_.wait([&] { return request.has_ended.load(); });
     expect(rank_ == 0 ? request.was_abandoned : bool(request.exception), "a hopeless wait ended");
     if (rank_ == 0) backend_.close();

@@ -28,8 +28,8 @@ class MeteredTransport final : public Transport {
   bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override {
     return inner_.test_step(headers, parcels);
   }
-  bool send(int peer, const Envelope& envelope, ConstBytes payload) override {
-    return inner_.send(peer, envelope, payload);
+  bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override {
+    return inner_.send(peer, envelope, payload, is_receiving);
   }
   const Envelope* peek(int peer) override { return inner_.peek(peer); }
   bool receive(int peer, Bytes payload) override { return inner_.receive(peer, payload); }

@@ -6,11 +6,14 @@ import pytest
 from support import gpus
 
 
+@pytest.mark.deadline(300)
 def test_a_short_chaos_run():
-    plans, failures = chaos.run(rounds=20, seed=0, jobs=2)
+    plans, failures = chaos.run(rounds=60, seed=0, jobs=2)
     assert not failures, "\n".join(failures)
     assert {plan.fault for plan in plans} == set(chaos.ERRORS)
-    assert any(plan.in_rendezvous for plan in plans)
+    assert {plan.moment for plan in plans} == {"work", "rendezvous", "new_group"}
+    assert any(plan.dies_too for plan in plans)
+    assert any(plan.dies_in_recovery for plan in plans)
 
 
 @pytest.mark.gpu

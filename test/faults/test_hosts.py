@@ -129,3 +129,28 @@ def test_a_cut_link_gives_a_timeout_on_both_sides_in_time():
             return max(error.seconds for error in errors)
 
     within(1.0, attempt)
+
+
+@pytest.mark.parametrize("first_to_time_out", [0, 1, 2])
+def test_packets_that_vanish_one_way_give_a_timeout_that_names_both_ends(first_to_time_out):
+    addresses = [f"192.0.2.{host}" for host in (1, 2, 3)]
+    env = {"MASTER_ADDR": addresses[0], "GLOO_SOCKET_IFNAME": "wire"}
+    with processes_of(3, env) as ranks:
+        ranks.run(move_to_a_new_host)
+        ranks[0].run(ip, "link add name wire type bridge")
+        for rank in ranks[1:]:
+            port = f"port{rank.rank}"
+            ranks[0].run(ip, f"link add name {port} type veth peer name wire netns {rank.pid}")
+            ranks[0].run(ip, f"link set {port} master wire up")
+        for rank, address in zip(ranks, addresses, strict=True):
+            rank.run(plug_in, address)
+        ranks.run(join, None)
+        assert ranks.run(total) == [111] * 3
+
+        ranks[1].run(ip, f"neighbour replace {addresses[2]} lladdr 02:00:00:00:00:01 dev wire")
+
+        def work():
+            while True:
+                total(timeout_ms=1500 if me.rank == first_to_time_out else 3000)
+
+        ranks.start(work).fail_with("Timeout", ranks[1].label, "cannot reach", ranks[2].label)

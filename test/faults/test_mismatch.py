@@ -137,3 +137,28 @@ def test_other_local_errors_take_no_place_in_the_order(backend):
         ranks[1].start(total, "absent").fail_with("GroupNotFound", "absent", "world")
         ranks[1].start(lambda: dist.send(torch.ones(1), 5)).fail_with("InvalidArgument")
         assert ranks.run(total) == [11, 11]
+
+
+REJECTED_CALLS = {
+    "a list for a tensor": lambda x: dist.all_reduce([1.0], group="tp"),
+    "an unknown keyword": lambda x: dist.all_reduce(x, "sum", "tp", colour=1),
+    "a missing argument": lambda x: dist.all_gather_into_tensor(x, group=dist.ProcessGroup("tp")),
+    "functional": lambda x: dist.functional.all_reduce(x, 1.5, "tp"),
+    "classic": lambda x: dist.ProcessGroup("tp").allreduce(None),
+}
+
+
+@pytest.mark.parametrize("name", REJECTED_CALLS)
+def test_a_call_whose_arguments_python_rejects_keeps_its_place(backend, name):
+    def fail_and_carry_on():
+        with pytest.raises((RuntimeError, TypeError)):
+            REJECTED_CALLS[name](torch.ones(4))
+        return total("tp")
+
+    with group_of(2, backend) as ranks:
+        ranks.run(dist.new_group, name="tp")
+        assert ranks.run(fail_and_carry_on) == [11, 11]
+        calls = [ranks[0].start(fail_and_carry_on), ranks[1].start(total, "tp")]
+        for call in calls:
+            call.fail_with("Mismatch", ranks[0].label, "refused all")
+        assert ranks.run(total) == [11, 11]

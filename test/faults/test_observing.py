@@ -1,6 +1,8 @@
 """Statistics, hooks, the profiler and traces tell what happened, faults included."""
 
+import itertools
 import json
+import os
 import time
 import warnings
 
@@ -147,6 +149,30 @@ def test_a_trace_keeps_only_the_last_calls(backend, tmp_path):
         rank.start(dist.dump_trace, tmp_path / "no/trace").fail_with("InvalidArgument", "no/trace")
     calls, _ = calls_in(tmp_path / "trace.json")
     assert [call["args"]["number"] for call in calls] == list(range(1000 - 255, 1001))
+
+
+def test_a_trace_of_many_small_calls_has_each_ones_own_time(backend, tmp_path):
+    def work():
+        for number in range(1, 1001):
+            time.sleep(0.2) if (number, me.rank) == (901, 1) else None
+            dist.barrier()
+        dist.dump_trace(tmp_path / f"{me.rank}.json")
+
+    with group_of(2, backend) as ranks:
+        ranks.run(work)
+    calls, _ = calls_in(tmp_path / "0.json")
+    assert max(calls, key=lambda call: call["dur"])["args"]["number"] == 901
+    assert len({call["dur"] for call in calls}) > 5
+    for call, following in itertools.pairwise(calls):
+        assert 0 < call["dur"] < following["ts"] - call["ts"] + 1
+
+
+def test_a_trace_that_cannot_be_written_holds_up_no_deadline(backend, tmp_path):
+    with group_of(2, backend, {"DIST_C10D_TRACE_DIR": tmp_path}) as ranks:
+        os.mkfifo(tmp_path / f"rank0.{ranks[0].pid}.json")  # Opening it waits for a reader.
+        ranks.run(dist.new_group, name="tp")
+        ranks[0].start(total, "tp", timeout_ms=100).fail_with("Timeout")
+        ranks[0].start(total, timeout_ms=100).fail_with("Timeout")
 
 
 def test_a_failing_group_dumps_its_trace(backend, tmp_path):

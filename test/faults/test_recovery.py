@@ -1,11 +1,22 @@
 """A loaded model meets a fault, says what it was, and carries on under the same group name."""
 
+import os
 import signal
 from datetime import timedelta
 
 import pytest
 import torch
-from remote_ranks import Rank, Ranks, group_of, join, me, on_both_backends, state, total
+from remote_ranks import (
+    Rank,
+    Ranks,
+    group_of,
+    join,
+    me,
+    on_both_backends,
+    processes_of,
+    state,
+    total,
+)
 
 import dist_c10d as dist
 
@@ -157,6 +168,96 @@ def test_shrink_refuses_a_stranger_and_the_caller_itself(backend):
         ranks[0].start(shrink, [7]).fail_with("InvalidArgument", "7")
         ranks[0].start(shrink, [0]).fail_with("InvalidArgument")
         assert ranks.run(total) == [11, 11]
+
+
+def shrink_until_whole():
+    world = dist.ProcessGroup("world")
+    world.shrink()
+    return world.ranks(), total()
+
+
+def test_a_death_inside_shrink_is_named_and_the_next_shrink_works(backend):
+    with group_of(5, backend) as ranks:
+        ranks[4].kill()
+        ranks[:4].start(total).fail_with("PeerLost", ranks[4].label)
+        calls = ranks.without(0, 4).start(shrink, [4]).blocked()
+        ranks[2].kill()
+        del calls[1]
+        calls.fail_with("PeerLost", ranks[2].label)
+        left = ranks.without(2, 4)
+        left[0].start(shrink, [4]).fail_with("PeerLost", ranks[2].label)
+        assert left.run(state) == [("PeerLost", [2, 4])] * 3
+        left.run(lambda: shrink(dist.ProcessGroup("world").failed_ranks()))
+        assert left.run(total) == [1011] * 3
+
+
+@pytest.mark.parametrize("how", ["is killed", "leaves"])
+def test_shrink_goes_on_without_a_rank_that_is_lost_meanwhile(backend, how):
+    with group_of(4, backend) as ranks:
+        ranks[3].kill()
+        ranks[:3].start(total).fail_with("PeerLost")
+        calls = ranks[:2].start(shrink_until_whole).blocked()
+        ranks[2].kill() if how == "is killed" else ranks[2].run(dist.destroy_process_group)
+        assert calls.values() == [([0, 1], 11)] * 2
+
+
+def test_shrink_goes_on_without_a_rank_that_is_stopped_meanwhile(backend):
+    with group_of(4, backend) as ranks:
+        ranks.run(dist.new_group, timeout=timedelta(seconds=2), name="tp")
+        ranks[3].kill()
+        ranks[2].stop()
+        ranks[:2].run(lambda: dist.ProcessGroup("tp").shrink())
+        assert ranks[:2].run(total, "tp") == [11, 11]
+        ranks[2].signal(signal.SIGCONT)
+        ranks[2].start(lambda: dist.ProcessGroup("tp").shrink()).fail_with("Aborted", "rank 2")
+
+
+def test_survivors_of_two_deaths_at_once_come_to_one_group(backend):
+    with group_of(5, backend) as ranks:
+        left = ranks.without(1, 3)
+        calls = left.start(total).blocked()
+        for victim in 1, 3:
+            ranks[victim].signal(signal.SIGKILL)
+        calls.fail_with("PeerLost")
+        assert left.run(shrink_until_whole) == [([0, 2, 4], 10101)] * 3
+
+
+def shrink_both_ways(group: dist.ProcessGroup):
+    group.shrink([])
+    group.shrink()
+
+
+def test_shrink_takes_an_empty_list_or_none_from_script(backend):
+    with group_of(2, backend) as ranks:
+        ranks.run(lambda: dist.jit.script(shrink_both_ways)(dist.ProcessGroup("world")))
+        assert ranks.run(total) == [11, 11]
+
+
+@pytest.mark.parametrize("victim", [1, 2])
+def test_a_death_inside_init_is_named_at_once(backend, victim):
+    with processes_of(4) as ranks:
+        calls = ranks[:3].start(join, backend).blocked(1)
+        ranks[victim].kill()
+        del calls[victim]
+        calls.append(ranks[3].start(join, backend))
+        calls.fail_with("PeerLost", ranks[victim].label)
+
+
+def test_initialising_again_on_one_port_is_quiet(backend, tmp_path):
+    def log_errors():
+        os.dup2(os.open(tmp_path / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+
+    def start_again():
+        dist.destroy_process_group()
+        join(backend)
+        return total()
+
+    with group_of(3, backend) as ranks:
+        ranks.run(log_errors)
+        early = ranks[1:].start(start_again).blocked(0.3)
+        assert [ranks[0].run(start_again), *early.values()] == [111] * 3
+        assert ranks.run(lambda: [start_again() for _ in range(5)]) == [[111] * 5] * 3
+        assert (tmp_path / "errors").read_text() == ""
 
 
 def test_a_new_process_is_admitted_by_initialising_again(backend, model):

@@ -138,3 +138,20 @@ def test_a_file_is_shared_with_the_store_of_torch(first, tmp_path):
     assert (tmp_path / "store").exists()
     del other
     assert not (tmp_path / "store").exists()
+
+
+def test_a_registered_backend_meets_on_a_file_that_a_smaller_job_used(tmp_path):
+    def meet():
+        dist.register_backend("greeter", greet)
+        join("greeter", init_method=f"file://{tmp_path}/store")
+        return me.heard
+
+    for size in 2, 3:
+        with processes_of(size) as ranks:
+            assert ranks.run(meet) == [[f"{rank} of {size}" for rank in range(size)]] * size
+
+
+def greet(store, rank, size, _timeout):
+    store.set(str(rank), f"{rank} of {size}")
+    me.heard = [store.get(str(peer)).decode() for peer in range(size)]
+    return torch.distributed.ProcessGroup(rank, size)

@@ -7,7 +7,16 @@ from datetime import timedelta
 import proc_files
 import pytest
 import torch
-from remote_ranks import group_of, hear_of_a_failure, me, on_both_backends, state, total, within
+from remote_ranks import (
+    exchange,
+    group_of,
+    hear_of_a_failure,
+    me,
+    on_both_backends,
+    state,
+    total,
+    within,
+)
 
 import dist_c10d as dist
 
@@ -137,3 +146,37 @@ def test_a_pause_shorter_than_the_timeout_is_no_fault(backend):
         waiting = ranks[:1].start(total).blocked(0.5)
         ranks[1].signal(signal.SIGCONT)
         assert [ranks[1].run(total), *waiting.values()] == [11, 11]
+
+
+def test_a_stopped_rank_ends_a_wait_that_has_no_limit(backend):
+    with group_of(3, backend) as ranks:
+        ranks.run(dist.new_group, timeout=timedelta(seconds=1), name="tp")
+        waiting = ranks[1:].start(dist.share, None, 0, "tp", timeout_ms=-1).blocked(1.5)
+        ranks[0].stop()
+        waiting.fail_with("Timeout", ranks[0].label, "does not answer")
+
+
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_carries_on(backend):
+    def suspend_all():
+        for rank in ranks:
+            rank.stop()
+        time.sleep(2.5)
+        for rank in ranks:
+            rank.signal(signal.SIGCONT)
+
+    def work():
+        dist.new_group(timeout=timedelta(seconds=2), name="tp")
+        return total("tp"), exchange("tp")
+
+    with group_of(2, backend) as ranks:
+        ranks.run(dist.new_group, timeout=timedelta(seconds=2), name="pair")
+        for call, results in (
+            (lambda: total("pair"), [11, 11]),
+            (lambda: exchange("pair"), [6, 5]),
+            (work, [(11, 6), (11, 5)]),
+        ):
+            early = ranks[:1].start(call).blocked()
+            suspend_all()
+            early.blocked(0.3)
+            early.append(ranks[1].start(call))
+            assert early.values() == results

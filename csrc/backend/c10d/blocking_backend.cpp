@@ -80,7 +80,7 @@ void BlockingBackend::post(Message& message, Messages& ended) {
     const auto result = std::make_shared<Result>();
     run_in_background(reporting_to(result, adapter_->start_on_cpu(message)));
     messages_.emplace_back(&message, result);
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     message.failure = std::current_exception();
     ended.push(message);
   }

@@ -86,7 +86,7 @@ void Communicators::end_all(void (Communicator::*end)()) {
   for (const auto& [key, communicator] : connected) {
     const int weight = communicator->is_in_graphs ? 0 : 1;
     *awaited += weight;
-    run_in_background([communicator, end, awaited, weight] {
+    run_in_background_or_here([communicator, end, awaited, weight] {
       try {
         (*communicator.*end)();
       } catch (const std::exception& error) {

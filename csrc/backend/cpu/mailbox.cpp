@@ -64,7 +64,7 @@ void Mailbox::advance_sends(int peer, Messages& ended) {
     const Envelope envelope{static_cast<int32_t>(next.tag), static_cast<int32_t>(next.dtype),
                             next.block.size()};
     try {
-      if (!transport_.send(peer, envelope, next.block.bytes)) return;
+      if (!transport_.send(peer, envelope, next.block.bytes, is_receiving(peer))) return;
       end(sends.pop(), nullptr, ended);
     } catch (const std::exception&) {
       end(sends.pop(), std::current_exception(), ended);

@@ -51,6 +51,7 @@ class Mailbox {
   void check_fit(const Envelope& envelope, int source, const Message& receive) const;
   void end(Message& message, std::exception_ptr error, Messages& ended);
 
+  bool is_receiving(int peer) const { return !receives_.empty() || peers_[peer].filling; }
   int& awaiting(int source) {
     return source == kAnySource ? awaiting_anyone_ : peers_[source].awaiting;
   }

@@ -39,6 +39,11 @@ DIST_C10D_API void load_checked(const std::string& source, std::optional<std::st
                                 const std::map<std::string, std::string>& renames,
                                 const std::function<void()>& load);
 
+/// Runs `attempt`, which is to make a collective on `group`. If it throws before that has a place
+/// in the group's order, a refusal takes the place.
+DIST_C10D_API void keep_place(const char* name, const ProcessGroup& group,
+                              const std::function<void()>& attempt);
+
 /// For a binding that could not convert a collective's arguments: leaves a refusal in the call's
 /// place in the group's order, and throws `error`.
 [[noreturn]] DIST_C10D_API void refuse_collective(const char* name, const ProcessGroup& group,

@@ -61,12 +61,14 @@ class DIST_C10D_API ProcessGroup {
   void shutdown() const;
   /// Why the group has failed, if it has.
   std::optional<ErrorKind> error() const;
-  /// The global ranks that died, or that a `Timeout` named.
+  /// The global ranks that died, that a `Timeout` named, or that a reconnection found gone.
   std::vector<int> failed_ranks() const;
   /// Reconnects the group under its name. Every member calls this.
   void rebuild() const;
   /// Reconnects it without these global ranks. Every remaining member calls this.
   void shrink(const std::vector<int>& exclude_ranks) const;
+  /// The same, without the ranks that the survivors agree have failed, by now or meanwhile.
+  void shrink() const;
 
   // The classic interface: asynchronous calls that take group ranks.
   Work broadcast(const at::Tensor& tensor, int64_t root = 0) const;

@@ -7,19 +7,28 @@
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
+namespace {
+
+struct Running {
+  explicit Running(std::atomic<int>& count) : count(count) { ++count; }
+  Running(const Running&) = delete;
+  ~Running() { --count; }
+  std::atomic<int>& count;
+};
+
+}  // namespace
 
 void Completions::run(std::function<void()> task) {
-  ++running_;
-  run_in_background([this, task = std::move(task)] {
+  run_in_background([this, task = std::move(task), running = std::make_shared<Running>(running_)] {
     task();
     doorbell_.ring();
-    --running_;
   });
 }
 
 void Completions::watch(Batch& batch) {
   batch.state = batch.transfers.empty() ? Batch::State::Over : Batch::State::Pending;
   if (batch.transfers.empty()) return;
+  auto give_up = c10::make_scope_exit([&] { batch.transfers.clear(); });
   run([this, &batch] {
     for (const auto& [peer, transfer] : batch.transfers) {
       try {
@@ -32,6 +41,7 @@ void Completions::watch(Batch& batch) {
     batch.transfers.clear();
     batch.state = Batch::State::Over;
   });
+  give_up.release();
 }
 
 void Completions::wait(c10d::Work& transfer) {

@@ -12,6 +12,13 @@ namespace dist_c10d {
 std::unique_ptr<Transport> connect_gloo(Bootstrap& bootstrap, const Store& store,
                                         const Deadline& deadline) {
   survive_broken_pipes();
+  // Gloo's listener ends the process if it cannot accept. The vote makes members that are threads
+  // of one process count together.
+  constexpr int kBeyondConnections = 8;
+  auto reserved = reserve_descriptors(bootstrap.size() + kBeyondConnections);
+  bootstrap.vote("", deadline);
+  reserved.clear();
+
   const auto view = c10::make_intrusive<StoreView>(store, deadline.remaining());
   const Deadline while_all_are_here(deadline.remaining(), [&] { bootstrap.check_connected(); });
   std::optional<c10::intrusive_ptr<c10d::Backend>> gloo;

@@ -114,7 +114,8 @@ bool GlooTransport::test_step(std::span<Header> headers, std::span<Parcel> /*par
 // Even an empty message has a payload. So a send ends only when its receiver has seen its envelope,
 // and once a member has left, none of its messages is on the way.
 
-bool GlooTransport::send(int peer, const Envelope& envelope, ConstBytes payload) {
+bool GlooTransport::send(int peer, const Envelope& envelope, ConstBytes payload,
+                         bool /*is_receiving*/) {
   Peer& to = peers_[peer];
   if (to.sending.state == Batch::State::Idle) {
     to.outgoing = envelope;

@@ -24,7 +24,7 @@ class GlooTransport final : public Transport {
 
   void post_step(std::span<Header> headers, std::span<Parcel> parcels) override;
   bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override;
-  bool send(int peer, const Envelope& envelope, ConstBytes payload) override;
+  bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override;
   const Envelope* peek(int peer) override;
   bool receive(int peer, Bytes payload) override;
 

@@ -31,6 +31,12 @@ Descriptor share_memory(Bootstrap& bootstrap, size_t size, std::string& objectio
   return memory;
 }
 
+Polling choose_polling(const Roster& roster) {
+  // With a core to itself, a thread that yields uses as much of the quota as one that spins.
+  if (roster.exceeds_a_quota()) return Polling::None;
+  return roster.is_crowded() ? Polling::Yield : Polling::Spin;
+}
+
 }  // namespace
 
 std::string probe_shm() {
@@ -65,9 +71,8 @@ std::unique_ptr<Transport> connect_shm(Bootstrap& bootstrap, const Store& /*stor
   objection = bootstrap.vote(objection, deadline);
   if (!objection.empty()) throw Unavailable("the members cannot share memory: ", objection);
 
-  return std::make_unique<ShmTransport>(
-      std::move(segment), bootstrap.rank(), bootstrap.size(),
-      ShmTransport::Options{bootstrap.roster().is_crowded() ? Polling::Yield : Polling::Spin});
+  return std::make_unique<ShmTransport>(std::move(segment), bootstrap.rank(), bootstrap.size(),
+                                        ShmTransport::Options{choose_polling(bootstrap.roster())});
 }
 
 }  // namespace dist_c10d

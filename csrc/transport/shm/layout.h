@@ -27,6 +27,8 @@ struct Slot {
 struct alignas(32) Frame {
   /// One more than the size of its payload, and 0 until that is there.
   std::atomic<uint32_t> size_and_one;
+  /// Its payload is a `Loan` of the rest of the message.
+  bool is_loan;
   Envelope envelope;
 
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -35,6 +37,8 @@ struct alignas(32) Frame {
 /// What the reader of a ring of frames tells its writer.
 struct Ring {
   alignas(kApart) std::atomic<uint64_t> consumed;
+  /// It could not read a loan, so that and all later bytes must come in frames.
+  std::atomic<bool> declines_loans;
 };
 
 class Layout {

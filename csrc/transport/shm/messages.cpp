@@ -8,40 +8,77 @@ namespace {
 
 // A long message is cut up, so that its reader works while its writer does.
 constexpr size_t kLeastFramesInRing = 8;
+// Past the caches, the kernel's copy is slower than two of ours.
+constexpr size_t kLargestLentMessage = size_t{8} << 20;
+// The most that is read of a loan before other calls get a turn.
+constexpr size_t kLargestBorrowing = size_t{2} << 20;
 
 size_t room_for(size_t payload) { return round_up(sizeof(Frame) + payload, kCacheLine); }
 
 }  // namespace
 
-bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload) {
-  if (layout_.has_closed(peer)) throw Disconnected(peer, "it has left the shared memory");
-  const size_t capacity = layout_.ring_bytes();
+bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) {
   Cursor& out = outboxes_[peer];
-  do {
-    const size_t largest =
-        std::min(capacity / kLeastFramesInRing, capacity - (out.position & (capacity - 1)));
-    const ConstBytes part = clip(payload, out.bytes_moved, largest - sizeof(Frame));
-    const uint64_t end = out.position + room_for(part.size());
-    // The next frame's line must be free too.
-    const auto has_room = [&] { return end + kCacheLine - out.consumed <= capacity; };
-    if (!has_room())
-      out.consumed = layout_.ring(rank_, peer).consumed.load(std::memory_order_acquire);
-    if (!has_room()) return false;
-
-    // The reader looks there next, and must not take an old payload for a frame.
-    layout_.frame(rank_, peer, end).size_and_one.store(0, std::memory_order_relaxed);
-    Frame& frame = layout_.frame(rank_, peer, out.position);
-    (part.size() >= options_.uncached_from ? copy_uncached : copy_bytes)(part, frame.payload());
-    frame.envelope = envelope;
-    frame.size_and_one.store(static_cast<uint32_t>(part.size() + 1), std::memory_order_release);
-    layout_.doorbells()[peer].ring();
-    __builtin_prefetch(&layout_.frame(rank_, peer, end + room_for(part.size())), /*for_writing=*/1);
-    out.position = end;
-    out.bytes_moved += part.size();
+  const Ring& ring = layout_.ring(rank_, peer);
+  if (out.has_lent) {
+    const auto is_returned = [&] {
+      return ring.consumed.load(std::memory_order_acquire) == out.position;
+    };
+    if (!has_made(peer, is_returned)) return false;
+    out.has_lent = false;
+    if (!ring.declines_loans) out.bytes_moved = payload.size();
     ++moves_;
-  } while (out.bytes_moved < payload.size());
+  } else if (layout_.has_closed(peer)) {
+    throw Disconnected(peer, "it has left the shared memory");
+  } else if (payload.empty()) {
+    return write_frame(peer, envelope, {}, /*is_loan=*/false).has_value();
+  }
+
+  while (out.bytes_moved < payload.size()) {
+    const ConstBytes rest = payload.subspan(out.bytes_moved);
+    // Two copies side by side are quicker than the kernel's one, unless this core has other copying
+    // to do. What the ring can hold is never lent, so that its sender need not wait.
+    if (is_receiving && rest.size() >= layout_.ring_bytes() &&
+        payload.size() <= kLargestLentMessage && !ring.declines_loans) {
+      Loan loan = lender_.lend(rest.data());
+      out.has_lent = write_frame(peer, envelope, bytes_of(loan), /*is_loan=*/true).has_value();
+      return false;
+    }
+    const auto written = write_frame(peer, envelope, rest, /*is_loan=*/false);
+    if (!written) return false;
+    out.bytes_moved += *written;
+  }
   out.bytes_moved = 0;
   return true;
+}
+
+std::optional<size_t> ShmTransport::write_frame(int peer, const Envelope& envelope,
+                                                ConstBytes bytes, bool is_loan) {
+  static_assert(sizeof(Frame) + sizeof(Loan) <= kCacheLine);
+  const size_t capacity = layout_.ring_bytes();
+  Cursor& out = outboxes_[peer];
+  const size_t largest =
+      std::min(capacity / kLeastFramesInRing, capacity - (out.position & (capacity - 1)));
+  const ConstBytes part = clip(bytes, 0, largest - sizeof(Frame));
+  const uint64_t end = out.position + room_for(part.size());
+  // The next frame's line must be free too.
+  const auto has_room = [&] { return end + kCacheLine - out.consumed <= capacity; };
+  if (!has_room())
+    out.consumed = layout_.ring(rank_, peer).consumed.load(std::memory_order_acquire);
+  if (!has_room()) return std::nullopt;
+
+  // The reader looks there next, and must not take an old payload for a frame.
+  layout_.frame(rank_, peer, end).size_and_one.store(0, std::memory_order_relaxed);
+  Frame& frame = layout_.frame(rank_, peer, out.position);
+  (part.size() >= options_.uncached_from ? copy_uncached : copy_bytes)(part, frame.payload());
+  frame.is_loan = is_loan;
+  frame.envelope = envelope;
+  frame.size_and_one.store(static_cast<uint32_t>(part.size() + 1), std::memory_order_release);
+  layout_.doorbells()[peer].ring();
+  __builtin_prefetch(&layout_.frame(rank_, peer, end + room_for(part.size())), /*for_writing=*/1);
+  out.position = end;
+  ++moves_;
+  return part.size();
 }
 
 Frame* ShmTransport::next_frame(int peer) {
@@ -55,6 +92,21 @@ const Envelope* ShmTransport::peek(int peer) {
   return frame ? &frame->envelope : nullptr;
 }
 
+bool ShmTransport::borrow(int peer, const Loan& loan, Bytes rest) {
+  Cursor& in = inboxes_[peer];
+  const Bytes part = clip(rest, in.bytes_borrowed, kLargestBorrowing);
+  // The first read is of the proof alone, so that none is of a stranger's data.
+  if ((in.bytes_borrowed == 0 && !loan.read(0, {})) || !loan.read(in.bytes_borrowed, part)) {
+    layout_.ring(peer, rank_).declines_loans = true;
+  } else if ((in.bytes_borrowed += part.size()) < rest.size()) {
+    return false;
+  } else {
+    in.bytes_moved += rest.size();
+  }
+  in.bytes_borrowed = 0;
+  return true;
+}
+
 bool ShmTransport::receive(int peer, Bytes payload) {
   Cursor& in = inboxes_[peer];
   do {
@@ -62,13 +114,19 @@ bool ShmTransport::receive(int peer, Bytes payload) {
     if (frame == nullptr) return false;
     const ConstBytes part(frame->payload(),
                           frame->size_and_one.load(std::memory_order_relaxed) - 1);
-    prefetch_start(part);
-    copy_bytes(part, payload.data() + in.bytes_moved);
-    in.position += room_for(part.size());
-    in.bytes_moved += part.size();
     ++moves_;
+    if (frame->is_loan) {
+      Loan loan;
+      copy_bytes(part, bytes_of(loan).data());
+      if (!borrow(peer, loan, payload.subspan(in.bytes_moved))) return false;
+    } else {
+      prefetch_start(part);
+      copy_bytes(part, payload.data() + in.bytes_moved);
+      in.bytes_moved += part.size();
+    }
+    in.position += room_for(part.size());
     // Small frames are handed back in batches, which spares each a fence.
-    if (in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
+    if (frame->is_loan || in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
       layout_.ring(peer, rank_)
           .consumed.store(in.consumed = in.position, std::memory_order_release);
       layout_.doorbells()[peer].ring();

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -18,6 +19,11 @@ void require(bool succeeded, const char* what) {
 }  // namespace
 
 Descriptor Segment::create(size_t size) {
+  // Going past the limit would raise SIGXFSZ.
+  rlimit file_size{};
+  if (getrlimit(RLIMIT_FSIZE, &file_size) == 0 && size > file_size.rlim_cur) {
+    throw std::system_error(EFBIG, std::generic_category(), "shared memory is beyond ulimit -f");
+  }
   Descriptor memory(memfd_create("dist_c10d", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   require(static_cast<bool>(memory), "memfd_create");
   require(ftruncate(memory.get(), static_cast<off_t>(size)) == 0, "sizing shared memory");

@@ -2,9 +2,11 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/shm/layout.h"
+#include "transport/shm/loan.h"
 #include "transport/shm/segment.h"
 #include "transport/shm/uncached_copy.h"
 #include "transport/transport.h"
@@ -39,11 +41,12 @@ class ShmTransport final : public Transport {
 
   void post_step(std::span<Header> headers, std::span<Parcel> parcels) override;
   bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override;
-  bool send(int peer, const Envelope& envelope, ConstBytes payload) override;
+  bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override;
   const Envelope* peek(int peer) override;
   bool receive(int peer, Bytes payload) override;
 
   Doorbell& doorbell() override { return layout_.doorbells()[rank_]; }
+  void abandon() override { lender_.withdraw(); }
   void disconnect() override { close(); }
   void close() override {
     layout_.has_closed(rank_) = true;
@@ -58,6 +61,10 @@ class ShmTransport final : public Transport {
     uint64_t consumed = 0;
     /// Of the message in progress.
     size_t bytes_moved = 0;
+    /// For the writer: whether the rest is on loan.
+    bool has_lent = false;
+    /// For the reader: how much of the loan it has read.
+    size_t bytes_borrowed = 0;
   };
 
   /// Whether `peer` has made `is_ready` true. Throws if it never will.
@@ -72,8 +79,13 @@ class ShmTransport final : public Transport {
 
   /// Copies into this step's slot.
   void fill(std::byte* to, ConstBytes bytes);
+  /// Returns how much of `bytes` went into it, or nothing if the ring is full. A loan goes whole.
+  std::optional<size_t> write_frame(int peer, const Envelope& envelope, ConstBytes bytes,
+                                    bool is_loan);
   /// Null until it has come.
   Frame* next_frame(int peer);
+  /// Reads some of the loan. True once it has all been read, or has been declined.
+  bool borrow(int peer, const Loan& loan, Bytes rest);
 
   std::shared_ptr<Segment> segment_;
   const Layout layout_;
@@ -88,6 +100,7 @@ class ShmTransport final : public Transport {
   std::array<bool, 2> has_read_slot_{};
   std::vector<Cursor> outboxes_;
   std::vector<Cursor> inboxes_;
+  Lender lender_;
 };
 
 }  // namespace dist_c10d
