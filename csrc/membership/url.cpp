@@ -59,6 +59,7 @@ const char* parse_host_and_port(std::string_view text, InitUrl& url) {
 }
 
 const char* parse_into(std::string_view text, InitUrl& url) {
+  if (text.find('\0') != std::string_view::npos) return "it holds a null character";
   const size_t scheme_end = text.find("://");
   const std::string scheme = lowercase(text.substr(0, scheme_end));
   if (scheme_end == std::string_view::npos ||

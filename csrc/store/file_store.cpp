@@ -123,6 +123,9 @@ class KeyFileStore : public c10d::Store {
 std::shared_ptr<StoreConnection> open_file(const std::string& path, int64_t num_workers,
                                            Duration timeout) {
   if (path.empty()) throw InvalidArgument("a FileStore needs a path");
+  if (path.find('\0') != std::string::npos) {
+    throw InvalidArgument("the path ", quote(path), " holds a null character");
+  }
   if (num_workers < -1 || num_workers > kMaxWorldSize) {
     throw InvalidArgument("num_workers must be from -1 to ", kMaxWorldSize, ", not ", num_workers);
   }

@@ -31,18 +31,27 @@ struct stat status_of(const Descriptor& file) {
   return status;
 }
 
+/// A file with no name can still be reached through /dev/fd.
+bool was_removed(const Descriptor& file, const std::string& path) {
+  const struct stat opened = status_of(file);
+  if (opened.st_nlink > 0) return false;
+  struct stat named{};
+  return stat(path.c_str(), &named) != 0 || named.st_ino != opened.st_ino;
+}
+
 /// Opening it anew each time is what makes NFS show the writes of other hosts.
 Descriptor open_and_lock(const std::string& path, KeyFile::Access access) {
   const bool may_create = access == KeyFile::Access::Create;
+  const int flags = O_RDWR | O_CLOEXEC | O_NOCTTY | (may_create ? O_CREAT : 0);
   while (true) {
-    Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC | (may_create ? O_CREAT : 0), 0644));
+    Descriptor file(open(path.c_str(), flags, 0644));
     if (!file && errno == ENOENT && !may_create) throw std::runtime_error("it was removed");
     checked(file.get());
     if (!S_ISREG(status_of(file).st_mode)) throw std::runtime_error("it is not a regular file");
     const int lock = access == KeyFile::Access::Read ? LOCK_SH : LOCK_EX;
     checked(TEMP_FAILURE_RETRY(flock(file.get(), lock)));
     // The last holder of the lock may have removed the file.
-    if (status_of(file).st_nlink > 0) return file;
+    if (!was_removed(file, path)) return file;
   }
 }
 

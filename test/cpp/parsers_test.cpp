@@ -1,4 +1,5 @@
 // Properties of the parsers: what is written is read back, and no input does worse than an error.
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -92,6 +93,22 @@ TEST_F(Parsers, DamagedUrlsAreRefusedOrUsable) {
     }
   }
   EXPECT_GT(refused, kTrials / 4);
+}
+
+TEST_F(Parsers, NamesThatTheSystemWouldCutShortAreRefused) {
+  using namespace std::string_literals;
+  for (const std::string& url : {"file:///dev/null\0.store"s, "tcp://localhost\0.other:1"s}) {
+    EXPECT_TRUE(throws<InvalidArgument>([&] { InitUrl::parse(url); }, "null character"));
+  }
+  EXPECT_TRUE(throws<InvalidArgument>([] { FileStore("/dev/null\0.store"s); }, "null character"));
+}
+
+TEST_F(Parsers, AStoreFileNeedsNoName) {
+  const Descriptor memory(memfd_create("store", 0));
+  const std::string path = c10::str("/dev/fd/", memory.get());
+  const Duration timeout{10'000};
+  FileStore(path, -1, timeout).set("key", "value");
+  EXPECT_EQ(FileStore(path, -1, timeout).get("key"), "value");
 }
 
 TEST_F(Parsers, HandlesSurvivePickling) {
