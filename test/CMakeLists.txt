@@ -1,5 +1,6 @@
 add_subdirectory(cpp)
 add_subdirectory(cuda_double)
+add_subdirectory(fuzz)
 add_subdirectory(gpu)
 add_subdirectory(interop)
 
