@@ -7,6 +7,7 @@
 #include <caffe2/serialize/in_memory_adapter.h>
 #include <torch/csrc/jit/serialization/import.h>
 
+#include <filesystem>
 #include <iomanip>
 #include <utility>
 
@@ -25,8 +26,12 @@ thread_local Handles* unpickled = nullptr;
 
 std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
     const std::string& path, std::optional<std::string_view> contents) {
-  if (!contents) return std::make_shared<caffe2::serialize::FileAdapter>(path);
-  return std::make_shared<caffe2::serialize::MemoryReadAdapter>(contents->data(), contents->size());
+  using namespace caffe2::serialize;
+  if (contents) return std::make_shared<MemoryReadAdapter>(contents->data(), contents->size());
+  // Asked before opening it, which for a FIFO waits for a writer.
+  const auto status = std::filesystem::status(path);
+  if (exists(status) && !is_regular_file(status)) throw InvalidArgument("it is not a regular file");
+  return std::make_shared<FileAdapter>(path);
 }
 
 Handles collect_handles(const std::function<void()>& load) {

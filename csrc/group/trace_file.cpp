@@ -1,18 +1,25 @@
 #include "group/trace_file.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 
+#include "base/descriptor.h"
 #include "base/process.h"
+#include "base/waiting.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
 namespace {
+
+constexpr Duration kTimeToRead{5000};
 
 std::string microseconds(std::chrono::nanoseconds time) {
   const int64_t ns = std::max<int64_t>(time.count(), 0);
@@ -53,6 +60,40 @@ std::string summary(const GroupTrace& group) {
                      group.error ? quote(*group.error) : "null");
 }
 
+void replace_whole(const std::string& path, std::string_view text) {
+  const std::string draft = path + "." + hex(random_id());
+  std::ofstream file(draft);
+  file << text;
+  file.close();
+  if (!file || std::rename(draft.c_str(), path.c_str()) != 0) {
+    const std::string reason = system_error_text("cannot write " + quote(path));
+    std::remove(draft.c_str());
+    throw InvalidArgument(reason);
+  }
+}
+
+/// Never blocks in the kernel, where a FIFO or a terminal could hold it for ever.
+void write_through(const std::string& path, std::string_view text) {
+  constexpr int kFlags = O_WRONLY | O_CREAT | O_TRUNC | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+  const std::string failure = "cannot write " + quote(path);
+  survive_broken_pipes();
+  Descriptor file;
+  const auto write_some = [&] {
+    if (!file) file = Descriptor(open(path.c_str(), kFlags, 0666));
+    if (!file && errno == ENXIO && std::filesystem::is_fifo(path)) return false;  // No reader yet.
+    const ssize_t written = file ? write(file.get(), text.data(), text.size()) : -1;
+    if (written < 0 && errno == EAGAIN) return false;
+    if (written < 0) throw InvalidArgument(system_error_text(failure));
+    text.remove_prefix(written);
+    return true;
+  };
+  while (!text.empty()) {
+    if (!Deadline(kTimeToRead).poll_until(write_some)) {
+      throw InvalidArgument(failure, ": nothing has read from it for ", describe(kTimeToRead));
+    }
+  }
+}
+
 }  // namespace
 
 void write_trace(const std::string& path, const std::vector<GroupTrace>& groups) {
@@ -71,15 +112,14 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
     }
   }
 
-  const std::string draft = path + "." + hex(random_id());
-  std::ofstream file(draft);
-  file << fmt::format("{{\"traceEvents\":[\n{}\n],\"groups\":[\n{}\n]}}\n",
-                      fmt::join(events, ",\n"), fmt::join(summaries, ",\n"));
-  file.close();
-  if (!file || std::rename(draft.c_str(), path.c_str()) != 0) {
-    const std::string reason = system_error_text("cannot write " + quote(path));
-    std::remove(draft.c_str());
-    throw InvalidArgument(reason);
+  const std::string text = fmt::format("{{\"traceEvents\":[\n{}\n],\"groups\":[\n{}\n]}}\n",
+                                       fmt::join(events, ",\n"), fmt::join(summaries, ",\n"));
+  std::error_code left_to_the_write;
+  const auto status = std::filesystem::symlink_status(path, left_to_the_write);
+  if (exists(status) && !is_regular_file(status)) {
+    write_through(path, text);
+  } else {
+    replace_whole(path, text);
   }
 }
 

@@ -17,8 +17,9 @@ struct GroupTrace {
   std::vector<CallRecord> calls;
 };
 
-/// Writes Chrome's trace format, with a process for each rank and a thread for each group. The file
-/// appears whole or not at all. Throws `InvalidArgument` if it cannot be written.
+/// Writes Chrome's trace format, with a process for each rank and a thread for each group. An
+/// ordinary file appears whole or not at all; a symlink, device or FIFO is written through. Throws
+/// `InvalidArgument` if it cannot be written.
 void write_trace(const std::string& path, const std::vector<GroupTrace>& groups);
 
 }  // namespace dist_c10d
