@@ -159,6 +159,7 @@ TEST(Errors, HaveTheirOwnTypes) {
   EXPECT_TRUE(throws<GroupNotFound>([] { barrier({.group = "tp"}); }, "\"tp\""));
   EXPECT_TRUE(throws<InvalidArgument>([] { init_process_group({.backend = "glue"}); }, "gloo"));
   EXPECT_TRUE(throws<InvalidArgument>([] { load("/proc/self/status"); }, "TorchScript"));
+  EXPECT_TRUE(throws<InvalidArgument>([] { load("/dev/zero"); }, "not a regular file"));
   const std::string missing = std::filesystem::temp_directory_path() / "no such folder" / "store";
   EXPECT_TRUE(throws<StoreError>([&] { FileStore{missing}; }, missing));
   run_local(
