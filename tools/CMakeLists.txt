@@ -9,10 +9,11 @@ endif()
 add_library(tools_common STATIC
             cli/command_line.cpp cli/options.cpp
             cli/launch/cores.cpp cli/launch/launch.cpp cli/launch/rank.cpp cli/launch/relay.cpp
-            cli/launch/supervisor.cpp
+            cli/launch/source.cpp cli/launch/streams.cpp cli/launch/supervisor.cpp
             bench/case.cpp bench/measure.cpp bench/sweep.cpp)
 target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt
+                      PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 
 add_executable(dist-c10d cli/main.cpp)
 target_link_libraries(dist-c10d PRIVATE tools_common)

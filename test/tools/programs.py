@@ -5,12 +5,22 @@ import os
 import queue
 import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DEADLINE = 60
+
+
+def shell(script, *options, ranks=2):
+    """The command that launches a script as ranks."""
+    return ["dist-c10d", "launch", "-n", ranks, *options, "--", "sh", "-c", script]
+
+
+def python(script, *options, ranks=2):
+    return ["dist-c10d", "launch", "-n", ranks, *options, sys.executable, "-S", "-c", script]
 
 
 def run(*command, deadline=DEADLINE, input="", **options):

@@ -4,10 +4,19 @@ import json
 import os
 import pty
 import signal
-import sys
 
 import pytest
-from programs import Lines, is_running, output_of, process_stat, run, started, wait_until
+from programs import (
+    Lines,
+    is_running,
+    output_of,
+    process_stat,
+    python,
+    run,
+    shell,
+    started,
+    wait_until,
+)
 
 CPUS = sorted(os.sched_getaffinity(0))
 needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
@@ -19,14 +28,6 @@ sleep 600 & child=$!
 daemon=$(setsid sleep 600 >/dev/null 2>&1 & echo $!)
 echo $$ $child $daemon
 """
-
-
-def shell(script, *options, ranks=2):
-    return ["dist-c10d", "launch", "-n", ranks, *options, "--", "sh", "-c", script]
-
-
-def python(script, *options, ranks=2):
-    return ["dist-c10d", "launch", "-n", ranks, *options, sys.executable, "-S", "-c", script]
 
 
 def by_rank(output):

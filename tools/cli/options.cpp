@@ -1,8 +1,15 @@
 #include "cli/options.h"
 
+#include <cctype>
 #include <cmath>
 
 namespace dist_c10d::cli {
+
+std::string as_decimal(const std::string& text) {
+  size_t zeros = 0;
+  while (text[zeros] == '0' && std::isdigit(static_cast<unsigned char>(text[zeros + 1]))) ++zeros;
+  return text.substr(zeros);
+}
 
 Options::Options(const std::string& description) {
   // A positional list would not do for a command to run: CLI11 takes "[a,b]" apart.
@@ -14,6 +21,11 @@ Options::Options(const std::string& description) {
     options.column_width(28);
     return description + '\n' + options.make_groups(app, mode);
   });
+}
+
+CLI::Option* Options::add_number(const std::string& name, int& number, int most,
+                                 const std::string& help) {
+  return add_option(name, number, help)->transform(as_decimal)->check(CLI::Range(1, most));
 }
 
 void Options::add_seconds(const std::string& name, double& seconds, const std::string& help) {

@@ -6,6 +6,9 @@
 
 namespace dist_c10d::cli {
 
+/// A transform that drops leading zeros, for which CLI11 would read a number as octal.
+std::string as_decimal(const std::string& text);
+
 /// CLI11's parser, as every command uses it: options come first, and a repeated one counts as last
 /// given.
 class Options : public CLI::App {
@@ -13,6 +16,8 @@ class Options : public CLI::App {
   /// `--help` prints `description`, and then the options.
   explicit Options(const std::string& description);
 
+  /// A whole number from 1 to `most`.
+  CLI::Option* add_number(const std::string& name, int& number, int most, const std::string& help);
   void add_seconds(const std::string& name, double& seconds, const std::string& help);
 
   /// Applies the leading options, and returns the arguments after them as they were given. Exits on

@@ -4,10 +4,11 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <atomic>
 #include <cstdlib>
 
 #include "cli/launch/cores.h"
-#include "cli/launch/relay.h"
+#include "cli/launch/streams.h"
 #include "cli/launch/supervisor.h"
 #include "cli/options.h"
 
@@ -24,10 +25,14 @@ Each rank is pinned to a share of the cores that the launcher may use, and gets 
 OMP_NUM_THREADS to match unless you have set one. Ranks are not pinned if their
 threads outnumber the cores. Rank 0 gets the standard input. Signals are passed on.
 
+Each line of output has one rank's text, behind its label. An unfinished line, such as a
+prompt or a progress bar, is shown too. Other output waits up to a second for its end.
+
 Once a rank has failed, or a signal has asked them all to stop, the ranks have a grace
 period to end by themselves. Then they get SIGTERM, and after another one SIGKILL.
 Nothing that they started outlives the launcher. Its exit status is that of the first
-rank to fail, with 128 + N for signal N.)";
+rank to fail, with 128 + N for signal N. After a signal to stop, output that nobody
+reads within two seconds of the ranks' end is dropped.)";
 
 struct Settings {
   Arguments command;
@@ -41,14 +46,12 @@ struct Settings {
 Settings parse_settings(const Arguments& arguments) {
   Settings settings;
   Options options(kDescription);
-  options.add_option("-n,--ranks", settings.ranks, "how many ranks to start")
-      ->option_text("N")
-      ->check(CLI::Range(1, 65536));
+  options.add_number("-n,--ranks", settings.ranks, 65536, "how many ranks to start")
+      ->option_text("N");
   options
-      .add_option("--port", settings.port,
+      .add_number("--port", settings.port, 65535,
                   "where rank 0 serves the store (default: a free loopback port)")
-      ->option_text("PORT")
-      ->check(CLI::Range(1, 65535));
+      ->option_text("PORT");
   options.add_seconds("--grace", settings.grace, "the grace period (default: 3)");
   options.add_flag_callback(
       "--no-pin", [&] { settings.divide_cores = false; },
@@ -108,13 +111,7 @@ void assign_cores(std::vector<RankPlan>& plans) {
   }
 }
 
-Descriptor relay_to(int stream, const std::string& label, std::vector<Relay>& relays) {
-  Pipe pipe;
-  relays.emplace_back(std::move(pipe.reader), stream, label);
-  return std::move(pipe.writer);
-}
-
-std::vector<RankPlan> plan_ranks(const Settings& settings, std::vector<Relay>& relays) {
+std::vector<RankPlan> plan_ranks(const Settings& settings, Streams& streams) {
   const int port = settings.port != 0 ? settings.port : find_free_port();
   std::vector<RankPlan> plans(settings.ranks);
   for (int rank = 0; rank < settings.ranks; ++rank) {
@@ -124,21 +121,14 @@ std::vector<RankPlan> plan_ranks(const Settings& settings, std::vector<Relay>& r
     plan.reads_input = rank == 0;
     if (settings.label) {
       const std::string label = '[' + std::to_string(rank) + "] ";
-      plan.output = relay_to(STDOUT_FILENO, label, relays);
-      plan.error = relay_to(STDERR_FILENO, label, relays);
+      plan.output = streams.pipe_to_output(label);
+      plan.error = streams.pipe_to_error(label);
       // Python holds its output back when that goes to a pipe.
       if (!std::getenv("PYTHONUNBUFFERED")) plan.variables["PYTHONUNBUFFERED"] = "1";
     }
   }
   if (settings.divide_cores) assign_cores(plans);
   return plans;
-}
-
-/// A standard stream that is closed would give its number to one of our pipes.
-void occupy_standard_streams() {
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(stream, F_GETFD) < 0) checked(::open("/dev/null", O_RDWR), "cannot open /dev/null");
-  }
 }
 
 /// Returns the mask that held before.
@@ -151,6 +141,9 @@ sigset_t block_forwarded_signals() {
   return before;
 }
 
+/// The last signal that asked the job to stop, or 0.
+std::atomic<int> stop_signal = 0;
+
 void forward_signals(int notices) {
   static int destination = notices;
   struct sigaction forward{};
@@ -158,6 +151,7 @@ void forward_signals(int notices) {
   forward.sa_sigaction = [](int signal, siginfo_t* origin, void*) {
     // A hang-up comes from the kernel too, but may go to the session's leader alone.
     const SignalNotice notice{signal, origin->si_code == SI_KERNEL && signal != SIGHUP};
+    if (notice.asks_to_stop()) stop_signal = signal;
     const int interrupted_errno = errno;
     [[maybe_unused]] const ssize_t written = ::write(destination, &notice, sizeof notice);
     errno = interrupted_errno;
@@ -169,35 +163,45 @@ void forward_signals(int notices) {
   }
 }
 
+/// Waits for a slow reader for as long as it takes, unless the job was asked to stop.
+bool finish_output(Streams& streams) {
+  using namespace std::chrono_literals;
+  while (stop_signal == 0) {
+    if (streams.finish_within(50ms)) return true;
+  }
+  return streams.finish_within(2s);
+}
+
 }  // namespace
 
 int launch(const Arguments& arguments) {
   const Settings settings = parse_settings(arguments);
-  occupy_standard_streams();
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the kernel would discard exit statuses.
 
-  std::vector<Relay> relays;
-  Job job{.ranks = plan_ranks(settings, relays),
+  Streams streams;
+  Job job{.ranks = plan_ranks(settings, streams),
           .grace = std::chrono::duration<double>(settings.grace),
           .signal_mask = block_forwarded_signals()};
-  Descriptor reports = relay_to(STDERR_FILENO, "dist-c10d launch: ", relays);
+  Descriptor reports = streams.pipe_to_error("dist-c10d launch: ");
   Pipe notices;
 
   const pid_t supervisor = checked(::fork(), "cannot start the supervisor");
   if (supervisor == 0) {
-    relays.clear();
+    streams.close();
     notices.writer.close();
     ::_exit(supervise(std::move(job), std::move(notices.reader), std::move(reports)));
   }
   job.ranks.clear();
   reports.close();
+  streams.start();  // Its threads inherit the mask, and so leave the signals to this one.
   forward_signals(notices.writer.get());
   ::sigprocmask(SIG_SETMASK, &job.signal_mask, nullptr);
 
-  run_relays(relays);
   int wait_status = 0;
   checked(::waitpid(supervisor, &wait_status, 0), "cannot wait for the supervisor");
-  return to_exit_status(wait_status);
+  const int status = to_exit_status(wait_status);
+  const bool lost_output = !finish_output(streams);
+  return status == 0 && lost_output ? 128 + stop_signal : status;
 }
 
 }  // namespace dist_c10d::cli

@@ -1,78 +1,122 @@
 #include "cli/launch/relay.h"
 
 #include <poll.h>
-#include <sys/ioctl.h>
 
-#include <array>
+#include <algorithm>
 #include <string_view>
 
 namespace dist_c10d::cli {
 namespace {
 
-/// Output that never ends its line is broken here, so that it cannot fill the memory.
+using std::chrono::milliseconds;
+
+/// Most unfinished lines are only being written in pieces.
+constexpr milliseconds kShowUnfinishedAfter{50};
+constexpr milliseconds kInterruptAfter{1000};
+/// Nobody waits for the end of a longer one.
 constexpr size_t kLongestLine = size_t{16} << 20;
 
-void write_all(int destination, std::string_view text) {
+constexpr Source::Time kNever = Source::Time::max();
+
+bool returns_to_margin(char c) { return c == '\n' || c == '\r'; }
+
+}  // namespace
+
+Descriptor Relay::add_pipe(std::string label) {
+  Pipe pipe;
+  sources_.emplace_back(std::move(pipe.reader), std::move(label));
+  return std::move(pipe.writer);
+}
+
+void Relay::run(const Descriptor& job_end) {
+  std::vector<pollfd> events(sources_.size() + 1, {job_end.get(), POLLIN});
+  while (events.back().revents == 0) {
+    for (size_t i = 0; i < sources_.size(); ++i) events[i].fd = sources_[i].descriptor_to_poll();
+    checked(TEMP_FAILURE_RETRY(::poll(events.data(), events.size(), poll_timeout())),
+            "cannot poll");
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      if (events[i].revents != 0) sources_[i].read(now());
+    }
+    pass_on_what_is_due();
+  }
+  for (Source& source : sources_) source.drain(now());
+  pass_on_what_is_due();
+}
+
+Relay::Time Relay::due_time(const Source& source) const {
+  if (!source.has_text_to_show()) return kNever;
+  const Time at_once = source.waiting_since();
+  if (&source == open_.owner) return at_once;
+  // A progress bar draws itself whole again, so it gives way to lines.
+  const bool gives_way = open_.bytes > kLongestLine || (open_.is_redrawn && source.has_lines());
+  if (open_.owner != nullptr && !gives_way) return at_once + kInterruptAfter;
+  return source.has_lines() || source.is_full() ? at_once : at_once + kShowUnfinishedAfter;
+}
+
+int Relay::poll_timeout() const {
+  Time first = kNever;
+  for (const Source& source : sources_) first = std::min(first, due_time(source));
+  if (first == kNever) return -1;
+  return std::max(std::chrono::ceil<milliseconds>(first - now()), milliseconds(0)).count();
+}
+
+void Relay::pass_on_what_is_due() {
+  // Its owner may be about to finish the open line.
+  if (open_.owner != nullptr && open_.owner->has_text_to_show()) pass_on(*open_.owner);
+  for (Source& source : sources_) {
+    if (due_time(source) <= now()) pass_on(source);
+  }
+}
+
+void Relay::pass_on(Source& source) {
+  const std::string taken = source.take(now());
+  std::string_view text = taken;
+  // The interruption has ended that line already.
+  if (interrupted_.erase(&source) != 0 && text.starts_with('\n')) text.remove_prefix(1);
+  if (text.empty()) return;
+  if (open_.owner != nullptr && open_.owner != &source) {
+    interrupted_.insert(std::exchange(open_, {}).owner);
+    write("\n");
+  }
+  write(add_labels(source, text));
+}
+
+/// A label starts each line, and also each redrawing of one, which would wipe out the first.
+std::string Relay::add_labels(Source& source, std::string_view text) {
+  std::string labelled;
   while (!text.empty()) {
-    const ssize_t written = ::write(destination, text.data(), text.size());
+    if (open_.owner == nullptr || (open_.is_at_margin && !returns_to_margin(text.front()))) {
+      labelled += source.label();
+    }
+    const size_t visible = std::ranges::find_if(text, returns_to_margin) - text.begin();
+    const std::string_view piece = text.substr(0, visible + 1);
+    text.remove_prefix(piece.size());
+    labelled += piece;
+    if (piece.ends_with('\n')) {
+      open_ = {};
+    } else {
+      open_ = {.owner = &source,
+               .bytes = open_.bytes + piece.size(),
+               .is_redrawn = open_.is_redrawn || piece.ends_with('\r'),
+               .is_at_margin = piece.ends_with('\r')};
+    }
+  }
+  return labelled;
+}
+
+void Relay::write(std::string_view text) {
+  const Time start = Clock::now();
+  while (!text.empty()) {
+    const ssize_t written = ::write(destination_, text.data(), text.size());
     if (written < 0 && (errno == EAGAIN || errno == EINTR)) {
       // Whoever shares the destination with us may have made it non-blocking.
-      pollfd writable{destination, POLLOUT};
+      pollfd writable{destination_, POLLOUT};
       ::poll(&writable, 1, -1);
     } else {
       text.remove_prefix(checked(written, "cannot write the ranks' output"));
     }
   }
-}
-
-}  // namespace
-
-Relay::Relay(Descriptor source, int destination, std::string label)
-    : source_(std::move(source)), destination_(destination), label_(std::move(label)) {}
-
-void Relay::advance() {
-  if (read_some() == 0) source_.close();
-  write_lines(has_ended() || unwritten_.size() > kLongestLine);
-}
-
-void Relay::drain() {
-  if (has_ended()) return;
-  int held = 0;
-  checked(::ioctl(source(), FIONREAD, &held), "cannot read the ranks' output");
-  while (held > 0) held -= static_cast<int>(read_some());
-  source_.close();
-  write_lines(true);
-}
-
-size_t Relay::read_some() {
-  std::array<char, 65536> buffer;
-  const size_t count =
-      checked(::read(source(), buffer.data(), buffer.size()), "cannot read the ranks' output");
-  unwritten_.append(buffer.data(), count);
-  return count;
-}
-
-void Relay::write_lines(bool unfinished_too) {
-  if (unfinished_too && !unwritten_.empty() && unwritten_.back() != '\n') unwritten_ += '\n';
-  std::string labelled;
-  size_t begin = 0;
-  for (size_t end = 0; (end = unwritten_.find('\n', begin)) != std::string::npos; begin = end + 1) {
-    labelled.append(label_).append(unwritten_, begin, end + 1 - begin);
-  }
-  unwritten_.erase(0, begin);
-  write_all(destination_, labelled);
-}
-
-void run_relays(std::vector<Relay>& relays) {
-  std::vector<pollfd> sources(relays.size());
-  while (!relays.back().has_ended()) {
-    for (size_t i = 0; i < relays.size(); ++i) sources[i] = {relays[i].source(), POLLIN};
-    checked(TEMP_FAILURE_RETRY(::poll(sources.data(), sources.size(), -1)), "cannot poll");
-    for (size_t i = 0; i < relays.size(); ++i) {
-      if (sources[i].revents != 0) relays[i].advance();
-    }
-  }
-  for (Relay& relay : relays) relay.drain();
+  time_writing_ += Clock::now() - start;
 }
 
 }  // namespace dist_c10d::cli

@@ -113,7 +113,7 @@ class Supervisor {
     if (!notice.ranks_have_it) {
       for (const auto& [pid, rank] : running_) ::kill(pid, notice.signal);
     }
-    if (notice.signal != SIGUSR1 && notice.signal != SIGUSR2) advance_to(Phase::Grace);
+    if (notice.asks_to_stop()) advance_to(Phase::Grace);
   }
 
   /// Returns whether any child is left.
@@ -155,6 +155,8 @@ class Supervisor {
 int supervise(Job job, Descriptor notices, Descriptor reports) {
   // Orphans come to us instead of to init, so none can slip away by daemonising.
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  // Better to lose a report than to stop keeping time because nobody reads them.
+  ::fcntl(reports.get(), F_SETFL, O_NONBLOCK);
   Supervisor supervisor(job.grace, std::move(notices), std::move(reports));
   supervisor.start(std::move(job.ranks), job.signal_mask);
   // The ranks stay in the launcher's process group, where the terminal and job control find them.

@@ -1,6 +1,5 @@
 // The supervisor is a child of the launcher and the parent of the ranks. Being a process of its own
-// lets it clean up after a launcher that was killed, and keep time while the launcher is blocked on
-// writing output.
+// lets it clean up after a launcher that was killed.
 #pragma once
 
 #include <array>
@@ -17,6 +16,8 @@ struct SignalNotice {
   int signal = 0;
   /// The terminal sends its signals to the ranks too, which must not get them twice.
   bool ranks_have_it = false;
+
+  bool asks_to_stop() const { return signal != SIGUSR1 && signal != SIGUSR2; }
 };
 
 struct Job {
