@@ -33,6 +33,8 @@ def test_version():
         ("info more", 'unexpected argument "more"'),
         ("bench --sizes 4K,0", "--sizes: Value 0 not in range"),
         ("bench --sizes 4X", "--sizes: x unit not recognized"),
+        ("bench --sizes 4K,,8", '--sizes: "4K,,8" has an empty item'),
+        ("bench -c all_reduce,", '--collectives: "all_reduce," has an empty item'),
         ("bench --sizes 4K 8", 'unexpected argument "8"'),
         ("bench -c all_reduce,scan", "scan not in {all_reduce,"),
         ("bench --dtype float8", "float8 not in {bfloat16,"),
@@ -99,6 +101,13 @@ def test_a_repeated_option_counts_as_last_given():
         ("broadcast", 1024),
         ("broadcast", 2048),
     ]
+
+
+def test_numbers_with_leading_zeros_are_decimal():
+    report = json.loads(output_of(*QUICK_BENCH, "--json", "-n1", "-cbroadcast", "-s", "020,09K"))
+    assert [row["bytes"] for row in report["results"]] == [20, 9 * 1024]
+    launch = ["dist-c10d", "launch", "-n", "010", "--port", "02000", "--no-label"]
+    assert output_of(*launch, "sh", "-c", "echo $MASTER_PORT") == "2000\n" * 10
 
 
 def test_bench_prints_a_table_under_a_launcher():

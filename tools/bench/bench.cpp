@@ -48,9 +48,8 @@ struct Settings {
 Settings parse_settings(const cli::Arguments& arguments) {
   Settings settings;
   cli::Options options(kDescription);
-  options.add_option("-n,--ranks", settings.ranks, "how many ranks to start (default: 2)")
-      ->option_text("N")
-      ->check(CLI::Range(1, 65536));
+  options.add_number("-n,--ranks", settings.ranks, 65536, "how many ranks to start (default: 2)")
+      ->option_text("N");
   options
       .add_option("-b,--backend", settings.backend, "one that dist-c10d info lists (default: auto)")
       ->option_text("NAME");

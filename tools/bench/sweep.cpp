@@ -5,23 +5,48 @@
 #include <algorithm>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "bench/measure.h"
 
 namespace dist_c10d::bench {
 namespace {
 
-/// Makes `option` take values between commas. If it is repeated, the last list counts.
-CLI::Option* as_list(CLI::Option* option) {
-  return option->option_text("LIST")
-      ->delimiter(',')
-      ->allow_extra_args(false)
-      ->take_all()
-      ->trigger_on_parse();
+/// What stands between commas. CLI11's own lists skip an empty item without a word.
+cli::Arguments items_of(const std::string& list) {
+  cli::Arguments items;
+  std::istringstream text(list + ',');
+  for (std::string item; std::getline(text, item, ','); items.push_back(item)) {
+    if (item.empty()) throw CLI::ValidationError('"' + list + "\" has an empty item");
+  }
+  return items;
 }
 
-Collective collective_named(const std::string& name) {
+/// If the option is repeated, the last list counts.
+template <class Item>
+void add_list(cli::Options& options, const std::string& name, std::vector<Item>& list,
+              Item (*parse)(const std::string&), const std::string& help) {
+  options.add_option(name, help)->option_text("LIST")->each([&list, parse](const auto& text) {
+    list.clear();
+    std::ranges::transform(items_of(text), std::back_inserter(list), parse);
+  });
+}
+
+/// Returns the text as the validator rewrote it.
+std::string validated(std::string text, const CLI::Validator& validator) {
+  const std::string problem = validator(text);
+  if (!problem.empty()) throw CLI::ValidationError(problem);
+  return text;
+}
+
+Collective parse_collective(const std::string& name) {
+  validated(name, CLI::IsMember(cli::Arguments(kCollectiveNames.begin(), kCollectiveNames.end())));
   return Collective(std::ranges::find(kCollectiveNames, name) - kCollectiveNames.begin());
+}
+
+int64_t parse_size(const std::string& text) {
+  const auto bytes = validated(cli::as_decimal(text), CLI::AsSizeValue(/*kb_is_1000=*/false));
+  return std::stoll(validated(bytes, CLI::Range(int64_t{1}, int64_t{1} << 40)));
 }
 
 struct Figures {
@@ -109,18 +134,10 @@ bool is_wrong(const Row& row) {
 }  // namespace
 
 void add_sweep_options(cli::Options& options, Sweep& sweep) {
-  const auto choose = [&sweep](const cli::Arguments& names) {
-    sweep.collectives.resize(names.size());
-    std::ranges::transform(names, sweep.collectives.begin(), collective_named);
-  };
-  as_list(options.add_option_function<cli::Arguments>(
-              "-c,--collectives", choose,
-              "such as all_reduce,ping_pong (default: the five collectives)"))
-      ->check(CLI::IsMember(cli::Arguments(kCollectiveNames.begin(), kCollectiveNames.end())));
-  as_list(options.add_option("-s,--sizes", sweep.sizes,
-                             "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)"))
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false))
-      ->check(CLI::Range(int64_t{1}, int64_t{1} << 40));
+  add_list(options, "-c,--collectives", sweep.collectives, parse_collective,
+           "such as all_reduce,ping_pong (default: the five collectives)");
+  add_list(options, "-s,--sizes", sweep.sizes, parse_size,
+           "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)");
   options.add_seconds("--seconds", sweep.seconds,
                       "about how long to time each figure (default: 0.05)");
   options.add_flag("--json", sweep.json, "print JSON instead of tables");
