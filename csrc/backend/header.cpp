@@ -37,6 +37,9 @@ std::string describe_shapes(c10::IntArrayRef shapes) {
   for (const int64_t value : shapes) {
     if (value >= 0) {
       extents.push_back(value);
+    } else if (~value == static_cast<int64_t>(c10::ScalarType::Undefined)) {
+      tensors.emplace_back(extents.begin(), extents.end());  // With no dtype, they spell a text.
+      extents.clear();
     } else {
       const auto dtype = static_cast<c10::ScalarType>(~value);
       tensors.push_back(c10::str(dtype, "[", join(std::exchange(extents, {})), "]"));
