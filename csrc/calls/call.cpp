@@ -101,11 +101,13 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
 void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
   // Most tensors have never met autograd, which is quicker to ask.
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr && tensor.requires_grad() &&
-      c10::GradMode::is_enabled() && !tensor.is_leaf()) {
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
+      ((tensor.requires_grad() && c10::GradMode::is_enabled() && !tensor.is_leaf()) ||
+       tensor._fw_grad(/*level=*/0).defined())) {
     throw InvalidArgument(
-        "autograd cannot see in-place calls, so this one would give a tensor that requires grad a "
-        "wrong gradient; pass tensor.detach(), or use dist_c10d.functional");
+        "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
+        "or "
+        "has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
   }
   written_.push_back(&tensor);
   returned_.push_back(&tensor);
