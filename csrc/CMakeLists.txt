@@ -56,7 +56,9 @@ add_library(dist_c10d_tensors OBJECT
   calls/call.cpp
   calls/classic.cpp
   calls/coalesced.cpp
+  calls/derivatives.cpp
   calls/functional.cpp
+  calls/functional_call.cpp
   calls/in_place.cpp
   calls/messages.cpp
   calls/multi_tensor.cpp
@@ -89,6 +91,7 @@ add_library(dist_c10d_tensors OBJECT
   group/work.cpp
   interop/adopt.cpp
   interop/c10d_registry.cpp
+  interop/graph_calls.cpp
   interop/torch_backend.cpp
   interop/torch_work.cpp
   store/c10d_store.cpp
@@ -138,11 +141,15 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
   set_property(SOURCE transport/gloo/stock_gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})
 endif()
 
+set_property(SOURCE calls/derivatives.cpp
+             PROPERTY INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/calls/stand_ins)
+
 # A small call passes through a dozen of these files in a fraction of a microsecond.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
       calls/messages calls/stage frontend/connect frontend/frontend group/cpu_runs group/progress
       transport/shm/messages transport/shm/steps)
+  list(APPEND hot_path calls/functional calls/functional_call calls/out_of_place)
   list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)

@@ -152,6 +152,26 @@ def test_backward_uses_the_group_and_the_root_of_forward(backend):
     assert dist.run_local(step, 3, backend) == [None, [2, 2], [4, 4]]
 
 
+class WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_ctx, _gradient):
+        return None
+
+
+def test_a_member_whose_gradient_is_undefined_still_makes_the_call():
+    def step(rank):
+        x = torch.ones(1, requires_grad=True)
+        y = functional.all_reduce(x)
+        (WithoutGradient.apply(y) if rank == 0 else 5 * y).backward()
+        return x.grad.item()
+
+    assert dist.run_local(step, 2) == [5, 5]
+
+
 @pytest.mark.parametrize("op", ["max", "min", "product"])
 @pytest.mark.parametrize("function", [functional.all_reduce, functional.reduce_scatter])
 def test_an_op_without_a_gradient_raises_instead_of_giving_a_wrong_one(function, op):
