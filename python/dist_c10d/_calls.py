@@ -6,14 +6,15 @@ miscompile both.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from . import _eager
+from . import _baked, _eager
 
 Scriptable = TypeVar("Scriptable", bound=_eager.Function)
 
@@ -27,6 +28,25 @@ def eager_call(scriptable: Scriptable) -> Scriptable:
         if is_compiling():
             return outside_graphs(*args, **kwargs)
         return eager(*args, **kwargs)
+
+    return _standing_in_for(scriptable, call)
+
+
+def rank_question(scriptable: Scriptable) -> Scriptable:
+    """For an `eager_call` that gives ranks or a size, which export would bake into its program."""
+    eager = _eager.bind(scriptable.__name__, _outside_graphs(scriptable))
+    outside_graphs = _outside_graphs(eager)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            return eager(*args, **kwargs)
+        answer = outside_graphs(*args, **kwargs)
+        # Dynamo guards the answer itself, and an inert handle's is the same everywhere.
+        if not is_dynamo_compiling() and is_exporting() and answer not in (-1, []):
+            given = inspect.signature(scriptable).bind(*args, **kwargs).arguments
+            group = given.pop("group", None)
+            _baked.expect(scriptable.__name__, _name_of(group), list(given.values()), answer)
+        return answer
 
     return _standing_in_for(scriptable, call)
 
@@ -75,3 +95,7 @@ def _is_plain(argument: object) -> bool:
     return argument is None or isinstance(
         argument, (torch.Tensor, str, int, torch.SymInt, list, tuple)
     )
+
+
+def _name_of(group: Any) -> Any:
+    return group if _is_plain(group) else _eager.bind("name", None, "ProcessGroup")(group)

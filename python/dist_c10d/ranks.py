@@ -2,7 +2,7 @@
 
 import torch
 
-from ._calls import eager_call
+from ._calls import eager_call, rank_question
 from ._classes import Group
 
 
@@ -12,13 +12,13 @@ def is_initialized() -> bool:
     return torch.ops.dist_c10d.is_initialized()
 
 
-@eager_call
+@rank_question
 def get_rank(group: Group = None) -> int:
     """This process's group rank, or -1 if it is no member."""
     return torch.ops.dist_c10d.get_rank(group)
 
 
-@eager_call
+@rank_question
 def get_world_size(group: Group = None) -> int:
     """The number of members, or -1 if this process is not one."""
     return torch.ops.dist_c10d.get_world_size(group)
@@ -30,19 +30,19 @@ def get_backend(group: Group = None) -> str:
     return torch.ops.dist_c10d.get_backend(group)
 
 
-@eager_call
+@rank_question
 def get_group_rank(group: Group, global_rank: int) -> int:
     """Translates a member's global rank to its group rank."""
     return torch.ops.dist_c10d.get_group_rank(group, global_rank)
 
 
-@eager_call
+@rank_question
 def get_global_rank(group: Group, group_rank: int) -> int:
     """Translates a group rank to its global rank."""
     return torch.ops.dist_c10d.get_global_rank(group, group_rank)
 
 
-@eager_call
+@rank_question
 def get_process_group_ranks(group: Group = None) -> list[int]:
     """The members' global ranks, by group rank."""
     return torch.ops.dist_c10d.get_process_group_ranks(group)

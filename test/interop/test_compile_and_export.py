@@ -86,14 +86,14 @@ def loss(outputs, me):
     return sum((y * random(100 * me + i, y.shape)).sum() for i, y in enumerate(outputs))
 
 
-def assert_is_every_call(module, me, rows):
+def assert_matches(module, unsharded, me, rows):
     xs = [random(-member, (rows, 4)).requires_grad_() for member in range(2)]
-    sum(loss(every_call_unsharded(xs, member), member) for member in range(2)).backward()
+    sum(loss(unsharded(xs, member), member) for member in range(2)).backward()
 
     x = xs[me].detach().clone().requires_grad_()
     outputs = module(x)
     loss(outputs, me).backward()
-    assert_close(outputs, every_call_unsharded(xs, me))
+    assert_close(outputs, unsharded(xs, me))
     assert_close(x.grad, xs[me].grad)
     assert torch.equal(x, xs[me])
 
@@ -120,7 +120,7 @@ def every_call(rank, form):
         module = FORMS[form](EveryCall(me))
         # A second shape makes Dynamo compile again, with a symbolic size.
         for rows in (6, 8) if form == "compile" else (6,):
-            assert_is_every_call(module, me, rows)
+            assert_matches(module, every_call_unsharded, me, rows)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -138,6 +138,44 @@ def only_stock_ops(rank):
 
 def test_a_decomposed_program_holds_only_torchs_own_ops(ranks):
     ranks.check(only_stock_ops)
+
+
+class ReleasedOps(torch.nn.Module):
+    """Uses each op that the programs exported by 0.1.0 name, as they do."""
+
+    def __init__(self, me):
+        super().__init__()
+        self.me = me
+
+    def forward(self, x):
+        ops = torch.ops.dist_c10d_traced
+        return (
+            ops.all_reduce(x, "avg", "tp"),
+            ops.all_gather(x, 2, "tp"),
+            ops.reduce_scatter(x, "avg", 2, "tp"),
+            ops.broadcast(x, 1, self.me, "tp"),
+            ops.all_to_all(x[:4], [[1, 1], [3, 3]][self.me], [1, 3], "tp"),
+            ops.copy_to_group(x, "tp"),
+            ops.reduce_from_group(x[None], "tp")[0],
+            ops.gather_from_group(x.t()[None], self.me, 2, "tp").flatten(0, 1).t(),
+        )
+
+
+def released_ops_unsharded(xs, me):
+    results = every_call_unsharded(xs, me)
+    return (sum(xs) / 2, torch.cat(xs), *(results[i] for i in (5, 8, 10, 12, 13, 14)))
+
+
+def released_ops(rank, form):
+    if rank in MEMBERS:
+        torch.compiler.reset()
+        me = MEMBERS.index(rank)
+        assert_matches(FORMS[form](ReleasedOps(me)), released_ops_unsharded, me, 6)
+
+
+@pytest.mark.parametrize("form", ["export", "compile"])
+def test_the_ops_of_released_programs_keep_their_meaning(ranks, form):
+    ranks.check(released_ops, form)
 
 
 def compiled(fn, fullgraph=True):
@@ -199,6 +237,112 @@ def bad_arguments(rank):
 
 def test_bad_arguments_are_refused(ranks):
     ranks.check(bad_arguments)
+
+
+def transformed(rank):
+    if rank in MEMBERS:
+        torch.compiler.reset()
+        me = MEMBERS.index(rank)
+        xs, ts = ([random(seed + member, (6, 4)) for member in range(2)] for seed in (0, 2))
+        batches = [torch.stack(pair) for pair in zip(xs, ts, strict=True)]
+
+        def linear(x):
+            outputs = EveryCall(me)(x)
+            return outputs[:2] + outputs[3:]
+
+        def expected(xs):
+            outputs = every_call_unsharded(xs, me)
+            return outputs[:2] + outputs[3:]
+
+        both = expected(xs), expected(ts)
+        assert_close(
+            compiled(lambda x, t: torch.func.jvp(linear, (x,), (t,)))(xs[me], ts[me]), both
+        )
+        stacked = tuple(map(torch.stack, zip(*both, strict=True)))
+        assert_close(compiled(torch.vmap(linear))(batches[me]), stacked)
+
+
+def test_tangents_and_batches_pass_through_a_graph(ranks):
+    ranks.check(transformed)
+
+
+def varying_arguments(rank):
+    """A second value makes Dynamo compile again, with a symbolic integer."""
+    broadcast = compiled(lambda x, **source: functional.broadcast(x, **source))
+    gather = compiled(lambda x, dim=0, sizes=None: functional.all_gather(x, dim, None, sizes))
+    x = torch.full((1, 1, 1), rank)
+    for i in range(3):
+        assert broadcast(x, src=i).item() == broadcast(x, group_src=i).item() == i
+        assert gather(x, i).size(i) == 3
+    for first in (2, 3, 4):
+        sizes = [first, 2, 2]
+        gathered = gather(torch.full((sizes[rank],), rank), sizes=sizes)
+        assert gathered.tolist() == [0] * first + [1, 1, 2, 2]
+
+
+def test_roots_dimensions_and_sizes_may_vary(ranks):
+    ranks.check(varying_arguments)
+
+
+def regroup(rank, members):
+    dist.destroy_process_group("changing")
+    dist.new_group(members if rank in members else [rank], name="changing")
+
+
+def compile_and_regroup(rank):
+    torch.compiler.reset()
+    x = torch.arange(6.0)
+    scatter = compiled(lambda x: functional.reduce_scatter(x, group="changing"))
+    from_last = compiled(lambda x: functional.broadcast(x, 2, "changing"))
+    divide = compiled(lambda x: x / dist.get_world_size("changing"), fullgraph=False)
+    for members in ([0, 1, 2], [1, 2], [0, 2], [0, 1, 2]):
+        regroup(rank, members)
+        if rank in members:
+            size = len(members)
+            assert_close(scatter(x), (x * size).chunk(size)[members.index(rank)])
+            assert_close(from_last(x + rank), x + 2)
+            assert_close(divide(x), x / size)
+
+
+def test_compiled_code_follows_a_group_that_changes(ranks):
+    ranks.check(compile_and_regroup)
+
+
+HANDLE = dist.ProcessGroup("changing")
+# Each is right only for the rank or the size that it was exported with.
+PLACED = [
+    lambda x: functional.all_gather(x, group="changing"),
+    lambda x: functional.reduce_scatter(x, group="changing", sizes=[1, 2, 3]),
+    lambda x: functional.broadcast(x, 2, "changing"),
+]
+ASKING = [
+    lambda x: x + dist.get_rank("changing"),
+    lambda x: x / dist.get_world_size(group=HANDLE),
+    lambda x: x + dist.get_group_rank("changing", 2),
+    lambda x: x + dist.get_global_rank("changing", group_rank=0),
+    lambda x: x + len(dist.get_process_group_ranks("changing")),
+]
+
+
+def export_and_regroup(rank):
+    x = random(0, (6, 4))
+    regroup(rank, [0, 1, 2])
+    cases = [(fn, False) for fn in PLACED + ASKING] + [(fn, True) for fn in PLACED]
+    programs = [exported(Calling(fn), strict) for fn, strict in cases]
+    for program, (fn, _) in zip(programs, cases, strict=True):
+        assert_close(program(x), fn(x))
+    anywhere = exported(Calling(lambda x: functional.all_reduce(x, group="changing")), False)
+
+    regroup(rank, MEMBERS)
+    if rank in MEMBERS:
+        for program in programs:
+            with raises("WrongShard"):
+                program(x)
+        assert_close(anywhere(x), 2 * x)
+
+
+def test_an_exported_program_checks_the_ranks_and_sizes_that_it_depends_on(ranks):
+    ranks.check(export_and_regroup)
 
 
 def around(reduce):
