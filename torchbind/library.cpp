@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "torchbind/binder.h"
+#include "torchbind/tracing.h"
 
 namespace dist_c10d::torchbind {
 namespace {
@@ -13,15 +14,17 @@ void bind_frontend(const ClassBinder& frontend) {
       [&](const std::string& schema, auto fn) { frontend.function(schema, box(fn)); });
 
   // The ops are what the Python package's functions compile to.
-  const auto as_op_and_method = [&](bool is_traced) {
-    return [&frontend, is_traced](const std::string& schema, auto fn) {
-      const Boxed boxed = box(fn);
-      define_op(schema, boxed, is_traced);
-      frontend.function(schema, boxed);
-    };
+  const auto as_op_and_method = [&](const std::string& schema, const Boxed& boxed, bool is_traced) {
+    define_op(schema, boxed, is_traced);
+    frontend.function(schema, boxed);
   };
-  bindings::bind_questions(as_op_and_method(/*is_traced=*/false));
-  bindings::bind_calls(as_op_and_method(/*is_traced=*/true));
+  bindings::bind_questions([&](const std::string& schema, auto fn) {
+    const bool gives_ranks = schema.find("-> int") != std::string::npos;
+    as_op_and_method(schema, box(fn), /*is_traced=*/gives_ranks);
+  });
+  bindings::bind_calls([&](const std::string& schema, auto fn) {
+    as_op_and_method(schema, box(fn), /*is_traced=*/true);
+  });
 }
 
 bool register_everything() {
@@ -41,6 +44,8 @@ bool register_everything() {
   bind_frontend(frontend);
   bindings::bind_functional(
       [](const std::string& schema, auto fn) { define_op(schema, box(fn), /*is_traced=*/true); });
+  define_op("check_traced_answer(str question, int[] traced, int[] actual) -> NoneType",
+            box(&check_traced_answer), /*is_traced=*/false);
   return true;
 }
 

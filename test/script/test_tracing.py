@@ -1,11 +1,13 @@
-"""torch.jit.trace records the functional calls themselves, not the values they gave."""
+"""torch.jit.trace records the calls themselves, not the values they gave, and checks ranks."""
 
+import pytest
 import torch
 
 import dist_c10d as dist
 from dist_c10d import functional
 from support import processes
-from support.models import RowParallel, assert_is_the_whole_layer, recorded_calls, reloaded
+from support.errors import raises
+from support.models import RowParallel, assert_is_the_whole_layer, frozen, recorded_calls, reloaded
 
 
 class EveryFunctionalCall(torch.nn.Module):
@@ -58,3 +60,107 @@ def trace_save_and_rename(rank, folder):
 
 def test_a_traced_module_keeps_its_handle(tmp_path):
     processes.run(trace_save_and_rename, 2, None, tmp_path)
+
+
+QUESTIONS = {
+    "get_rank": lambda group: dist.get_rank(group),
+    "get_world_size": lambda group: dist.get_world_size(group),
+    "get_group_rank": lambda group: dist.get_group_rank(group, 1),
+    "get_global_rank": lambda group: dist.get_global_rank(group, 0),
+    "get_process_group_ranks": lambda group: sum(dist.get_process_group_ranks(group)),
+}
+
+
+class Adding(torch.nn.Module):
+    def __init__(self, question, group):
+        super().__init__()
+        self.question = question
+        self.group = group
+
+    def forward(self, x):
+        return x + self.question(self.group)
+
+
+def trace_and_regroup(rank):
+    """Rank 1 is the last of two, and then alone, which changes every answer."""
+    x = torch.zeros(1)
+    dist.new_group(name="tp")
+    models = []
+    for name, answer in zip(QUESTIONS, (rank, 2, 1, 0, 1), strict=True):
+        for group in ("tp", dist.ProcessGroup("tp")):
+            traced = dist.jit.trace(Adding(QUESTIONS[name], group).eval(), x)
+            for model in (traced, reloaded(traced), reloaded(dist.jit.freeze(traced))):
+                # The third run is the first optimised one.
+                assert [model(x).item() for _ in range(3)] == [answer] * 3
+                models.append((name, model))
+    dist.destroy_process_group("tp")
+    dist.new_group([rank], name="tp")
+    if rank == 1:
+        for name, model in models:
+            with raises("WrongShard", name, "traced"):
+                model(x)
+
+
+def test_a_trace_checks_the_ranks_and_sizes_that_it_was_given():
+    processes.run(trace_and_regroup, 2)
+
+
+def trace_a_mean(rank, path):
+    traced = dist.jit.trace(lambda x: x / dist.get_world_size(), torch.ones(1))
+    assert traced(torch.tensor([6.0])).item() == 3
+    if rank == 0:
+        traced.save(path)
+
+
+def run_a_mean(_rank, path):
+    with raises("WrongShard", "get_world_size gave [2]", "gives [3]"):
+        dist.load(path)(torch.tensor([6.0]))
+
+
+def test_a_trace_from_two_ranks_refuses_three(tmp_path):
+    processes.run(trace_a_mean, 2, None, str(tmp_path / "mean.pt"))
+    processes.run(run_a_mean, 3, None, str(tmp_path / "mean.pt"))
+
+
+def trace_what_cannot_be_checked(_rank):
+    questions = [lambda _: dist.world_info().size, lambda _: dist.frontend().get_rank()]
+    questions += [lambda g: g.rank(), lambda g: g.size(), lambda g: len(g.ranks())]
+    for group in (dist.ProcessGroup("world"), dist.new_group()):
+        for question in questions:
+            with pytest.raises(
+                RuntimeError, match=r"Tracer cannot set|not part of the active trace"
+            ):
+                dist.jit.trace(Adding(question, group), torch.zeros(1))
+
+
+def test_a_method_that_gives_a_rank_or_a_size_cannot_be_traced():
+    processes.run(trace_what_cannot_be_checked, 1)
+
+
+class AskingEverything(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tp = dist.ProcessGroup("tp")
+
+    def forward(self) -> list[int]:
+        of_methods = [self.tp.rank(), self.tp.size(), self.tp.ranks()[0]]
+        return of_methods + [  # noqa: RUF005 - TorchScript cannot unpack
+            dist.get_rank("tp"),
+            dist.get_world_size(self.tp),
+            dist.get_group_rank("tp", dist.get_rank()),
+            dist.get_global_rank(self.tp, 0),
+            dist.get_process_group_ranks("tp")[0],
+        ]
+
+
+def freeze_and_regroup(rank):
+    dist.new_group(name="tp")
+    model = dist.jit.optimize_for_inference(frozen(AskingEverything()))
+    assert [model() for _ in range(3)] == [[rank, 2, 0, rank, 2, rank, 0, 0]] * 3
+    dist.destroy_process_group("tp")
+    dist.new_group([rank], name="tp")
+    assert model() == [0, 1, rank, 0, 1, 0, rank, rank]
+
+
+def test_freezing_bakes_in_no_rank_or_size():
+    processes.run(freeze_and_regroup, 2)
