@@ -19,7 +19,11 @@ using enum FunctionalKind;
 
 Tensor call_stock(const std::string& name, c10::Stack stack) {
   const std::string qualified = "_c10d_functional::" + name;
-  c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "").callBoxed(stack);
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "");
+  // Later versions of torch add parameters.
+  for (const c10::Argument& rest : c10::ArrayRef(op.schema().arguments()).slice(stack.size()))
+    stack.push_back(rest.default_value().value_or(c10::IValue()));
+  op.callBoxed(stack);
   return stack[0].toTensor();
 }
 
