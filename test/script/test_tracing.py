@@ -122,6 +122,27 @@ def test_a_trace_from_two_ranks_refuses_three(tmp_path):
     processes.run(run_a_mean, 3, None, str(tmp_path / "mean.pt"))
 
 
+def trace_a_receive(rank):
+    x = torch.zeros(1)
+    if rank == 0:
+        traced = dist.jit.trace(lambda x: x + dist.recv(x), x, check_trace=False)
+        assert traced(x).item() == 11
+        dist.barrier()
+        with raises("WrongShard", "recv gave [1]", "gives [2]"):
+            traced(x)
+        return
+    if rank == 1:
+        dist.send(x, 0)
+        dist.send(x + 10, 0)
+    dist.barrier()
+    if rank == 2:
+        dist.send(x, 0)
+
+
+def test_a_trace_checks_the_sender_that_it_was_given():
+    processes.run(trace_a_receive, 3)
+
+
 def trace_what_cannot_be_checked(_rank):
     questions = [lambda _: dist.world_info().size, lambda _: dist.frontend().get_rank()]
     questions += [lambda g: g.rank(), lambda g: g.size(), lambda g: len(g.ranks())]
