@@ -132,7 +132,7 @@ ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
                                       const GroupOptions& options) {
   if (group_ranks.empty())
     return create_on_store(store, rank, size, {}, options,
-                           is_initialized() ? Role::Plain : Role::World);
+                           Frontend::current().find(kWorld) ? Role::Plain : Role::World);
 
   Frontend& frontend = Frontend::current();
   const auto world = frontend.get(kWorld);
@@ -161,7 +161,7 @@ ProcessGroup new_standalone_group(int64_t size, int64_t rank, const Store& store
 
 WorldInfo world_info() {
   const Launcher launcher;
-  const auto world = Frontend::current().find(kWorld);
+  const auto world = Frontend::current().resolve(kWorld);
   if (!world) {
     return {static_cast<int>(launcher.rank().value_or(-1)),
             static_cast<int>(launcher.size().value_or(-1)),

@@ -93,7 +93,7 @@ void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr
     }
     // A new job's members must count alike, whatever each did in the last one.
     if (groups_.empty()) numbered_count_ = 0;
-    if (!groups_.contains(kWorld)) unnamed_counts_.clear();
+    if (!groups_.contains(kWorld) && !groups_.contains(kTorchWorld)) unnamed_counts_.clear();
     abort_reason = abort_reason_;
   }
   if (group && abort_reason) group->abort(*abort_reason);

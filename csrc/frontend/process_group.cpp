@@ -78,7 +78,7 @@ void destroy_process_group() {
   frontend.destroy(groups, kLongestTimeout);
 }
 
-bool is_initialized() { return Frontend::current().find(kWorld) != nullptr; }
+bool is_initialized() { return Frontend::current().resolve(kWorld) != nullptr; }
 
 ProcessGroup get_process_group_by_name(const std::string& name) {
   return Frontend::current().get(name)->name();

@@ -35,7 +35,7 @@ ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global
                              const GroupOptions& options) {
   Frontend& frontend = Frontend::current();
   // An adopted group has no store or backend of ours to pass on.
-  const auto world = parent.spec().store ? nullptr : frontend.find(kWorld);
+  const auto world = parent.spec().store ? nullptr : frontend.resolve(kWorld);
   const GroupSpec& inherited = world ? world->spec() : parent.spec();
   GroupSpec spec{
       .backend = options.backend.empty() ? inherited.backend : canonical_backend(options.backend),
