@@ -89,6 +89,7 @@ add_library(dist_c10d_tensors OBJECT
   group/work.cpp
   interop/adopt.cpp
   interop/c10d_registry.cpp
+  interop/completed_store.cpp
   interop/torch_backend.cpp
   interop/torch_work.cpp
   store/c10d_store.cpp

@@ -19,6 +19,15 @@ void expect_alike(Call& call, const Tensors& tensors, int64_t chosen = 0) {
     call.expect_elements("a tensor of the list", tensor, tensors[0].numel());
 }
 
+void divide(const at::Tensor& total, int64_t divisor) {
+  if (at::isIntegralType(total.scalar_type(), /*includeBool=*/false)) {
+    // ATen cannot divide the wider unsigned types.
+    total.copy_(total.to(at::kLong).div(divisor, "trunc"));
+  } else {
+    (total.is_complex() ? at::view_as_real(total) : total).div_(divisor);
+  }
+}
+
 /// This member's contribution to a reduction over all participants.
 class Partial {
  public:
@@ -52,7 +61,7 @@ class Partial {
   at::Tensor finish(const at::Tensor& total) const {
     const at::Tensor result = total.scalar_type() == dtype_ ? total : at::empty_like(total, dtype_);
     stage_.then([total, result, divisor = is_average_ ? count_ * stage_.size() : 1] {
-      if (divisor != 1) (total.is_complex() ? at::view_as_real(total) : total).div_(divisor);
+      if (divisor != 1) divide(total, divisor);
       result.copy_(total);
     });
     return result;

@@ -3,6 +3,7 @@
 #include "dist_c10d/interop.h"
 #include "dist_c10d/torch_backend.h"
 #include "frontend/init.h"
+#include "interop/completed_store.h"
 #include "store/c10d_store.h"
 
 namespace dist_c10d {
@@ -14,8 +15,13 @@ ProcessGroup adopt(const TorchGroup& group, const std::string& name, std::vector
 }
 
 Store adopt_store(c10::intrusive_ptr<c10d::Store> store) {
+  return adopt_store(std::move(store), {});
+}
+
+Store adopt_store(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<void> owner) {
   if (!store) throw InvalidArgument("there is no store");
-  return Store(connection_to(std::move(store), "the c10d store"));
+  auto completed = c10::make_intrusive<CompletedStore>(std::move(store), std::move(owner));
+  return Store(connection_to(std::move(completed), "the c10d store"));
 }
 
 c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10d::Store>& store,

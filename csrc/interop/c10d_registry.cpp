@@ -1,7 +1,6 @@
 // Compiled and exported graphs find groups by name in c10d's registry, so ours are in it too.
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "backend/c10d/communicator.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "dist_c10d/interop.h"
@@ -20,7 +19,8 @@ struct Published {
 };
 
 View make_view(const ProcessGroup& group) {
-  View view = wrap_backend(c10::make_intrusive<TorchBackend>(group, /*owns_group=*/false));
+  View view = c10::make_intrusive<TorchProcessGroup>(
+      c10::make_intrusive<TorchBackend>(group, /*owns_group=*/false));
   view->setGroupName(group.name());
   return view;
 }
@@ -78,10 +78,15 @@ void withdraw_from_c10d(const std::string& name) {
   published.views.erase(name);
 }
 
+void mirror(const std::string& name) {
+  withdraw_from_c10d(name);
+  if (Frontend::of_process().resolve(name)) publish_to_c10d(name);
+}
+
 [[maybe_unused]] const bool kMirrorsNames = [] {
-  Frontend::observe_names([](const std::string& name, bool is_live) {
-    withdraw_from_c10d(name);
-    if (is_live) publish_to_c10d(name);
+  Frontend::observe_names([](const std::string& name, bool /*is_live*/) {
+    mirror(name);
+    if (name == kTorchWorld && !Frontend::of_process().find(kWorld)) mirror(kWorld);
   });
   return true;
 }();

@@ -1,6 +1,7 @@
 #include "dist_c10d/torch_backend.h"
 
 #include "base/waiting.h"
+#include "dist_c10d/embedding.h"
 #include "dist_c10d/interop.h"
 #include "dist_c10d/setup.h"
 #include "frontend/frontend.h"
@@ -13,19 +14,18 @@ ReduceOp from_c10d(const c10d::ReduceOp& op) {
   return op.op_ == c10d::ReduceOp::PREMUL_SUM ? ReduceOp::Sum : static_cast<ReduceOp>(op.op_);
 }
 
-at::Tensor premultiplier_of(const c10d::ReduceOp& op) {
+at::Tensor premultiplier_of(const c10d::ReduceOp& op, const ProcessGroup& group) {
   if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return {};
   const auto* factor = static_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-  TORCH_CHECK_VALUE(factor != nullptr, "PREMUL_SUM needs a factor");
+  if (factor == nullptr)
+    embedding::refuse_collective("a reduction", group,
+                                 InvalidArgument("PREMUL_SUM needs a factor"));
   return factor->tensor_factor.defined() ? factor->tensor_factor
                                          : at::scalar_tensor(factor->double_factor, at::kDouble);
 }
 
-template <class T>
-const T& only(const std::vector<T>& items) {
-  if (items.size() != 1)
-    throw InvalidArgument("expected a list of one item, not of ", items.size());
-  return items[0];
+InvalidArgument not_one(const Tensors& tensors) {
+  return InvalidArgument("expected a list of one item, not of ", tensors.size());
 }
 
 Tensors flatten(const std::vector<Tensors>& lists) {
@@ -57,12 +57,17 @@ c10d::ErrorType TorchBackend::getError() {
 }
 
 void TorchBackend::abort() {
-  if (Frontend::current().find(group_.name())) group_.abort();
+  if (Frontend::current().resolve(group_.name())) group_.abort();
   shutdown();
 }
 
 void TorchBackend::shutdown() {
-  if (owns_group_) with_standard_exceptions([&] { group_.shutdown(); });
+  Frontend& frontend = Frontend::current();
+  const auto group = owns_group_ ? frontend.find(group_.name()) : nullptr;
+  if (!group) return;
+  // Messages that nobody waits for have no deadline.
+  const Duration limit = resolve_timeout(timeout_, group->spec().timeout);
+  with_standard_exceptions([&] { frontend.destroy({group}, limit); });
 }
 
 c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -93,16 +98,36 @@ void TorchBackend::startCoalescing() { coalesced_.emplace(); }
 C10dWork TorchBackend::endCoalescing() {
   auto [works, messages, results] = std::exchange(coalesced_, std::nullopt).value();
   const at::NoGradGuard no_grad;
-  const auto start = [&, &ops = messages] { return batch_isend_irecv(ops, group_, timeout_); };
+  const Duration limit = wait_timeout(messages);
+  const auto start = [&, &ops = messages] {
+    return batch_isend_irecv(ops, group_, limit == kDefaultTimeout ? timeout_ : kForever);
+  };
   std::ranges::move(with_standard_exceptions(start), std::back_inserter(works));
-  return c10::make_intrusive<TorchWork>(std::move(works), group_, std::move(results));
+  return c10::make_intrusive<TorchWork>(std::move(works), group_, std::move(results), limit);
+}
+
+Duration TorchBackend::wait_timeout(std::span<const P2POp> messages) const {
+  // Gloo times a message from its wait, so programs post one long before they expect it. On a GPU
+  // stream a wait does not block, and could not keep the time.
+  const auto group = Frontend::current().get(group_.name());
+  const auto is_on_cpu = [&](const P2POp& op) { return !group->is_on_stream(op.tensor.device()); };
+  if (messages.empty() || !std::ranges::all_of(messages, is_on_cpu)) return kDefaultTimeout;
+  return resolve_timeout(timeout_, group->spec().timeout);
+}
+
+const at::Tensor& TorchBackend::only(const Tensors& tensors, const char* call) const {
+  if (tensors.size() != 1) embedding::refuse_collective(call, group_, not_one(tensors));
+  return tensors[0];
 }
 
 template <class C10dOptions, class MakeCall>
 C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall make_call) {
-  CallOptions options{group_, opts.asyncOp, opts.timeout > kNoTimeout ? opts.timeout : timeout_};
+  CallOptions options{.group = group_,
+                      .async_op = opts.asyncOp,
+                      .timeout = opts.timeout > kNoTimeout ? opts.timeout : timeout_,
+                      .averages_integers = true};
   if constexpr (requires { opts.reduceOp; })
-    options.premultiplier = premultiplier_of(opts.reduceOp);
+    options.premultiplier = premultiplier_of(opts.reduceOp, group_);
   // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
   const at::NoGradGuard no_grad;
   const Work work = with_standard_exceptions([&] { return make_call(options); });
@@ -113,18 +138,21 @@ C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall 
 
 C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
                                      std::optional<Rank> peer, int tag) {
-  const at::Tensor& tensor = only(tensors);
+  if (tensors.size() != 1) throw not_one(tensors);
+  const at::Tensor& tensor = tensors[0];
+  const P2POp message{kind, tensor, peer, tag};
   if (coalesced_) {
-    coalesced_->messages.push_back({kind, tensor, peer, tag});
+    coalesced_->messages.push_back(message);
     coalesced_->results.push_back(tensor);
     return {};
   }
   const at::NoGradGuard no_grad;
-  const MessageOptions options{group_, tag, timeout_};
+  const Duration limit = wait_timeout({&message, 1});
+  const MessageOptions options{group_, tag, limit == kDefaultTimeout ? timeout_ : kForever};
   const Work work = with_standard_exceptions([&] {
     return kind == P2POp::Kind::Send ? isend(tensor, *peer, options) : irecv(tensor, peer, options);
   });
-  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors);
+  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors, limit);
 }
 
 C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
@@ -183,8 +211,9 @@ C10dWork TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs
 C10dWork TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                        const c10d::AllgatherOptions& opts) {
   return issue(opts, outputs, [&](const CallOptions& options) {
-    return inputs.size() == 1 ? all_gather_into_tensor(only(outputs), inputs[0], options)
-                              : all_gather_into_tensor_coalesced(outputs, inputs, options);
+    return inputs.size() == 1 && outputs.size() == 1
+               ? all_gather_into_tensor(outputs[0], inputs[0], options)
+               : all_gather_into_tensor_coalesced(outputs, inputs, options);
   });
 }
 
@@ -192,14 +221,15 @@ C10dWork TorchBackend::gather(TensorLists& outputs, Tensors& inputs,
                               const c10d::GatherOptions& opts) {
   const Tensors list = flatten(outputs);
   return issue(opts, list, [&](const CallOptions& options) {
-    return dist_c10d::gather(only(inputs), list, group_rank(opts.rootRank), options);
+    return dist_c10d::gather(only(inputs, "gather"), list, group_rank(opts.rootRank), options);
   });
 }
 
 C10dWork TorchBackend::scatter(Tensors& outputs, TensorLists& inputs,
                                const c10d::ScatterOptions& opts) {
   return issue(opts, outputs, [&](const CallOptions& options) {
-    return dist_c10d::scatter(only(outputs), flatten(inputs), group_rank(opts.rootRank), options);
+    return dist_c10d::scatter(only(outputs, "scatter"), flatten(inputs), group_rank(opts.rootRank),
+                              options);
   });
 }
 
@@ -221,8 +251,8 @@ C10dWork TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors
                                                        const c10d::ReduceScatterOptions& opts) {
   return issue(opts, outputs, [&](const CallOptions& options) {
     const ReduceOp op = from_c10d(opts.reduceOp);
-    return inputs.size() == 1
-               ? reduce_scatter_tensor(only(outputs), inputs[0], op, options)
+    return inputs.size() == 1 && outputs.size() == 1
+               ? reduce_scatter_tensor(outputs[0], inputs[0], op, options)
                : dist_c10d::reduce_scatter_tensor_coalesced(outputs, inputs, op, options);
   });
 }
@@ -260,6 +290,16 @@ C10dWork TorchBackend::barrier(const c10d::BarrierOptions& opts) {
 
 void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
   barrier(opts)->wait();
+}
+
+TorchProcessGroup::TorchProcessGroup(const c10::intrusive_ptr<c10d::Backend>& backend,
+                                     const std::vector<c10::Device>& devices,
+                                     c10::intrusive_ptr<c10d::Store> store,
+                                     std::optional<c10::Device> bound_device)
+    : c10d::ProcessGroup(std::move(store), backend->getRank(), backend->getSize()) {
+  setDefaultBackend(CUSTOM);
+  setBoundDeviceId(bound_device);
+  for (const c10::Device device : devices) setBackend(device.type(), CUSTOM, backend);
 }
 
 }  // namespace dist_c10d

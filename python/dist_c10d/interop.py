@@ -1,6 +1,7 @@
 """Our groups under torch.distributed, its groups under us, and backends from others."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -49,12 +50,38 @@ def to_torch(group: Group = None) -> torch.distributed.ProcessGroup:
 
 
 def _create_torch_backend(options: Any, _backend_options: object) -> Any:
-    return extension.new_torch_backend(
+    # ShardedTensor sends its data to any device that is listed here. Looking for a GPU at import
+    # would be too soon for programs that set CUDA_VISIBLE_DEVICES.
+    devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
+    _c10d.Backend.backend_capability["dist_c10d"] = devices
+    ranks = list(options.global_ranks_in_group)
+    backend = extension.new_torch_backend(
         options.store,
         options.group_rank,
-        list(options.global_ranks_in_group) or list(range(options.group_size)),
-        f"torch:{options.group_id}",
+        ranks or list(range(options.group_size)),
+        # torch numbers its default group 0 only if no earlier attempt has failed.
+        f"torch:{options.group_id if ranks else 0}",
         options.timeout,
+    )
+    return _under_our_name(backend, sys._getframe(1).f_locals)
+
+
+def _under_our_name(backend: Any, caller: Mapping[str, Any]) -> Any:
+    """A group to replace the one that torch is making, whose name would be "custom".
+
+    Only the caller's variables tell whether that group would have held anything but `backend`. If
+    it might, this returns the backend for torch to put in it.
+    """
+    group, config = caller.get("pg"), caller.get("backend_config")
+    is_wrapped = _c10d.get_debug_level() == _c10d.DebugLevel.DETAIL
+    if group is None or config is None or is_wrapped:
+        return backend
+    by_device = config.get_device_backend_map()
+    if set(by_device.values()) != {"dist_c10d"}:
+        return backend
+    devices = [torch.device(device) for device in by_device]
+    return extension.new_torch_group(
+        backend, devices, group.get_group_store(), group.bound_device_id
     )
 
 

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
 #include "dist_c10d/torch_backend.h"
 #include "extension.h"
@@ -53,9 +54,37 @@ void adopt_group(const py::object& group, const std::string& name, const std::ve
 }
 
 void init_on_store(const std::string& backend, const std::string& init_method, int64_t timeout_ms,
-                   int64_t size, int64_t rank, const StorePtr& store, const std::string& name) {
-  init_process_group(
-      {backend, init_method, Duration(timeout_ms), size, rank, adopt_store(store), name});
+                   int64_t size, int64_t rank, const py::object& store, const std::string& name) {
+  const Store adopted = adopt_store(store.cast<StorePtr>(), share_across_threads(store));
+  const py::gil_scoped_release released;
+  init_process_group({backend, init_method, Duration(timeout_ms), size, rank, adopted, name});
+}
+
+c10::intrusive_ptr<c10d::ProcessGroup> new_torch_group(
+    const c10::intrusive_ptr<c10d::Backend>& backend, const std::vector<c10::Device>& devices,
+    const StorePtr& store, std::optional<c10::Device> bound_device) {
+  return c10::make_intrusive<TorchProcessGroup>(backend, devices, store, bound_device);
+}
+
+/// For a collective that is written in Python, whose own error is the one to raise.
+void leave_refusal(const std::string& call, const std::string& group, const std::string& reason) {
+  try {
+    embedding::refuse_collective(call.c_str(), group, InvalidArgument(reason));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it always throws.
+  }
+}
+
+/// Gives our errors the subclasses of DistError that programs catch.
+void translate_failure(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const Error& error) {
+    if (error.kind() < ErrorKind::Mismatch) throw;
+    const char* type =
+        error.kind() == ErrorKind::StoreError ? "DistStoreError" : "DistBackendError";
+    py::set_error(py::module_::import("torch.distributed").attr(type),
+                  error.what_without_backtrace());
+  }
 }
 
 }  // namespace
@@ -67,9 +96,12 @@ void bind_interop(py::module_& module) {
       .def("perform_nocolor_split", [](const TorchBackend&, const py::object& /*device*/) {});
   module.def("register_backend", register_factory);
   module.def("adopt", adopt_group);
-  module.def("init_on_store", init_on_store, WithoutGil());
+  module.def("init_on_store", init_on_store);
   module.def("to_torch", [](const std::string& name) { return to_torch(name); }, WithoutGil());
   module.def("new_torch_backend", new_torch_backend, WithoutGil());
+  module.def("new_torch_group", new_torch_group);
+  module.def("leave_refusal", leave_refusal, WithoutGil());
+  py::register_exception_translator(translate_failure);
 }
 
 }  // namespace dist_c10d::python

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <span>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "dist_c10d/collectives.h"
 #include "dist_c10d/messages.h"
 
 namespace dist_c10d {
 
-/// One of our groups as a c10d backend. Each method is the in-place call of the same meaning.
+/// One of our groups as a c10d backend. Each method is the in-place call of the same meaning, with
+/// Gloo's rules for waiting and NCCL's average of integers.
 class DIST_C10D_API TorchBackend final : public c10d::Backend {
  public:
   using C10dWork = c10::intrusive_ptr<c10d::Work>;
@@ -75,6 +78,10 @@ class DIST_C10D_API TorchBackend final : public c10d::Backend {
   C10dWork issue(const C10dOptions& opts, Tensors results, MakeCall make_call);
   C10dWork issue_message(P2POp::Kind kind, const Tensors& tensors, std::optional<Rank> peer,
                          int tag);
+  /// The single item of a list that `call` was given. Otherwise refuses the call.
+  const at::Tensor& only(const Tensors& tensors, const char* call) const;
+  /// How long a wait for these messages may take; zero if they have deadlines of their own.
+  Duration wait_timeout(std::span<const P2POp> messages) const;
 
   struct Coalesced {
     std::vector<Work> works;
@@ -86,6 +93,19 @@ class DIST_C10D_API TorchBackend final : public c10d::Backend {
   const bool owns_group_;
   Duration timeout_ = kDefaultTimeout;
   std::optional<Coalesced> coalesced_;
+};
+
+/// A c10d group that goes by its backend's name, where c10d's own class would say "custom".
+class DIST_C10D_API TorchProcessGroup final : public c10d::ProcessGroup {
+ public:
+  TorchProcessGroup(const c10::intrusive_ptr<c10d::Backend>& backend,
+                    const std::vector<c10::Device>& devices = {at::kCPU, at::kCUDA},
+                    c10::intrusive_ptr<c10d::Store> store = {},
+                    std::optional<c10::Device> bound_device = {});
+
+  const std::string getBackendName() const override {
+    return getDefaultBackend()->getBackendName();
+  }
 };
 
 }  // namespace dist_c10d
