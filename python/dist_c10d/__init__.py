@@ -1,5 +1,14 @@
 """torch.distributed for TorchScript models: named process groups that can be saved."""
 
+from torch.distributed import (
+    Backend,
+    DistBackendError,
+    DistError,
+    DistNetworkError,
+    DistStoreError,
+    is_torchelastic_launched,
+)
+
 from . import functional, jit
 from . import reduce_op as ReduceOp
 from ._classes import (
@@ -57,7 +66,29 @@ from .multi_tensor import (
     reduce_scatter_multigpu,
     reduce_scatter_tensor_coalesced,
 )
+from .objects import (
+    all_gather_object,
+    broadcast_object_list,
+    gather_object,
+    recv_object_list,
+    scatter_object_list,
+    send_object_list,
+)
 from .observe import CompletedCall, dump_trace, error_kind, on_completion
+from .porting import (
+    GroupMember,
+    get_node_local_rank,
+    is_available,
+    is_backend_available,
+    is_gloo_available,
+    is_mpi_available,
+    is_nccl_available,
+    is_ucc_available,
+    is_xccl_available,
+    new_subgroups,
+    new_subgroups_by_enumeration,
+)
+from .porting import GroupMember as group
 from .ranks import (
     get_backend,
     get_global_rank,
@@ -69,8 +100,14 @@ from .ranks import (
 )
 
 __all__ = [
+    "Backend",
     "CompletedCall",
+    "DistBackendError",
+    "DistError",
+    "DistNetworkError",
+    "DistStoreError",
     "FileStore",
+    "GroupMember",
     "HashStore",
     "P2POp",
     "PrefixStore",
@@ -89,6 +126,7 @@ __all__ = [
     "all_gather_into_tensor",
     "all_gather_into_tensor_coalesced",
     "all_gather_multigpu",
+    "all_gather_object",
     "all_gather_single",
     "all_reduce",
     "all_reduce_coalesced",
@@ -100,6 +138,7 @@ __all__ = [
     "batch_isend_irecv",
     "broadcast",
     "broadcast_multigpu",
+    "broadcast_object_list",
     "cmake_prefix_path",
     "destroy_process_group",
     "dump_trace",
@@ -107,23 +146,37 @@ __all__ = [
     "frontend",
     "functional",
     "gather",
+    "gather_object",
     "get_backend",
     "get_global_rank",
     "get_group_rank",
+    "get_node_local_rank",
     "get_process_group_ranks",
     "get_rank",
     "get_world_size",
+    "group",
     "init_process_group",
     "irecv",
+    "is_available",
+    "is_backend_available",
+    "is_gloo_available",
     "is_initialized",
+    "is_mpi_available",
+    "is_nccl_available",
+    "is_torchelastic_launched",
+    "is_ucc_available",
+    "is_xccl_available",
     "isend",
     "jit",
     "load",
     "monitored_barrier",
     "new_group",
     "new_mesh",
+    "new_subgroups",
+    "new_subgroups_by_enumeration",
     "on_completion",
     "recv",
+    "recv_object_list",
     "reduce",
     "reduce_multigpu",
     "reduce_scatter",
@@ -134,7 +187,9 @@ __all__ = [
     "register_backend",
     "run_local",
     "scatter",
+    "scatter_object_list",
     "send",
+    "send_object_list",
     "send_recv",
     "share",
     "to_torch",

@@ -49,11 +49,14 @@ def init_process_group(
     rank: int = -1,
     store: "AnyStore | torch.distributed.Store | None" = None,
     group_name: str = "world",
+    *,
+    device_id: torch.device | int | None = None,
 ) -> ProcessGroup:
     """Creates the default group. Blocks until every process has called it.
 
     The processes meet through `init_method` ("env://", the default, "tcp://host:port" or
-    "file:///path") or through `store`. The timeout is ten minutes by default.
+    "file:///path") or through `store`. The timeout is ten minutes by default. `device_id` is
+    accepted for ported programs, and ignored: a call uses the device of its tensors.
     """
     timeout_ms = to_milliseconds(timeout)
     if isinstance(store, torch.distributed.Store):
@@ -74,11 +77,15 @@ def new_group(
     name: str | None = None,
     high_priority_stream: bool = False,
     check_calls: bool = False,
+    use_local_synchronization: bool = False,
+    group_desc: str | None = None,
+    device_id: torch.device | int | None = None,
 ) -> ProcessGroup:
     """Creates a group of these global ranks, sorted; by default of all.
 
-    Only members need to call it, and others get an inert handle. The last two arguments are for
-    NCCL: `check_calls` compares the members' calls, as the CPU backends always do.
+    Only members need to call it, and others get an inert handle. `high_priority_stream` and
+    `check_calls` are for NCCL: the second compares the members' calls, as the CPU backends always
+    do. The last three arguments are accepted for ported programs, and ignored.
     """
     return eager_frontend.new_group(
         None if ranks is None else list(ranks),

@@ -1,0 +1,109 @@
+"""The rest of torch.distributed's everyday names, so that a program ports by its import."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Optional
+
+from torch.distributed import DistError
+
+from ._classes import Group, ProcessGroup
+from ._native import extension
+from .groups import available_backends, new_group, world_info
+from .ranks import get_process_group_ranks, get_rank
+
+
+class GroupMember:
+    """It has no `NON_GROUP_MEMBER`: a process is no member where `get_rank(group)` is -1."""
+
+    WORLD: ProcessGroup = extension.new_handle("world")
+
+
+def _make_comparable(handles: Any) -> None:
+    """Programs write `if group:` and `group == WORLD`, for which TorchScript's objects raise."""
+
+    def equals(self: Any, other: Any) -> bool:
+        if not isinstance(other, handles):
+            return NotImplemented
+        return self.__getstate__() == other.__getstate__()
+
+    handles.__bool__ = lambda self: True
+    handles.__eq__ = equals
+    handles.__ne__ = object.__ne__
+    handles.__hash__ = lambda self: hash(self.name())
+
+
+_make_comparable(type(GroupMember.WORLD))
+
+
+def is_available() -> bool:
+    """True: where the library cannot run, importing it raises."""
+    return True
+
+
+def is_backend_available(backend: str) -> bool:
+    """Whether a backend, or all those of a list such as "cpu:gloo,cuda:nccl", can run here."""
+    names = {part.rpartition(":")[2].strip() for part in backend.lower().split(",")}
+    return names <= set(available_backends())
+
+
+def is_gloo_available() -> bool:
+    return is_backend_available("gloo")
+
+
+def is_mpi_available() -> bool:
+    return is_backend_available("mpi")
+
+
+def is_nccl_available() -> bool:
+    """Unlike torch.distributed's, it is False without a GPU."""
+    return is_backend_available("nccl")
+
+
+def is_ucc_available() -> bool:
+    return is_backend_available("ucc")
+
+
+def is_xccl_available() -> bool:
+    return is_backend_available("xccl")
+
+
+def get_node_local_rank(fallback_rank: int | None = None) -> int:
+    """LOCAL_RANK, else `fallback_rank`, else what `world_info` knows."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    if fallback_rank is not None:
+        return fallback_rank
+    if (local_rank := world_info().local_rank) < 0:
+        raise DistError("[dist_c10d:InvalidArgument] LOCAL_RANK is not set; pass fallback_rank")
+    return local_rank
+
+
+def new_subgroups_by_enumeration(
+    ranks_per_subgroup_list: Sequence[Sequence[int]],
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+) -> tuple[Optional[ProcessGroup], list[ProcessGroup]]:
+    """Creates disjoint groups. Returns the one that this process is in, if any, and all of them."""
+    listed = [rank for ranks in ranks_per_subgroup_list for rank in ranks]
+    if len(set(listed)) != len(listed):
+        raise DistError(f"[dist_c10d:InvalidArgument] the groups {ranks_per_subgroup_list} overlap")
+    groups = [new_group(ranks, timeout, backend) for ranks in ranks_per_subgroup_list]
+    return next((group for group in groups if get_rank(group) >= 0), None), groups
+
+
+def new_subgroups(
+    group_size: int | None = None,
+    group: Group = None,
+    timeout: timedelta | None = None,
+    backend: str | None = None,
+) -> tuple[Optional[ProcessGroup], list[ProcessGroup]]:
+    """Divides a group into runs of `group_size` members, by default as many as this host has."""
+    ranks = get_process_group_ranks(group)
+    size = world_info().local_size if group_size is None else group_size
+    if size < 1 or len(ranks) % size:
+        raise DistError(
+            f"[dist_c10d:InvalidArgument] {len(ranks)} ranks do not divide into groups of {size}"
+        )
+    runs = [ranks[first : first + size] for first in range(0, len(ranks), size)]
+    return new_subgroups_by_enumeration(runs, timeout, backend)
