@@ -25,7 +25,7 @@ if(DIST_C10D_DEVELOPER)
   add_compile_options(-Werror)
 endif()
 if(DIST_C10D_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1 -Wno-error)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1 -Wno-error)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -46,7 +46,8 @@ std::vector<CpuQuota> cpu_quotas(const std::filesystem::path& root) {
     if (is_version_1 && std::ranges::count(split(controllers, ','), "cpu") == 0) continue;
     // A container may see its own cgroup at the top, and nothing of the path.
     std::filesystem::path cgroup = root / "sys/fs/cgroup" / (is_version_1 ? "cpu" : "");
-    for (const std::string_view level : split(path == "/" ? "" : path, '/')) {
+    if (path == "/") path.clear();
+    for (const std::string_view level : split(path, '/')) {
       if (const auto quota = quota_of(cgroup /= level)) quotas.push_back(*quota);
     }
   }
