@@ -5,6 +5,7 @@
 
 #include <ATen/functorch/PlumbingHelper.h>
 #include <ATen/functorch/TensorWrapper.h>
+#include <ATen/ops/stack.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/library.h>
 // Before functorch's headers, this one would make their names ambiguous.

@@ -2,6 +2,9 @@
 // own `_c10d_functional` ops, so an AOTInductor package needs no code of ours. Its schema is in
 // python/dist_c10d/_traceable.py, since the parser of schemas is part of TorchScript.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -95,7 +98,8 @@ struct Lowering {
       case Broadcast: return stock("broadcast", x, call.root.value);
       case SumToRoot:
         // A choice that the compiler cannot see through, so that every member keeps the call.
-        return at::where(x.new_full({}, place.rank, at::kInt) == call.root.value, all_reduce(x), 0);
+        return at::where(x.new_full({}, place.rank, at::kInt).eq(call.root.value), all_reduce(x),
+                         0);
       case AllToAll:
         return exchange(input_rows(), shapes.received, shapes.sent).movedim(0, shapes.join_dim);
       case ShardDimAllToAll: {
