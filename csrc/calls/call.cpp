@@ -118,8 +118,7 @@ void Call::writes(const at::Tensor& tensor) {
        tensor._fw_grad(/*level=*/0).defined())) {
     throw InvalidArgument(
         "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
-        "or "
-        "has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
+        "or has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
   }
   written_.push_back(&tensor);
   returned_.push_back(&tensor);

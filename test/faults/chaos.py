@@ -141,6 +141,15 @@ class Plan:
     def is_scarcity(self):
         return self.fault in ("threads", "memory", "descriptors")
 
+    def may_leave_sockets(self, rank):
+        """CUDA keeps some. Gloo waits until its timeout for a member that died while it connected,
+        and loses its listener if it cannot start its thread."""
+        if self.backend != "gloo" or self.cuda:
+            return self.cuda
+        dies_in_new_group = (self.fault, self.moment) == ("kill", "new_group")
+        has_no_thread = (self.fault, self.victim) == ("threads", rank)
+        return dies_in_new_group or self.dies_in_recovery is not None or has_no_thread
+
     @property
     def ends_store(self):
         return self.store == "tcp" and 0 in self.casualties
@@ -235,10 +244,8 @@ def play(plan):
         for victim in plan.casualties:
             ranks[victim].kill()
         survivors.run(chaos_ranks.leave)
-        # CUDA keeps sockets and mappings of its own.
-        for rank, before in zip(survivors, held_before, strict=True) if not plan.cuda else ():
-            # Gloo loses its listener if it cannot start its thread.
-            if (plan.fault, plan.backend, plan.victim) != ("threads", "gloo", rank.rank):
+        for rank, before in zip(survivors, held_before, strict=True):
+            if not plan.may_leave_sockets(rank.rank):
                 assert_let_go(rank, before)
         if plan.cuda:
             survivors.run(chaos_ranks.assert_gpu_is_free)
