@@ -2,7 +2,9 @@
 // finds the same frames however the stream is cut.
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <functional>
 
 #include "base/wire.h"
 #include "fuzzer.h"
@@ -27,10 +29,19 @@ Notice parse_and_name_cause(std::string_view bytes) {
   return notice;
 }
 
+/// Mutation alone does not find a roster with entries, so this flips bits of one.
+std::string damaged_roster(std::string_view flips) {
+  const RosterEntry entry{.backend = "shm", .member = {.host = "node"}, .cores = {0, 1}};
+  std::string bytes = encode(Roster{.entries = {entry, entry}});
+  bytes.resize(std::max(bytes.size(), flips.size()));
+  std::transform(flips.begin(), flips.end(), bytes.begin(), bytes.begin(), std::bit_xor<char>());
+  return bytes;
+}
+
 void check_framing(std::string_view stream, size_t piece_bytes) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "sockets open");
-  Descriptor sender(ends[0]);
+  const Descriptor sender(ends[0]);
   Link link{Descriptor(ends[1])};
 
   std::string received;
@@ -46,17 +57,18 @@ void check_framing(std::string_view stream, size_t piece_bytes) {
   require(rest.size() < kLengthBytes ||
               decode<uint64_t>(rest.substr(0, kLengthBytes)) > rest.size() - kLengthBytes,
           "no whole frame is held back");
-  sender.close();
+  shutdown(sender.get(), SHUT_WR);  // Unlike closing, it takes effect whoever else holds it.
   require(!link.try_receive() && link.state() == Link::State::Closed, "a hang-up is noticed");
 }
 
 }  // namespace
 
 void check(std::string_view input) {
-  switch (take_byte(input) % 4) {
+  switch (take_byte(input) % 5) {
     case 0: return check_record(input, parse_and_name_cause);
     case 1: return check_record(input, decode<RosterEntry>);
     case 2: return check_record(input, decode<Roster>);
+    case 3: return check_record(damaged_roster(input), decode<Roster>);
     default:
       const size_t piece_bytes = take_byte(input) + 1;
       return check_framing(input, piece_bytes);
