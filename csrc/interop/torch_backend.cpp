@@ -5,6 +5,7 @@
 #include "dist_c10d/interop.h"
 #include "dist_c10d/setup.h"
 #include "frontend/frontend.h"
+#include "interop/profiler_event.h"
 #include "interop/torch_work.h"
 
 namespace dist_c10d {
@@ -130,10 +131,12 @@ C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall 
     options.premultiplier = premultiplier_of(opts.reduceOp, group_);
   // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
   const at::NoGradGuard no_grad;
+  const ProfilerEvent event(call_of(opts));
   const Work work = with_standard_exceptions([&] { return make_call(options); });
+  event.end_with(work);
   if (coalesced_) coalesced_->works.push_back(work);
   return c10::make_intrusive<TorchWork>(opts.asyncOp ? std::vector{work} : std::vector<Work>(),
-                                        group_, std::move(results));
+                                        group_, std::move(results), kDefaultTimeout, event);
 }
 
 C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
@@ -149,10 +152,12 @@ C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
   const at::NoGradGuard no_grad;
   const Duration limit = wait_timeout({&message, 1});
   const MessageOptions options{group_, tag, limit == kDefaultTimeout ? timeout_ : kForever};
+  const ProfilerEvent event(kind == P2POp::Kind::Send ? "send" : "recv");
   const Work work = with_standard_exceptions([&] {
     return kind == P2POp::Kind::Send ? isend(tensor, *peer, options) : irecv(tensor, peer, options);
   });
-  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors, limit);
+  event.end_with(work);
+  return c10::make_intrusive<TorchWork>(std::vector{work}, group_, tensors, limit, event);
 }
 
 C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
@@ -289,7 +294,10 @@ C10dWork TorchBackend::barrier(const c10d::BarrierOptions& opts) {
 }
 
 void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {
-  barrier(opts)->wait();
+  // To Gloo's, zero means that the others must be there already.
+  c10d::BarrierOptions limited = opts;
+  if (opts.timeout == kNoTimeout) limited.timeout = Duration(1);
+  barrier(limited)->wait();
 }
 
 TorchProcessGroup::TorchProcessGroup(const c10::intrusive_ptr<c10d::Backend>& backend,

@@ -42,6 +42,7 @@ void TorchWork::finish_within(Duration timeout) const {
 
 bool TorchWork::wait(Duration timeout) {
   with_standard_exceptions([&] { timeout > kNoTimeout ? finish_within(timeout) : finish(); });
+  event_.end();
   c10d::Work::synchronize();  // Tells c10d's functional collectives that this was waited for.
   return true;
 }

@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "dist_c10d/process_group.h"
+#include "interop/profiler_event.h"
 
 namespace dist_c10d {
 
@@ -12,11 +13,12 @@ class TorchWork final : public c10d::Work {
   /// `wait_timeout` is for works with no deadline of their own: a wait that is given no timeout
   /// fails the group after this one.
   TorchWork(std::vector<dist_c10d::Work> works, ProcessGroup group, Tensors results,
-            Duration wait_timeout = kDefaultTimeout)
+            Duration wait_timeout, ProfilerEvent event = {})
       : works_(std::move(works)),
         group_(std::move(group)),
         results_(std::move(results)),
-        wait_timeout_(wait_timeout) {}
+        wait_timeout_(wait_timeout),
+        event_(std::move(event)) {}
 
   bool isCompleted() override { return has_ended(); }
   bool isSuccess() const override { return !exception(); }
@@ -39,6 +41,7 @@ class TorchWork final : public c10d::Work {
   ProcessGroup group_;
   Tensors results_;
   Duration wait_timeout_;
+  ProfilerEvent event_;
 };
 
 }  // namespace dist_c10d

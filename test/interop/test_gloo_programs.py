@@ -250,6 +250,18 @@ def test_a_future_tells_how_a_call_ended():
     assert run(future_results) == [["SUCCESS", "TIMEOUT"], ["SUCCESS"]]
 
 
+def monitor_without_patience(rank):
+    group = c10d.new_group()
+    if rank == 0:
+        with raises("Timeout", "after 1 ms", "rank 1"):
+            c10d.monitored_barrier(group, timedelta(0))
+    c10d.barrier()
+
+
+def test_a_monitored_barrier_with_a_timeout_of_zero_does_not_wait():
+    run(monitor_without_patience)
+
+
 def gather_shards(rank):
     from torch.distributed._shard import shard_parameter, sharding_spec
 
@@ -276,6 +288,25 @@ def logged_names(_rank):
 
 def test_ddp_logs_our_name():
     assert run(logged_names) == [["dist_c10d"] * 3] * 2
+
+
+def profile_calls(rank):
+    x = torch.ones(1)
+    with torch.autograd.profiler.profile() as profile:
+        c10d.all_reduce(x)
+        c10d.broadcast(x, 0, async_op=True).wait()
+        c10d.send(x, 1) if rank == 0 else c10d.recv(x, 0)
+        c10d.barrier()
+    prefix = f"{c10d.get_backend()}:"
+    return [e.name for e in profile.function_events if e.is_async and e.name.startswith(prefix)]
+
+
+@also_on_gloo
+def test_the_profiler_shows_each_call_as_gloo_does(torch_backend):
+    assert run(profile_calls, backend=torch_backend) == [
+        [f"{torch_backend}:{call}" for call in ("all_reduce", "broadcast", message, "barrier")]
+        for message in ("send", "recv")
+    ]
 
 
 def backends_by_device(rank):
