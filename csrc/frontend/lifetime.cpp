@@ -70,7 +70,8 @@ ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
     const std::lock_guard lock(mutex_);
     for (const std::string& name : names) names_being_created_.erase(name);
   });
-  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), find(kWorld), connector));
+  const auto parent = spec.role == Role::World ? nullptr : resolve(kWorld);
+  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), parent, connector));
   return handle;
 }
 

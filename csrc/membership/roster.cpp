@@ -60,7 +60,9 @@ std::string find_objection(const RosterEntry& leader, const std::vector<RosterEn
     };
     if (entry.size != leader.size) return disagree("world size", leader.size, entry.size);
     if (entry.backend != leader.backend) return disagree("backend", leader.backend, entry.backend);
-    if (const RosterEntry* other = std::exchange(by_rank.at(entry.rank), &entry)) {
+    if (entry.rank < 0 || entry.rank >= leader.size)
+      return entry.member.name() + " has no valid rank";
+    if (const RosterEntry* other = std::exchange(by_rank[entry.rank], &entry)) {
       return c10::str("two processes claim one rank: ", other->member.name(), " and ",
                       entry.member.name());
     }
@@ -207,6 +209,7 @@ Roster agree_on_roster(const Store& store, const RosterEntry& entry,
   if (entry.rank == 0) roster = lead(store, entry, global_ranks, deadline);
   if (!roster) roster = follow(store, entry, global_ranks, deadline);
   if (!roster->objection.empty()) throw StoreError(roster->objection);
+  if (std::ssize(roster->entries) != entry.size) throw StoreError("the roster has another size");
   return *std::move(roster);
 }
 
