@@ -32,11 +32,6 @@ T& process_singleton() {
 
 template <class T>
 struct UnlessForkedAllocator : std::allocator<T> {
-  template <class U>
-  struct rebind {
-    using other = UnlessForkedAllocator<U>;
-  };
-
   UnlessForkedAllocator() = default;
   template <class U>
   UnlessForkedAllocator(const UnlessForkedAllocator<U>& other) : made_in(other.made_in) {}

@@ -60,7 +60,8 @@ def bind(name: str, fallback: Function | None, owner: str = "") -> Function:
         raise TypeError(f"the arguments do not fit {definition.schema}")
 
     positions = {parameter.name: position for position, parameter in enumerate(listed)}
-    if fallback is None or not _torchscript.IS_AVAILABLE:
+    has_op = fallback is not None and _torchscript.IS_AVAILABLE
+    if fallback is None or not has_op:
         fallback = refuse
     elif "group" in positions:
         fallback = _naming_the_group(positions["group"], fallback)
@@ -68,7 +69,7 @@ def bind(name: str, fallback: Function | None, owner: str = "") -> Function:
         position = positions["self" if owner else "group"]
         fallback = _keeping_place(name.removeprefix("functional_"), position, fallback)
     return definition.make_function(
-        [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed], fallback
+        [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed], fallback, has_op
     )
 
 

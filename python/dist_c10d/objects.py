@@ -8,7 +8,7 @@ import contextlib
 import io
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -50,15 +50,17 @@ class _Codec:
         return [torch.empty(n, dtype=torch.uint8, device=self._device) for n in sizes.tolist()]
 
 
+def _raise_again() -> NoReturn:
+    raise
+
+
 @contextlib.contextmanager
 def _keeping_place(call: str, group: Group) -> Iterator[None]:
     """If the block fails, a refusal takes the place of the collective that was to follow it."""
     try:
         yield
-    except BaseException as error:
-        name = "world" if group is None else group if isinstance(group, str) else group.name()
-        extension.leave_refusal(call, name, f"{type(error).__name__}: {error}")
-        raise
+    except BaseException:
+        extension.keep_place(call, group, _raise_again)
 
 
 def _is_root(group: Group, root: int | None, group_root: int | None) -> bool:

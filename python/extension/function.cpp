@@ -7,8 +7,6 @@
 
 #include <algorithm>
 
-#include "objects.h"
-
 namespace dist_c10d::python {
 namespace {
 
@@ -32,11 +30,13 @@ bool is_torch_watching() {
 
 class Function {
  public:
-  Function(Definition definition, std::vector<Parameter> parameters, py::object fallback)
+  Function(Definition definition, std::vector<Parameter> parameters, py::object fallback,
+           bool is_seen_by_torch)
       : definition_(std::move(definition)),
         name_(definition_.schema.substr(0, definition_.schema.find('('))),
         parameters_(std::move(parameters)),
-        fallback_(std::move(fallback)) {}
+        fallback_(std::move(fallback)),
+        is_seen_by_torch_(is_seen_by_torch) {}
 
   /// The Python function, which owns `function`.
   static py::object expose(std::unique_ptr<Function> function) {
@@ -65,7 +65,7 @@ class Function {
 
   py::object run(const Given& given) const {
     Arguments arguments(parameters_.size());
-    if (!(has_torchscript() && is_torch_watching()) && arrange(given, arguments)) {
+    if (!(is_seen_by_torch_ && is_torch_watching()) && arrange(given, arguments)) {
       try {
         return definition_.call(arguments.data());
       } catch (const WrongType&) {  // NOLINT(bugprone-empty-catch): handled below.
@@ -104,15 +104,16 @@ class Function {
   std::string name_;
   std::vector<Parameter> parameters_;
   py::object fallback_;
+  bool is_seen_by_torch_;
   PyMethodDef entry_{};
 };
 
 }  // namespace
 
 py::object make_function(const Definition& definition, std::vector<Parameter> parameters,
-                         py::object fallback) {
-  py::object function = Function::expose(
-      std::make_unique<Function>(definition, std::move(parameters), std::move(fallback)));
+                         py::object fallback, bool is_seen_by_torch) {
+  py::object function = Function::expose(std::make_unique<Function>(
+      definition, std::move(parameters), std::move(fallback), is_seen_by_torch));
   return definition.owner.empty() ? function : checked(PyInstanceMethod_New(function.ptr()));
 }
 

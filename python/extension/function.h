@@ -32,9 +32,10 @@ struct Parameter {
   py::object default_value;
 };
 
-/// A function, or a method, that runs `definition`. A call goes to `fallback` instead if torch is
-/// tracing or intercepting calls, or if the arguments are not plainly what `parameters` ask for.
+/// A function, or a method, that runs `definition`. A call goes to `fallback` instead if the
+/// arguments are not plainly what `parameters` ask for or, with `is_seen_by_torch`, if torch is
+/// tracing or intercepting calls.
 py::object make_function(const Definition& definition, std::vector<Parameter> parameters,
-                         py::object fallback);
+                         py::object fallback, bool is_seen_by_torch);
 
 }  // namespace dist_c10d::python

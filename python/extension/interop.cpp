@@ -2,7 +2,6 @@
 
 #include <torch/csrc/utils/pybind.h>
 
-#include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
 #include "dist_c10d/torch_backend.h"
 #include "extension.h"
@@ -66,14 +65,6 @@ c10::intrusive_ptr<c10d::ProcessGroup> new_torch_group(
   return c10::make_intrusive<TorchProcessGroup>(backend, devices, store, bound_device);
 }
 
-/// For a collective that is written in Python, whose own error is the one to raise.
-void leave_refusal(const std::string& call, const std::string& group, const std::string& reason) {
-  try {
-    embedding::refuse_collective(call.c_str(), group, InvalidArgument(reason));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it always throws.
-  }
-}
-
 /// Gives our errors the subclasses of DistError that programs catch.
 void translate_failure(std::exception_ptr thrown) {
   try {
@@ -100,7 +91,6 @@ void bind_interop(py::module_& module) {
   module.def("to_torch", [](const std::string& name) { return to_torch(name); }, WithoutGil());
   module.def("new_torch_backend", new_torch_backend, WithoutGil());
   module.def("new_torch_group", new_torch_group);
-  module.def("leave_refusal", leave_refusal, WithoutGil());
   py::register_exception_translator(translate_failure);
 }
 

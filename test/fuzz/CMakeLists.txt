@@ -1,5 +1,5 @@
 # `tools/dev fuzz` builds these, with Clang. In any other build they only give clang-tidy commands.
-set(parsers base/descriptor base/errors base/socket base/text base/types base/waiting
+set(parsers base/descriptor base/errors base/process base/socket base/text base/types base/waiting
     frontend/pickled_state frontend/process_group membership/link membership/notice membership/url
     store/key_file)
 list(TRANSFORM parsers REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
