@@ -124,13 +124,14 @@ bool Group::end(Request& request) {
     request.error = watch_->cause();
   }
   auto completed = record(request.ticket, request.call, request.waited, request.error);
-  if (completed) hooks_->notify_or_postpone(*std::move(completed));
+  const bool has_hooks = completed.has_value();
+  if (has_hooks) hooks_->notify_or_postpone(*std::move(completed));
 
   std::atomic<int>& in_flight = *request.in_flight;
   if (request.is_blocking) {
     --in_flight;
     request.has_ended.store(true, std::memory_order_release);
-    return completed.has_value();
+    return has_hooks;
   }
   std::shared_ptr<CpuCall> work = std::move(request.work);
   std::optional<Cause> error = std::move(request.error);
@@ -141,7 +142,7 @@ bool Group::end(Request& request) {
     run_in_background_or_here([work] { work->complete_future(); });
   }
   --in_flight;
-  return completed.has_value();
+  return has_hooks;
 }
 
 }  // namespace dist_c10d
