@@ -98,7 +98,8 @@ bool ShmTransport::borrow(int peer, const Loan& loan, Bytes rest) {
   // The first read is of the proof alone, so that none is of a stranger's data.
   if ((in.bytes_borrowed == 0 && !loan.read(0, {})) || !loan.read(in.bytes_borrowed, part)) {
     layout_.ring(peer, rank_).declines_loans = true;
-  } else if ((in.bytes_borrowed += part.size()) < rest.size()) {
+  } else if (in.bytes_borrowed + part.size() < rest.size()) {
+    in.bytes_borrowed += part.size();
     return false;
   } else {
     in.bytes_moved += rest.size();
