@@ -1,3 +1,4 @@
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 
@@ -33,12 +34,30 @@ c10::intrusive_ptr<c10d::Backend> make_unconnected(const NcclSettings& settings)
                                    std::move(options));
 }
 
+/// NCCL connects two members inside the first call that needs them, and waits there for both. This
+/// backend holds a lock meanwhile that its abort needs. So that is done now, where a wait can be
+/// walked away from.
+void connect_members(c10d::Backend& backend, c10::Device device) {
+  // Each pair's connection takes GPU memory.
+  constexpr int kMostMembersToPair = 16;
+  const int size = backend.getSize();
+  const auto bytes = [&] {
+    return at::empty({size, 1}, at::dtype(at::kByte).device(device)).unbind();
+  };
+  std::vector<at::Tensor> sent = bytes();
+  std::vector<at::Tensor> received = bytes();
+  std::vector<at::Tensor> reduced = {sent[0]};
+  backend.allreduce(reduced)->wait();
+  if (size <= kMostMembersToPair) backend.alltoall(received, sent)->wait();
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const NcclSettings& settings) {
   auto backend = make_unconnected(settings);
   backend->setBoundDeviceId(settings.stream.device());
   backend->eagerConnectSingleDevice(settings.stream.device());
+  connect_members(*backend, settings.stream.device());
   return backend;
 }
 
