@@ -12,7 +12,7 @@ if(GTest_FOUND)
   target_precompile_headers(dist_c10d_tests REUSE_FROM dist_c10d_tensors)
   # As the precompiled header was built.
   set_target_properties(dist_c10d_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_compile_options(dist_c10d_tests PRIVATE -fPIC -Wno-psabi -O1)
+  target_compile_options(dist_c10d_tests PRIVATE -fPIC -Wno-psabi $<$<NOT:$<BOOL:${DIST_C10D_SANITIZE}>>:-O1>)
   add_dependencies(cpp_tests dist_c10d_tests)
 
   add_test(NAME googletest COMMAND dist_c10d_tests --gtest_brief=1)
