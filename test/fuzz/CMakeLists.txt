@@ -8,7 +8,7 @@ target_include_directories(fuzzed_parsers PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(fuzzed_parsers PUBLIC dist_c10d_includes PRIVATE torch_fmt)
 target_compile_definitions(fuzzed_parsers PRIVATE DIST_C10D_VERSION="${PROJECT_VERSION}"
                            DIST_C10D_TORCH_VERSION="${DIST_C10D_TORCH_VERSION}")
-target_compile_options(fuzzed_parsers PUBLIC -fsanitize=fuzzer-no-link -ffunction-sections)
+target_compile_options(fuzzed_parsers PUBLIC -O1 -fsanitize=fuzzer-no-link -ffunction-sections)
 # A handle's constructor shares a file with methods that would bring in the whole library.
 target_link_options(fuzzed_parsers INTERFACE -fsanitize=fuzzer LINKER:--gc-sections,-z,start-stop-gc
                     LINKER:--exclude-libs,$<TARGET_FILE_NAME:fuzzed_parsers>)
