@@ -29,13 +29,18 @@ set_property(SOURCE extension/future.cpp extension/interop.cpp extension/module.
              PROPERTY COMPILE_OPTIONS -O1)
 
 configure_file(dist_c10d/_build_info.py.in ${PACKAGE_DIR}/_build_info.py)
-file(GLOB modules CONFIGURE_DEPENDS dist_c10d/*.py dist_c10d/*.pyi dist_c10d/py.typed)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/dist_c10d
+     dist_c10d/*.py dist_c10d/*.pyi dist_c10d/py.typed)
 foreach(module IN LISTS modules)
-  get_filename_component(name ${module} NAME)
-  file(CREATE_LINK ${module} ${PACKAGE_DIR}/${name} SYMBOLIC)
+  get_filename_component(folder ./${module} DIRECTORY)
+  file(MAKE_DIRECTORY ${PACKAGE_DIR}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/dist_c10d/${module} ${PACKAGE_DIR}/${module} SYMBOLIC)
+  if(SKBUILD)
+    install(FILES dist_c10d/${module} DESTINATION ${folder})
+  endif()
 endforeach()
 
 if(SKBUILD)
-  install(FILES ${modules} ${PACKAGE_DIR}/_build_info.py DESTINATION .)
+  install(FILES ${PACKAGE_DIR}/_build_info.py DESTINATION .)
   install(FILES _dist_c10d_command.py DESTINATION ${SKBUILD_PLATLIB_DIR})
 endif()

@@ -9,7 +9,7 @@ from torch.distributed import (
     is_torchelastic_launched,
 )
 
-from . import functional, jit
+from . import _dtensor, functional, jit, nn  # noqa: F401 - the first mends torch.export
 from . import reduce_op as ReduceOp
 from ._classes import (
     FileStore,
@@ -98,6 +98,7 @@ from .ranks import (
     get_world_size,
     is_initialized,
 )
+from .sharding import shard
 
 __all__ = [
     "Backend",
@@ -174,6 +175,7 @@ __all__ = [
     "new_mesh",
     "new_subgroups",
     "new_subgroups_by_enumeration",
+    "nn",
     "on_completion",
     "recv",
     "recv_object_list",
@@ -191,6 +193,7 @@ __all__ = [
     "send",
     "send_object_list",
     "send_recv",
+    "shard",
     "share",
     "to_torch",
     "wait_all",

@@ -27,7 +27,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_call():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
+    reference = "".join((ROOT / "docs" / page).read_text() for page in ["api.md", "sharding.md"])
+    words = set(re.findall(r"\w+", reference))
     names = [*dist_c10d.__all__, *vars(dist_c10d.functional)]
     calls = {
         name
