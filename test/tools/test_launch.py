@@ -60,6 +60,62 @@ def test_ranks_get_torchruns_variables():
         assert variables["KEPT"] == "yes"
 
 
+@pytest.mark.parametrize("joint", ["-", "_"])
+def test_ranks_are_numbered_across_hosts(joint):
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR"
+    script = "echo $" + " $".join(names.split()) + ' $MASTER_PORT "<$(cat)>"'
+    options = ["--nnodes=3", f"--node{joint}rank", 2, f"--master{joint}addr", "head"]
+    assert sorted(output_of(*shell(script, *options), input="for rank 0").splitlines()) == [
+        "[4] 4 6 0 2 2 3 head 29500 <>",
+        "[5] 5 6 1 2 2 3 head 29500 <>",
+    ]
+
+
+def test_a_failed_rank_is_started_again_while_the_others_live():
+    script = "echo $TORCHELASTIC_RESTART_COUNT $$; exec sleep 600"
+    with started(*shell(script, "--max-restarts", 2, "--grace", 0.1)) as launcher:
+        lines = Lines(launcher.stdout)
+        _, survivor, _, victim = read_pids(lines)
+        for restart in "12":
+            os.kill(victim, signal.SIGKILL)
+            label, count, pid = next(lines).split()
+            victim = int(pid)
+            assert (label, count, os.getpgid(victim)) == ("[1]", restart, launcher.pid)
+            assert is_running(survivor)
+        os.kill(victim, signal.SIGUSR1)
+        assert launcher.wait(20) == 128 + signal.SIGUSR1
+        assert launcher.stderr.read().count("(Killed); starting it again") == 2
+
+
+def test_a_failure_that_was_mended_does_not_count(tmp_path):
+    script = """
+[ $RANK$TORCHELASTIC_RESTART_COUNT = 10 ] && exit 7
+[ $RANK = 1 ] && touch mended
+until [ -e mended ]; do sleep 0.01; done
+"""
+    result = run(*shell(script, "--max-restarts", 1), cwd=tmp_path)
+    assert result.returncode == 0
+    assert "exited with status 7; starting it again" in result.stderr
+
+
+def test_no_rank_is_started_again_once_another_has_finished(tmp_path):
+    script = """
+if [ $RANK = 0 ]; then echo $$ >pid; exit 0; fi
+until [ -s pid ] && ! kill -0 $(cat pid) 2>/dev/null; do sleep 0.05; done
+echo failing; exit 9
+"""
+    result = run(*shell(script, "--max-restarts", 5), cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (9, "[1] failing\n")
+
+
+def test_no_rank_is_started_again_after_a_signal_to_stop():
+    with started(*shell("echo $$; exec sleep 600", "--max-restarts", 5)) as launcher:
+        lines = Lines(launcher.stdout)
+        read_pids(lines)
+        launcher.terminate()
+        assert (launcher.wait(20), list(lines)) == (128 + signal.SIGTERM, [])
+
+
 def test_the_port_is_free():
     script = """
 import os, socket
@@ -69,8 +125,9 @@ print(int(os.environ["MASTER_PORT"]) > 1023)
     assert output_of(*python(script, ranks=1)) == "[0] True\n"
 
 
-def test_the_port_can_be_chosen():
-    assert by_rank(output_of(*shell("echo $MASTER_PORT", "--port=29611"))) == ["29611"] * 2
+@pytest.mark.parametrize("option", ["--port", "--master-port"])
+def test_the_port_can_be_chosen(option):
+    assert by_rank(output_of(*shell("echo $MASTER_PORT", f"{option}=29611"))) == ["29611"] * 2
 
 
 @needs_two_cpus
@@ -244,9 +301,13 @@ def test_a_command_that_cannot_run_is_named(tmp_path):
         ("-n", "--ranks: 1 required"),
         ("-n 0 true", "--ranks: Value 0 not in range"),
         ("-n two true", "--ranks: Value two"),
-        ("-n 2 --port 70000 true", "--port: Value 70000 not in range"),
+        ("-n 2 --port 70000 true", "port: Value 70000 not in range"),
         ("-n 2 --grace nan true", "--grace: nan is not a number"),
         ("-n 2 --no-pin=1 true", "no-pin was given a disallowed flag override"),
+        ("-n 2 --nnodes 1:4 true", "--nnodes: Value 1:4"),
+        ("-n 2 --nnodes 2 --node-rank 2 true", "--node-rank must be below --nnodes"),
+        ("-n 2 --nnodes 40000 true", "at most 65536 ranks"),
+        ("-n 2 --max-restarts=-1 true", "--max-restarts: Value -1 not in range"),
         ("-n 2 --nodes 2 true", "unknown option --nodes"),
     ],
 )

@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kDescription = R"(usage: dist-c10d COMMAND [ARGUMENTS...]
 
 commands, each with a --help of its own:
-  launch   run a program as several ranks on this host
+  launch   run a program as several ranks
   info     show the versions, and which backends can run here
   bench    measure the latency and bandwidth of the collectives)";
 

@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
 #include <cctype>
+#include <climits>
 #include <cmath>
 
 namespace dist_c10d::cli {
@@ -26,6 +27,10 @@ Options::Options(const std::string& description) {
 CLI::Option* Options::add_number(const std::string& name, int& number, int most,
                                  const std::string& help) {
   return add_option(name, number, help)->transform(as_decimal)->check(CLI::Range(1, most));
+}
+
+CLI::Option* Options::add_count(const std::string& name, int& count, const std::string& help) {
+  return add_option(name, count, help)->transform(as_decimal)->check(CLI::Range(0, INT_MAX));
 }
 
 void Options::add_seconds(const std::string& name, double& seconds, const std::string& help) {

@@ -18,6 +18,8 @@ class Options : public CLI::App {
 
   /// A whole number from 1 to `most`.
   CLI::Option* add_number(const std::string& name, int& number, int most, const std::string& help);
+  /// A whole number from 0.
+  CLI::Option* add_count(const std::string& name, int& count, const std::string& help);
   void add_seconds(const std::string& name, double& seconds, const std::string& help);
 
   /// Applies the leading options, and returns the arguments after them as they were given. Exits on

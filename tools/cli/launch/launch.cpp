@@ -19,7 +19,8 @@ constexpr const char* kDescription =
     R"(usage: dist-c10d launch -n N [OPTIONS] [--] COMMAND [ARGUMENTS...]
 
 Runs N copies of COMMAND on this host, with the variables that torchrun sets:
-RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT and so on.
+RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT and so on. For a job on
+several hosts, run it on each, with the same options but for --node-rank.
 
 Each rank is pinned to a share of the cores that the launcher may use, and gets an
 OMP_NUM_THREADS to match unless you have set one. Ranks are not pinned if their
@@ -28,16 +29,26 @@ threads outnumber the cores. Rank 0 gets the standard input. Signals are passed 
 Each line of output has one rank's text, behind its label. An unfinished line, such as a
 prompt or a progress bar, is shown too. Other output waits up to a second for its end.
 
-Once a rank has failed, or a signal has asked them all to stop, the ranks have a grace
-period to end by themselves. Then they get SIGTERM, and after another one SIGKILL.
+With --max-restarts, a rank that fails is started again while the others live on, and
+can rejoin them when they call rebuild(). That ends once a rank here has finished.
+
+Once a rank has failed for good, or a signal has asked them all to stop, the ranks have a
+grace period to end by themselves. Then they get SIGTERM, and after another one SIGKILL.
 Nothing that they started outlives the launcher. Its exit status is that of the first
-rank to fail, with 128 + N for signal N. After a signal to stop, output that nobody
-reads within two seconds of the ranks' end is dropped.)";
+rank to fail for good, with 128 + N for signal N. After a signal to stop, output that
+nobody reads within two seconds of the ranks' end is dropped.)";
+
+constexpr int kMostRanks = 65536;
+constexpr int kTorchrunPort = 29500;
 
 struct Settings {
   Arguments command;
   int ranks = 0;
+  int nodes = 1;
+  int node_rank = 0;
+  std::string master = "127.0.0.1";
   int port = 0;
+  int max_restarts = 0;
   double grace = 3;
   bool divide_cores = true;
   bool label = true;
@@ -46,12 +57,29 @@ struct Settings {
 Settings parse_settings(const Arguments& arguments) {
   Settings settings;
   Options options(kDescription);
-  options.add_number("-n,--ranks", settings.ranks, 65536, "how many ranks to start")
+  // torchrun takes its options with underscores too.
+  options
+      .add_number("-n,--ranks,--nproc-per-node,--nproc_per_node", settings.ranks, kMostRanks,
+                  "how many ranks to start on this host")
+      ->option_text("N");
+  options.add_number("--nnodes", settings.nodes, kMostRanks, "how many hosts (default: 1)")
       ->option_text("N");
   options
-      .add_number("--port", settings.port, 65535,
-                  "where rank 0 serves the store (default: a free loopback port)")
+      .add_count("--node-rank,--node_rank", settings.node_rank,
+                 "which of them this is (default: 0)")
+      ->option_text("N");
+  options
+      .add_option("--master-addr,--master_addr", settings.master,
+                  "rank 0's host (default: 127.0.0.1)")
+      ->option_text("HOST");
+  options
+      .add_number("--master-port,--master_port,--port", settings.port, 65535,
+                  "the store's port (default: a free one; for several hosts, 29500)")
       ->option_text("PORT");
+  options
+      .add_count("--max-restarts,--max_restarts", settings.max_restarts,
+                 "how many failed ranks to start again, in all (default: 0)")
+      ->option_text("N");
   options.add_seconds("--grace", settings.grace, "the grace period (default: 3)");
   options.add_flag_callback(
       "--no-pin", [&] { settings.divide_cores = false; },
@@ -61,6 +89,13 @@ Settings parse_settings(const Arguments& arguments) {
       "let the ranks write directly, without \"[rank] \" before each line");
   settings.command = options.parse_leading(arguments);
   if (settings.ranks == 0) throw UsageError("say how many ranks to start, with -n");
+  if (settings.node_rank >= settings.nodes) {
+    throw UsageError("--node-rank must be below --nnodes, which is " +
+                     std::to_string(settings.nodes));
+  }
+  if (settings.ranks > kMostRanks / settings.nodes)
+    throw UsageError("a job has at most " + std::to_string(kMostRanks) + " ranks");
+  if (settings.master.empty()) throw UsageError("--master-addr is empty");
   if (settings.command.empty()) throw UsageError("expected a command to run");
   return settings;
 }
@@ -75,24 +110,31 @@ int find_free_port() {
   return ntohs(address.sin_port);
 }
 
-std::map<std::string, std::string> torchrun_variables(int rank, int size, int port) {
+int choose_port(const Settings& settings) {
+  if (settings.port != 0) return settings.port;
+  return settings.nodes == 1 ? find_free_port() : kTorchrunPort;
+}
+
+std::map<std::string, std::string> torchrun_variables(const Settings& settings, int rank,
+                                                      int port) {
   const std::string position = std::to_string(rank);
-  const std::string count = std::to_string(size);
+  const std::string count = std::to_string(settings.nodes * settings.ranks);
   return {
       {"RANK", position},
-      {"LOCAL_RANK", position},
+      {"LOCAL_RANK", std::to_string(rank % settings.ranks)},
       {"ROLE_RANK", position},
       {"WORLD_SIZE", count},
-      {"LOCAL_WORLD_SIZE", count},
+      {"LOCAL_WORLD_SIZE", std::to_string(settings.ranks)},
       {"ROLE_WORLD_SIZE", count},
-      {"GROUP_RANK", "0"},
-      {"GROUP_WORLD_SIZE", "1"},
+      {"GROUP_RANK", std::to_string(settings.node_rank)},
+      {"GROUP_WORLD_SIZE", std::to_string(settings.nodes)},
       {"ROLE_NAME", "default"},
-      {"MASTER_ADDR", "127.0.0.1"},
+      {"MASTER_ADDR", settings.master},
       {"MASTER_PORT", std::to_string(port)},
-      {"TORCHELASTIC_RUN_ID", "dist-c10d-" + std::to_string(::getpid())},
-      {"TORCHELASTIC_RESTART_COUNT", "0"},
-      {"TORCHELASTIC_MAX_RESTARTS", "0"},
+      {"TORCHELASTIC_RUN_ID",
+       settings.nodes == 1 ? "dist-c10d-" + std::to_string(::getpid()) : "none"},
+      {kRestartCount, "0"},
+      {"TORCHELASTIC_MAX_RESTARTS", std::to_string(settings.max_restarts)},
       // There is no agent: rank 0 serves the store.
       {"TORCHELASTIC_USE_AGENT_STORE", "False"},
   };
@@ -112,15 +154,15 @@ void assign_cores(std::vector<RankPlan>& plans) {
 }
 
 std::vector<RankPlan> plan_ranks(const Settings& settings, Streams& streams) {
-  const int port = settings.port != 0 ? settings.port : find_free_port();
+  const int port = choose_port(settings);
   std::vector<RankPlan> plans(settings.ranks);
-  for (int rank = 0; rank < settings.ranks; ++rank) {
-    RankPlan& plan = plans[rank];
+  for (int rank = settings.node_rank * settings.ranks; RankPlan& plan : plans) {
+    plan.rank = rank++;
     plan.command = settings.command;
-    plan.variables = torchrun_variables(rank, settings.ranks, port);
-    plan.reads_input = rank == 0;
+    plan.variables = torchrun_variables(settings, plan.rank, port);
+    plan.reads_input = plan.rank == 0;
     if (settings.label) {
-      const std::string label = '[' + std::to_string(rank) + "] ";
+      const std::string label = '[' + std::to_string(plan.rank) + "] ";
       plan.output = streams.pipe_to_output(label);
       plan.error = streams.pipe_to_error(label);
       // Python holds its output back when that goes to a pipe.
@@ -180,6 +222,7 @@ int launch(const Arguments& arguments) {
 
   Streams streams;
   Job job{.ranks = plan_ranks(settings, streams),
+          .max_restarts = settings.max_restarts,
           .grace = std::chrono::duration<double>(settings.grace),
           .signal_mask = block_forwarded_signals()};
   Descriptor reports = streams.pipe_to_error("dist-c10d launch: ");

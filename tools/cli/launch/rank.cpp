@@ -53,12 +53,13 @@ std::multimap<pid_t, pid_t> read_process_tree() {
 
 }  // namespace
 
-pid_t start_rank(const RankPlan& plan, const sigset_t& signal_mask) {
+pid_t start_rank(const RankPlan& plan, pid_t process_group, const sigset_t& signal_mask) {
   const pid_t parent = ::getpid();
   const pid_t child = checked(::fork(), "cannot start a rank");
   if (child != 0) return child;
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != parent) ::_exit(1);  // It died before the request was made.
+  if (::getpgrp() != process_group) ::setpgid(0, process_group);
   become_rank(plan, signal_mask);
 }
 

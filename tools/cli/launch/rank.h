@@ -12,6 +12,7 @@
 namespace dist_c10d::cli {
 
 struct RankPlan {
+  int rank = 0;
   Arguments command;
   /// Set on top of the launcher's environment.
   std::map<std::string, std::string> variables;
@@ -23,9 +24,9 @@ struct RankPlan {
   Descriptor error;
 };
 
-/// Starts a child that dies with the caller. If its command cannot be run, it says so and exits as
-/// a shell would, with 127 or 126.
-pid_t start_rank(const RankPlan& plan, const sigset_t& signal_mask);
+/// Starts a child that dies with the caller, in this process group. If its command cannot be run,
+/// it says so and exits as a shell would, with 127 or 126.
+pid_t start_rank(const RankPlan& plan, pid_t process_group, const sigset_t& signal_mask);
 
 /// Signals the caller's children, their children and so on.
 void signal_descendants(int signal);

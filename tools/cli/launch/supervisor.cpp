@@ -38,20 +38,14 @@ Descriptor watch_children() {
 
 class Supervisor {
  public:
-  Supervisor(std::chrono::duration<double> grace, Descriptor notices, Descriptor reports)
-      : grace_(std::chrono::ceil<milliseconds>(grace)),
+  Supervisor(Job job, Descriptor notices, Descriptor reports)
+      : grace_(std::chrono::ceil<milliseconds>(job.grace)),
+        restarts_left_(job.max_restarts),
+        signal_mask_(job.signal_mask),
         notices_(std::move(notices)),
-        reports_(std::move(reports)) {}
-
-  void start(std::vector<RankPlan> plans, const sigset_t& signal_mask) {
-    try {
-      for (int rank = 0; rank < std::ssize(plans); ++rank) {
-        running_[start_rank(plans[rank], signal_mask)] = rank;
-      }
-    } catch (const std::system_error& error) {
-      report(error.what());
-      status_ = 1;
-      advance_to(Phase::Killing);
+        reports_(std::move(reports)) {
+    for (RankPlan& plan : job.ranks) {
+      if (phase_ == Phase::Running) start(std::move(plan));
     }
   }
 
@@ -66,6 +60,29 @@ class Supervisor {
 
  private:
   enum class Phase : uint8_t { Running, Grace, Terminating, Killing };
+
+  void start(RankPlan plan) {
+    try {
+      const pid_t pid = start_rank(plan, process_group_, signal_mask_);
+      // Unless a successor may need its pipes, they end with the rank.
+      if (restarts_left_ == 0) {
+        plan.output.close();
+        plan.error.close();
+      }
+      running_[pid] = std::move(plan);
+    } catch (const std::system_error& error) {
+      report(error.what());
+      status_ = 1;
+      advance_to(Phase::Killing);
+    }
+  }
+
+  void restart(RankPlan plan) {
+    --restarts_left_;
+    std::string& count = plan.variables[kRestartCount];
+    count = std::to_string(std::stoi(count) + 1);
+    start(std::move(plan));
+  }
 
   void advance_to(Phase phase) {
     if (phase <= phase_) return;
@@ -93,8 +110,8 @@ class Supervisor {
     const int timeout = phase_ == Phase::Running ? -1 : std::max(static_cast<int>(left), 0);
     std::array<pollfd, 2> events{{{child_ends_.get(), POLLIN}, {notices_.get(), POLLIN}}};
     ::poll(events.data(), events.size(), timeout);
-    if (events[0].revents != 0) read_child_end();
     if (events[1].revents != 0) read_notice();
+    if (events[0].revents != 0) read_child_end();
   }
 
   /// SIGCHLDs that pile up keep the first one's sender, whereas `waitpid(-1)` goes by age.
@@ -127,24 +144,36 @@ class Supervisor {
     int wait_status = 0;
     const pid_t pid = ::waitpid(which, &wait_status, WNOHANG);
     const auto rank = running_.extract(pid);
-    if (!rank || wait_status == 0) return pid;
-
-    if (status_ == 0) status_ = to_exit_status(wait_status);
-    if (phase_ < Phase::Terminating) {
-      report("rank " + std::to_string(rank.mapped()) + " (pid " + std::to_string(pid) + ") " +
-             describe_end(wait_status));
+    if (!rank) return pid;
+    if (wait_status == 0) {
+      restarts_left_ = 0;  // A replacement would wait for it in vain.
+      return pid;
     }
-    advance_to(Phase::Grace);
+
+    const bool restarts = phase_ == Phase::Running && restarts_left_ > 0;
+    if (phase_ < Phase::Terminating) {
+      report("rank " + std::to_string(rank.mapped().rank) + " (pid " + std::to_string(pid) + ") " +
+             describe_end(wait_status) + (restarts ? "; starting it again" : ""));
+    }
+    if (restarts) {
+      restart(std::move(rank.mapped()));
+    } else {
+      if (status_ == 0) status_ = to_exit_status(wait_status);
+      advance_to(Phase::Grace);
+    }
     return pid;
   }
 
   void report(const std::string& line) const { ::dprintf(reports_.get(), "%s\n", line.c_str()); }
 
   milliseconds grace_;
+  int restarts_left_;
+  sigset_t signal_mask_;
+  pid_t process_group_ = ::getpgrp();
   Descriptor notices_;
   Descriptor reports_;
   Descriptor child_ends_ = watch_children();
-  std::map<pid_t, int> running_;
+  std::map<pid_t, RankPlan> running_;
   Phase phase_ = Phase::Running;
   Clock::time_point deadline_;
   int status_ = 0;
@@ -157,8 +186,7 @@ int supervise(Job job, Descriptor notices, Descriptor reports) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   // Better to lose a report than to stop keeping time because nobody reads them.
   ::fcntl(reports.get(), F_SETFL, O_NONBLOCK);
-  Supervisor supervisor(job.grace, std::move(notices), std::move(reports));
-  supervisor.start(std::move(job.ranks), job.signal_mask);
+  Supervisor supervisor(std::move(job), std::move(notices), std::move(reports));
   // The ranks stay in the launcher's process group, where the terminal and job control find them.
   // We leave it and its name, to outlive a SIGKILL that is aimed at either.
   ::setpgid(0, 0);

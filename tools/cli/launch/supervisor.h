@@ -11,6 +11,9 @@ namespace dist_c10d::cli {
 
 inline constexpr std::array kForwardedSignals{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 
+/// The variable that says how many times a rank has been started again.
+inline constexpr const char* kRestartCount = "TORCHELASTIC_RESTART_COUNT";
+
 /// What the launcher tells the supervisor of a signal that it got.
 struct SignalNotice {
   int signal = 0;
@@ -22,14 +25,15 @@ struct SignalNotice {
 
 struct Job {
   std::vector<RankPlan> ranks;
+  int max_restarts = 0;
   std::chrono::duration<double> grace{};
   /// The mask that the launcher was started with.
   sigset_t signal_mask{};
 };
 
 /// Runs the job until neither a rank nor any process below one is left, and returns the status of
-/// the first rank that failed. `notices` brings the launcher's signals, and closes when it dies.
-/// Lines for the user go to `reports`.
+/// the first rank that failed and was not started again. `notices` brings the launcher's signals,
+/// and closes when it dies. Lines for the user go to `reports`.
 int supervise(Job job, Descriptor notices, Descriptor reports);
 
 /// A result of `waitpid` as a shell reports it.
