@@ -34,6 +34,8 @@ add_library(dist_c10d_plumbing OBJECT
   membership/url.cpp
   membership/watch.cpp
   store/connection.cpp
+  store/forwarder.cpp
+  store/interfaces.cpp
   store/last_job.cpp
   store/key_file.cpp
   transport/shm/connect.cpp
@@ -101,8 +103,8 @@ add_library(dist_c10d_tensors OBJECT
   interop/torch_work.cpp
   store/c10d_store.cpp
   store/file_store.cpp
-  store/open.cpp
   store/store.cpp
+  store/tcp.cpp
   transport/gloo/completions.cpp
   transport/gloo/connect.cpp
   transport/gloo/gloo_transport.cpp

@@ -11,7 +11,9 @@
 #include "frontend/backend_names.h"
 #include "membership/launcher.h"
 #include "membership/url.h"
+#include "store/interfaces.h"
 #include "store/last_job.h"
+#include "store/tcp.h"
 
 namespace dist_c10d {
 namespace {
@@ -42,23 +44,40 @@ Endpoint find_endpoint(const InitUrl& url, const Launcher& launcher, int64_t ran
   return {*host, static_cast<int>(*port), rank == 0 && !launcher.serves_store()};
 }
 
-Connection connect_over_tcp(GroupSpec& spec, const Endpoint& server, bool outlives_job,
-                            const std::string& meeting, const Deadline& deadline) {
+Connection serve_job(GroupSpec& spec, Endpoint server, const Launcher& launcher,
+                     const std::string& meeting, const Deadline& deadline) {
+  const int64_t size = std::ssize(spec.global_ranks);
   // A store's server that runs out drops its callers, who cannot tell why.
-  if (server.served_here) reserve_descriptors(2 * spec.global_ranks.size());
-  const bool will_be_cut_off = !server.served_here && !outlives_job;
-  if (will_be_cut_off) outwait_last_job(server, deadline);
+  reserve_descriptors(2 * size);
+  const std::optional<bool> spans_hosts = size == 1 ? false : launcher.spans_hosts(size);
+  server.serves_other_hosts = spans_hosts.value_or(names_outward_interface());
+  const Store store = open_tcp(server, deadline);
+  try {
+    return begin_job(spec, store, meeting, deadline);
+  } catch (const StoreError& error) {
+    if (spans_hosts == false || !store.connection().endpoint()->is_loopback_only ||
+        deadline.lasts())
+      throw;
+    throw StoreError(
+        error.detail(), "; ", server.host, " is a loopback address on ", host_name(),
+        ", so if ranks are on other hosts, set GLOO_SOCKET_IFNAME to the job's interface");
+  }
+}
+
+Connection join_job(GroupSpec& spec, const Endpoint& server, bool outlives_job,
+                    const std::string& meeting, const Deadline& deadline) {
+  if (!outlives_job) outwait_last_job(server, deadline);
   while (true) {
-    const TCPStore store(server.host, server.port, {server.served_here, deadline.remaining()});
+    const Store store = open_tcp(server, deadline).with_timeout(spec.timeout);
     try {
       const std::string mark = "dist_c10d." + hex(random_id());
-      if (will_be_cut_off) store.set(mark, "");
+      if (!outlives_job) store.with_deadline(deadline.time()).set(mark, "");
       Connection connection = begin_job(spec, store, meeting, deadline);
-      if (will_be_cut_off) remember_job(server, mark);
+      if (!outlives_job) remember_job(server, mark);
       return connection;
     } catch (const StoreError&) {
       // A new process may reach the last job's server just before it closes.
-      if (server.served_here || !store.connection().is_broken() || !deadline.lasts()) throw;
+      if (!store.connection().is_broken() || !deadline.lasts()) throw;
     }
   }
 }
@@ -109,9 +128,11 @@ ProcessGroup init_process_group(const InitOptions& options) {
     if (url.scheme == InitUrl::Scheme::File) {
       return begin_job(spec, FileStore(url.path, -1, deadline.timeout()), kWorld, deadline);
     }
-    const std::string job_key = url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "";
-    return connect_over_tcp(spec, find_endpoint(url, launcher, rank), launcher.serves_store(),
-                            kWorld + job_key, deadline);
+    const std::string meeting =
+        kWorld + (url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "");
+    const Endpoint server = find_endpoint(url, launcher, rank);
+    return server.served_here ? serve_job(spec, server, launcher, meeting, deadline)
+                              : join_job(spec, server, launcher.serves_store(), meeting, deadline);
   };
   return Frontend::current().create(std::move(spec), connector);
 }

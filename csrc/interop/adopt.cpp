@@ -20,8 +20,9 @@ Store adopt_store(c10::intrusive_ptr<c10d::Store> store) {
 
 Store adopt_store(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<void> owner) {
   if (!store) throw InvalidArgument("there is no store");
+  const auto endpoint = endpoint_of(store);
   auto completed = c10::make_intrusive<CompletedStore>(std::move(store), std::move(owner));
-  return Store(connection_to(std::move(completed), "the c10d store"));
+  return Store(connection_to(std::move(completed), "the c10d store", endpoint));
 }
 
 c10::intrusive_ptr<c10d::Backend> new_torch_backend(const c10::intrusive_ptr<c10d::Store>& store,

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "store/connection.h"
+#include "store/interfaces.h"
 
 namespace dist_c10d {
 namespace {
@@ -46,22 +47,11 @@ Descriptor listen_for_members(const Address& address) {
 }
 
 /// Where members on other hosts can reach this one.
-std::string outward_address(const Store& store) {
-  if (const auto names = environment("GLOO_SOCKET_IFNAME")) {
-    const auto address = Address::of_interface(std::string(split(*names, ',').front()));
-    if (!address)
-      throw StoreError("GLOO_SOCKET_IFNAME=", *names, " names no interface with an address");
-    return address->numeric_host();
-  }
-  if (const auto& server = store.connection().endpoint()) {
-    for (const Address& address : Address::resolve(server->host, server->port)) {
-      const auto source = address.route_source();
-      if (source && !source->is_loopback()) return source->numeric_host();
-    }
-  }
-  for (const Address& address : Address::resolve(host_name(), 0)) {
-    if (!address.is_loopback()) return address.numeric_host();
-  }
+std::string address_for_members(const Store& store) {
+  const auto& server = store.connection().endpoint();
+  const auto address = outward_address(server ? Address::resolve(server->host, server->port)
+                                              : std::vector<Address>());
+  if (address) return *address;
   throw StoreError("the group spans hosts, but ", host_name(),
                    " resolves to no address that the others can reach; set GLOO_SOCKET_IFNAME");
 }
@@ -150,7 +140,7 @@ void Bootstrap::commit(const Deadline& deadline) {
 void Bootstrap::make_links(const Deadline& deadline) {
   Descriptor outward_listener;
   if (!roster_.is_on_one_host()) {
-    address_ = outward_address(meeting_);
+    address_ = address_for_members(meeting_);
     outward_listener = listen_for_members(Address::resolve(address_, 0).at(0));
     meeting_.set(std::to_string(rank_),
                  encode(Listening{address_, Address::of(outward_listener).port()}));

@@ -34,6 +34,7 @@ constexpr std::array<Launcher::Variables, 4> kLaunchers = {{
      {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
 }};
 const auto& kTorchrun = kLaunchers.front();
+const auto& kMpich = kLaunchers[2];
 const auto& kSlurm = kLaunchers.back();
 
 std::optional<int64_t> integer_variable(const char* name) {
@@ -62,12 +63,36 @@ std::optional<int64_t> slurm_tasks_on_this_node() {
   return std::nullopt;
 }
 
+/// The first name in a list such as "rack[1-2]-node[03-05,09],login".
+std::optional<std::string> slurm_first_node() {
+  auto list = environment("SLURM_STEP_NODELIST");
+  if (!list) list = environment("SLURM_JOB_NODELIST");
+  if (!list) return std::nullopt;
+  enum class In : uint8_t { Name, FirstNumber, OtherNumbers } in = In::Name;
+  std::string name;
+  for (const char c : *list) {
+    if (c == '[' || c == ']') {
+      in = c == '[' ? In::FirstNumber : In::Name;
+    } else if (in != In::Name && (c == '-' || c == ',')) {
+      in = In::OtherNumbers;
+    } else if (c == ',') {
+      break;
+    } else if (in != In::OtherNumbers) {
+      name += c;
+    }
+  }
+  return name;
+}
+
 }  // namespace
 
 Launcher::Launcher() : variables_(&kTorchrun) {
   const auto* found = std::ranges::find_if(
       kLaunchers, [](const Variables& names) { return environment(names.rank).has_value(); });
   if (found != kLaunchers.end()) variables_ = found;
+  // srun --mpi=pmi2 sets MPICH's rank and size too, but only MPICH's own launcher the local ones.
+  if (variables_ == &kMpich && !environment(kMpich.local_rank) && environment(kSlurm.rank))
+    variables_ = &kSlurm;
 }
 
 std::optional<int64_t> Launcher::rank() const { return integer_variable(variables_->rank); }
@@ -82,13 +107,20 @@ std::optional<int64_t> Launcher::local_size() const {
                                : integer_variable(variables_->local_size);
 }
 
+std::optional<bool> Launcher::spans_hosts(int64_t size) const {
+  if (const auto here = local_size()) return *here < size;
+  // Batch scripts often make RANK and WORLD_SIZE of Slurm's variables.
+  const auto nodes = integer_variable("SLURM_STEP_NUM_NODES");
+  return nodes > 1 ? std::optional(true) : std::nullopt;
+}
+
 std::optional<std::string> Launcher::master_addr() const {
   if (auto address = environment("MASTER_ADDR")) {
     const bool bracketed = address->starts_with('[') && address->ends_with(']');
     return bracketed ? address->substr(1, address->size() - 2) : *address;
   }
   if (variables_ != &kTorchrun && size() && size() == local_size()) return "127.0.0.1";
-  return std::nullopt;
+  return variables_ == &kSlurm ? slurm_first_node() : std::nullopt;
 }
 
 std::optional<int64_t> Launcher::master_port() const {

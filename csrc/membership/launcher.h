@@ -18,8 +18,11 @@ class Launcher {
   std::optional<int64_t> local_rank() const;
   std::optional<int64_t> local_size() const;
 
+  /// Whether a job of this size has ranks on other hosts, if the variables show it.
+  std::optional<bool> spans_hosts(int64_t size) const;
+
   /// MASTER_ADDR and MASTER_PORT. mpirun and srun set neither, so there a job on one host meets on
-  /// loopback, and the port follows from the job's id.
+  /// loopback, one of srun's on its first node, and the port follows from the job's id.
   std::optional<std::string> master_addr() const;
   std::optional<int64_t> master_port() const;
   /// Tells apart jobs that derived the same port. Empty if the port was given.

@@ -215,8 +215,8 @@ Roster agree_on_roster(const Store& store, const RosterEntry& entry,
 
 void linger_for_readers(const Store& store) {
   const auto& endpoint = store.connection().endpoint();
-  // A store of libtorch's does not say who serves it.
-  if (!endpoint || endpoint->served_here) std::this_thread::sleep_for(5 * kWaitSlice);
+  if (!endpoint || endpoint->is_adopted || endpoint->served_here)
+    std::this_thread::sleep_for(5 * kWaitSlice);
 }
 
 void forget_roster(const Store& store, const Roster& roster) {

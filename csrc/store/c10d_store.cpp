@@ -1,5 +1,8 @@
 #include "store/c10d_store.h"
 
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <utility>
 
 #include "base/limits.h"
@@ -11,12 +14,25 @@ namespace dist_c10d {
 
 std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
                                                std::string description,
-                                               std::optional<Endpoint> endpoint) {
+                                               std::optional<Endpoint> endpoint,
+                                               std::shared_ptr<void> companion) {
   c10d::Store* raw = store.get();
-  std::shared_ptr<c10d::Store> shared(raw, [store = std::move(store)](c10d::Store*) {});
+  std::shared_ptr<c10d::Store> shared(
+      raw, [store = std::move(store), companion = std::move(companion)](c10d::Store*) {});
   return make_shared_unless_forked<StoreConnection>(std::move(shared), std::move(description),
                                                     std::move(endpoint));
 }
+
+std::optional<Endpoint> endpoint_of(c10::intrusive_ptr<c10d::Store> store) {
+  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get()))
+    store = prefixed->getUnderlyingStore();
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(store.get());
+  if (tcp == nullptr) return std::nullopt;
+  return Endpoint{.host = tcp->getHost(), .port = tcp->getPort(), .is_adopted = true};
+}
+
+HashStore::HashStore()
+    : Store(connection_to(c10::make_intrusive<c10d::HashStore>(), "the in-process store")) {}
 
 void StoreView::forget_own_keys() {
   const std::lock_guard lock(mutex_);

@@ -8,9 +8,14 @@
 
 namespace dist_c10d {
 
+/// `companion` is kept for as long as `store` is.
 std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
                                                std::string description,
-                                               std::optional<Endpoint> endpoint = {});
+                                               std::optional<Endpoint> endpoint = {},
+                                               std::shared_ptr<void> companion = {});
+
+/// Where `store` is, if it is a `c10d::TCPStore` under any prefixes.
+std::optional<Endpoint> endpoint_of(c10::intrusive_ptr<c10d::Store> store);
 
 /// One of our stores for code that wants one of libtorch's, such as Gloo and NCCL.
 class StoreView : public c10d::Store {

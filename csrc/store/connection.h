@@ -19,6 +19,12 @@ struct Endpoint {
   std::string host;
   int port = -1;
   bool served_here = false;
+  /// Then, if they cannot reach `host`, the store listens on the job's interface too.
+  bool serves_other_hosts = false;
+  /// Set once it is served here.
+  bool is_loopback_only = false;
+  /// libtorch made the store, and does not say who serves it.
+  bool is_adopted = false;
 };
 
 /// A `c10d::Store`, made to keep its timeouts. Those hang on a frozen server or file

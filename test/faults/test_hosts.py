@@ -1,69 +1,11 @@
 """Two hosts, made of network namespaces that end with the ranks: 0 and 1 on one, 2 on the other."""
 
-import contextlib
-import ctypes
-import os
-import subprocess
-
 import pytest
 import torch
+from namespaces import ip, move_to_a_new_host, need_namespaces, plug_in, two_hosts
 from remote_ranks import join, me, processes_of, state, total, within
 
 import dist_c10d as dist
-
-CLONE_NEWNET = 0x40000000
-ADDRESSES = ["192.0.2.1", "192.0.2.2"]
-
-
-def ip(arguments):
-    subprocess.run(["ip", *arguments.split()], check=True, capture_output=True)
-
-
-def libc(function, *arguments):
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
-        raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
-
-
-def move_to_a_new_host():
-    libc("unshare", CLONE_NEWNET)
-    ip("link set lo up")
-
-
-def move_to_the_host_of(pid):
-    with open(f"/proc/{pid}/ns/net") as namespace:
-        libc("setns", namespace.fileno(), CLONE_NEWNET)
-
-
-def plug_in(address):
-    ip(f"address add {address}/24 dev wire")
-    ip("link set wire up")
-
-
-def connect_hosts(ranks):
-    ranks.without(1).run(move_to_a_new_host)
-    ranks[1].run(move_to_the_host_of, ranks[0].pid)
-    ranks[0].run(ip, f"link add name wire type veth peer name wire netns {ranks[2].pid}")
-    for rank, address in zip(ranks.without(1), ADDRESSES, strict=True):
-        rank.run(plug_in, address)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _needs_namespaces():
-    def probe():
-        move_to_a_new_host()
-        ip("link add name near type veth peer name far")
-
-    with processes_of(1) as (rank,):
-        if (outcome := rank.start(probe).outcome()).kind:
-            pytest.skip(f"network namespaces cannot be made here: {outcome.message}")
-
-
-@contextlib.contextmanager
-def two_hosts(**env):
-    env = {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": None, **env}
-    with processes_of(3, env | {"LOCAL_RANK": None, "LOCAL_WORLD_SIZE": None}) as ranks:
-        connect_hosts(ranks)
-        yield ranks
 
 
 def test_auto_picks_gloo_between_hosts_and_shm_within_one():
@@ -133,6 +75,7 @@ def test_a_cut_link_gives_a_timeout_on_both_sides_in_time():
 
 @pytest.mark.parametrize("first_to_time_out", [0, 1, 2])
 def test_packets_that_vanish_one_way_give_a_timeout_that_names_both_ends(first_to_time_out):
+    need_namespaces()
     addresses = [f"192.0.2.{host}" for host in (1, 2, 3)]
     env = {"MASTER_ADDR": addresses[0], "GLOO_SOCKET_IFNAME": "wire"}
     with processes_of(3, env) as ranks:

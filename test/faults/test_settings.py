@@ -1,5 +1,6 @@
 """Settings as people and launchers write them: untidy ones work, and wrong ones name the cause."""
 
+import os
 import socket
 from datetime import timedelta
 
@@ -101,6 +102,11 @@ LAUNCHERS = {
         "SLURM_LOCALID": rank,
         "SLURM_NNODES": 1,
     },
+    "srun --mpi=pmi2": lambda rank: LAUNCHERS["Slurm"](rank) | {"PMI_RANK": rank, "PMI_SIZE": 2},
+    # There Slurm's variables describe MPICH's helper on each host.
+    "MPICH inside Slurm": lambda rank: (
+        LAUNCHERS["MPICH"](rank) | {"SLURM_PROCID": 0, "SLURM_NTASKS": 1}
+    ),
     # In a batch script, Slurm's variables describe the script and not the processes it starts.
     "torchrun inside Slurm": lambda rank: {
         "SLURM_PROCID": 0,
@@ -117,6 +123,34 @@ def test_a_launchers_variables(backend, launcher):
     with group_of(2, backend, lambda rank: NO_RANKS | LAUNCHERS[launcher](rank)) as ranks:
         assert ranks.run(total) == [11, 11]
         assert ranks.run(lambda: dist.world_info()[:4]) == [(0, 2, 0, 2), (1, 2, 1, 2)]
+
+
+def test_srun_on_several_nodes_meets_on_the_first():
+    def info(nodes):
+        os.environ["SLURM_STEP_NODELIST"] = nodes
+        return dist.world_info()[:5]
+
+    srun = {
+        "PMI_RANK": 3,
+        "PMI_SIZE": 5,
+        "SLURM_PROCID": 3,
+        "SLURM_NTASKS": 5,
+        "SLURM_LOCALID": 1,
+        "SLURM_NODEID": 1,
+        "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+        "SLURM_JOB_NODELIST": "outside[1-9]",
+    }
+    first_nodes = {
+        "a,b,c": "a",
+        "gpu-a,gpu-b[1-2]": "gpu-a",
+        "node[007-009]": "node007",
+        "node[3,5],other": "node3",
+        "rack[1-2]-n[04,06-07].lan": "rack1-n04.lan",
+        "": "outside1",
+    }
+    with processes_of(1, NO_RANKS | NO_ADDRESS | srun) as (rank,):
+        for nodes, first in first_nodes.items():
+            assert rank.run(info, nodes) == (3, 5, 1, 2, first)
 
 
 @pytest.mark.parametrize(
