@@ -180,6 +180,8 @@ class GpuBackend : public Backend {
   /// Blocks until what `run` has written on this device can be read, or throws.
   virtual void synchronize(c10::Device device) = 0;
 
+  /// Whether a collective has been refused, on every member, because two of them share a GPU.
+  virtual bool members_share_a_gpu() const = 0;
   /// The device of its first call, if it has made one.
   virtual std::optional<c10::Device> home() = 0;
   /// A stream that only the calls with this peer use.

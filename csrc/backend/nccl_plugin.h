@@ -24,6 +24,8 @@ struct NcclSettings {
 struct NcclPlugin {
   /// Why NCCL cannot run, or an empty string.
   std::string (*probe)();
+  /// The same text in two processes on a host if NCCL would take their devices for one.
+  std::string (*identify)(c10::Device device);
   /// Blocks until every member has called it. Nothing can end that wait.
   c10::intrusive_ptr<c10d::Backend> (*connect)(const NcclSettings& settings);
 

@@ -38,6 +38,7 @@ class Adapter final : public GpuBackend {
   void start(std::function<void()> check_group) override { check_group_ = std::move(check_group); }
   void check_can(std::optional<ReduceOp> op, c10::Device device) override;
   void check_can(const Message& message, c10::Device device) override;
+  bool members_share_a_gpu() const override { return communicators_->members_share_a_gpu(); }
   std::optional<c10::Device> home() override { return communicators_->first_device(); }
   c10::Stream stream_for(int peer, c10::Device device) override {
     return communicators_->stream(peer, device);

@@ -72,7 +72,12 @@ std::shared_ptr<Communicator> Communicators::connect(int peer, c10::Device devic
     made->abort();
     return made;
   };
-  return call_abandonably(Deadline(kLongestTimeout, check_group), task).value();
+  try {
+    return call_abandonably(Deadline(kLongestTimeout, check_group), task).value();
+  } catch (const SharedGpu&) {
+    if (peer == GpuBackend::kEveryone) members_share_a_gpu_ = true;
+    throw;
+  }
 }
 
 void Communicators::end_all(void (Communicator::*end)()) {

@@ -19,6 +19,11 @@ struct Team {
   bool high_priority_stream;
 };
 
+/// What a `Connector` throws, on each member of the team, if two of them are on one GPU.
+struct SharedGpu : Unavailable {
+  using Unavailable::Unavailable;
+};
+
 /// It runs in the background, and is left to run on if the group fails.
 using Connector = std::function<TorchGroup(const Team&, const Deadline&)>;
 
@@ -37,6 +42,7 @@ class Communicators : public std::enable_shared_from_this<Communicators> {
   std::shared_ptr<Communicator> connect(int peer, c10::Device device,
                                         const std::function<void()>& check_group);
   std::optional<c10::Device> first_device();
+  bool members_share_a_gpu() const { return members_share_a_gpu_; }
 
   /// These wait for a limited time, after which the communicators end in the background.
   void abort();
@@ -59,6 +65,7 @@ class Communicators : public std::enable_shared_from_this<Communicators> {
   std::map<int, int> teams_made_;
   std::optional<c10::Device> first_device_;
   std::atomic<bool> has_ended_ = false;
+  std::atomic<bool> members_share_a_gpu_ = false;
 };
 
 }  // namespace dist_c10d

@@ -1,18 +1,35 @@
 #include "backend/c10d/nccl/connect.h"
 
 #include "backend/plugins.h"
+#include "base/process.h"
 #include "store/c10d_store.h"
 
 namespace dist_c10d {
+namespace {
+
+/// Nothing can end a wait inside NCCL, so none begins until every member is here, on a GPU of its
+/// own.
+void meet(const Team& team, const std::string& gpu, const Store& meeting,
+          const Deadline& deadline) {
+  const std::string own = std::to_string(team.global_ranks[team.rank]);
+  const std::string first = meeting.compare_set(c10::str("gpu ", host_name(), " ", gpu), "", own);
+  if (first != own) meeting.set("shared", c10::str("ranks ", first, " and ", own));
+  if (meeting.add("arrived", 1) == std::ssize(team.global_ranks)) meeting.set("complete", "");
+  deadline.poll_until([&] { return meeting.check({"complete"}); });
+  if (meeting.check({"shared"})) {
+    throw SharedGpu(meeting.get("shared"),
+                    " share a GPU, which NCCL refuses; the backends shm and gloo allow it");
+  }
+}
+
+}  // namespace
 
 Connector nccl_connector(std::string name, Store store, Duration store_timeout) {
   return [name = std::move(name), store = std::move(store), store_timeout](
              const Team& team, const Deadline& deadline) {
     const NcclPlugin& plugin = nccl_plugin();
-    // Nothing can end a wait inside NCCL, so none begins until every member is here.
     const PrefixStore meeting(team.name, store);
-    if (meeting.add("arrived", 1) == std::ssize(team.global_ranks)) meeting.set("complete", "");
-    deadline.poll_until([&] { return meeting.check({"complete"}); });
+    meet(team, plugin.identify(team.stream.device()), meeting, deadline);
     const auto view = c10::make_intrusive<StoreView>(meeting, store_timeout);
     return TorchGroup(plugin.connect({.store = view,
                                       .rank = team.rank,

@@ -1,5 +1,6 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 
 #include "backend/c10d/nccl/make_backend.h"
 #include "backend/nccl_plugin.h"
@@ -13,6 +14,15 @@ std::string probe() {
   if (status == cudaSuccess && devices > 0) return "";
   cudaGetLastError();  // Clears it, so that it is not blamed on a later call.
   return c10::str("no GPU is usable (", cudaGetErrorString(status), ")");
+}
+
+std::string identify(c10::Device device) {
+  cudaDeviceProp gpu{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, device.index()));
+  // The instances of a partitioned GPU differ only in their UUIDs.
+  return c10::str(c10::utils::get_env("NCCL_HOSTID").value_or(""), ":", gpu.pciDomainID, ":",
+                  gpu.pciBusID, ":", gpu.pciDeviceID, ":",
+                  std::hash<std::string_view>()({gpu.uuid.bytes, sizeof(gpu.uuid.bytes)}));
 }
 
 c10::Stream new_stream(c10::Device device, bool high_priority) {
@@ -43,5 +53,5 @@ bool is_reached(const c10::Event& event) {
 }  // namespace dist_c10d
 
 extern "C" DIST_C10D_API const dist_c10d::NcclPlugin dist_c10d_nccl_plugin = {
-    dist_c10d::probe, dist_c10d::make_nccl_backend, dist_c10d::new_stream, dist_c10d::capture_id,
-    dist_c10d::is_reached};
+    dist_c10d::probe,      dist_c10d::identify,   dist_c10d::make_nccl_backend,
+    dist_c10d::new_stream, dist_c10d::capture_id, dist_c10d::is_reached};
