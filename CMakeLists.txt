@@ -34,6 +34,7 @@ if(DIST_C10D_PYTHON)
 endif()
 find_package(Threads REQUIRED)
 include(cmake/LibTorch.cmake)
+include(cmake/HeaderLibraries.cmake)
 
 # fmt's headers lie among libtorch's, which exports none of its compiled part.
 add_library(torch_fmt INTERFACE IMPORTED)

@@ -52,17 +52,8 @@ inline int narrow_rank(int64_t rank) {
   return static_cast<int>(rank);
 }
 
-/// The member that `src` or `group_src` names, if either does; likewise with `dst`.
-inline std::optional<Rank> either_rank(const char* name, MaybeInt global, MaybeInt in_group) {
-  if (global && in_group) throw InvalidArgument("give ", name, " or group_", name, ", not both");
-  if (in_group) return group_rank(*in_group);
-  return global;
-}
-
-inline Rank one_rank(const char* name, MaybeInt global, MaybeInt in_group) {
-  if (const auto rank = either_rank(name, global, in_group)) return *rank;
-  throw InvalidArgument("give ", name, " or group_", name);
-}
+using embedding::either_rank;
+using embedding::one_rank;
 
 /// Converts a collective's arguments. A failure is a refusal, as if the library had found it.
 class Arguments {

@@ -33,6 +33,19 @@ void bind_functional(const auto& define_op) {
       &functional::all_to_all_single);
   define("shard_dim_all_to_all(Tensor x, int gather_dim, int shard_dim, Group group=None)",
          &functional::shard_dim_all_to_all);
+  define(
+      "send_recv(Tensor x, int? dst=None, int? src=None, Group group=None, int? group_dst=None, "
+      "int? group_src=None)",
+      [](Tensor x, MaybeInt dst, MaybeInt src, Handle group, MaybeInt group_dst,
+         MaybeInt group_src) {
+        return functional::send_recv(x, either_rank("dst", dst, group_dst),
+                                     either_rank("src", src, group_src), group);
+      });
+  define_op("functional_exchange(Tensor x, Tensor counts, Group group=None) -> ((Tensor, Tensor))",
+            [](Tensor x, Tensor counts, Handle group) {
+              functional::Exchanged received = functional::exchange(x, counts, group);
+              return std::tuple(std::move(received.rows), std::move(received.counts));
+            });
   define("copy_to_group(Tensor x, Group group=None)", &functional::copy_to_group);
   define("reduce_from_group(Tensor x, Group group=None)", &functional::reduce_from_group);
   define("gather_from_group(Tensor x, int dim=-1, Group group=None, int[]? sizes=None)",

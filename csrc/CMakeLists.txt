@@ -62,6 +62,7 @@ add_library(dist_c10d_tensors OBJECT
   calls/classic.cpp
   calls/coalesced.cpp
   calls/derivatives.cpp
+  calls/exchange_counts.cpp
   calls/functional.cpp
   calls/functional_call.cpp
   calls/in_place.cpp
@@ -70,6 +71,7 @@ add_library(dist_c10d_tensors OBJECT
   calls/out_of_place.cpp
   calls/overlap.cpp
   calls/packing.cpp
+  calls/rehearsal.cpp
   calls/share.cpp
   calls/sparse.cpp
   calls/split.cpp
@@ -98,9 +100,15 @@ add_library(dist_c10d_tensors OBJECT
   interop/adopt.cpp
   interop/c10d_registry.cpp
   interop/completed_store.cpp
-  interop/graph_calls.cpp
   interop/torch_backend.cpp
   interop/torch_work.cpp
+  ops/archive.cpp
+  ops/expect_op.cpp
+  ops/functional_op.cpp
+  ops/in_place_op.cpp
+  ops/lowering.cpp
+  ops/package.cpp
+  ops/saved_file.cpp
   store/c10d_store.cpp
   store/file_store.cpp
   store/store.cpp
@@ -112,6 +120,13 @@ add_library(dist_c10d_tensors OBJECT
 target_include_directories(dist_c10d_tensors PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dist_c10d_tensors PUBLIC dist_c10d_includes)
 target_precompile_headers(dist_c10d_tensors PRIVATE <ATen/ATen.h> <torch/custom_class.h>)
+
+if(TARGET nlohmann_json::nlohmann_json)
+  target_sources(dist_c10d_tensors PRIVATE ops/graph_handles.cpp)
+  target_link_libraries(dist_c10d_tensors PRIVATE nlohmann_json::nlohmann_json)
+else()
+  target_sources(dist_c10d_tensors PRIVATE ops/graph_handles_unread.cpp)
+endif()
 
 # Everything but TorchScript.
 add_library(dist_c10d_core SHARED)
@@ -156,7 +171,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
       calls/messages calls/stage frontend/connect frontend/frontend group/cpu_runs group/progress
       transport/shm/messages transport/shm/steps)
-  list(APPEND hot_path calls/functional calls/functional_call calls/out_of_place)
+  list(APPEND hot_path calls/functional calls/functional_call calls/out_of_place calls/rehearsal)
   list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)

@@ -17,6 +17,7 @@ endfunction()
 
 add_extension(python_extension _C dist_c10d_core
   extension/definitions.cpp
+  extension/files.cpp
   extension/function.cpp
   extension/future.cpp
   extension/interop.cpp
@@ -25,7 +26,7 @@ add_extension(python_extension _C dist_c10d_core
 add_extension(python_torchscript _C_torchscript dist_c10d extension/torchscript.cpp)
 
 # These compile sooner so, and no collective passes through them.
-set_property(SOURCE extension/future.cpp extension/interop.cpp extension/module.cpp
+set_property(SOURCE extension/files.cpp extension/future.cpp extension/interop.cpp extension/module.cpp
              PROPERTY COMPILE_OPTIONS -O1)
 
 configure_file(dist_c10d/_build_info.py.in ${PACKAGE_DIR}/_build_info.py)

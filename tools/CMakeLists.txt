@@ -1,4 +1,3 @@
-include(${PROJECT_SOURCE_DIR}/cmake/ToolLibraries.cmake)
 if(NOT TARGET CLI11::CLI11 OR NOT TARGET nlohmann_json::nlohmann_json)
   message(STATUS "dist_c10d: leaving the dist-c10d command and the benchmarks out: they need CLI11 "
                  "and nlohmann_json (in Debian, libcli11-dev and nlohmann-json3-dev)")
@@ -22,10 +21,12 @@ target_compile_definitions(dist-c10d PRIVATE DIST_C10D_VERSION="${PROJECT_VERSIO
 # dist-c10d finds these beside itself.
 add_executable(dist-c10d-info cli/info.cpp)
 target_link_libraries(dist-c10d-info PRIVATE tools_common dist_c10d_core)
+add_executable(dist-c10d-inspect cli/inspect.cpp)
+target_link_libraries(dist-c10d-inspect PRIVATE tools_common dist_c10d)
 add_executable(dist-c10d-bench bench/bench.cpp)
 target_link_libraries(dist-c10d-bench PRIVATE tools_common dist_c10d_core ${CMAKE_DL_LIBS})
 
-set(commands dist-c10d dist-c10d-info dist-c10d-bench)
+set(commands dist-c10d dist-c10d-info dist-c10d-inspect dist-c10d-bench)
 add_dependencies(product ${commands})
 install(TARGETS ${commands} DESTINATION bin)
 
@@ -35,6 +36,9 @@ endif()
 
 # What bench/compare.py runs. FindMPI knows one MPI at a time, so each one's own compiler is used.
 add_custom_target(benchmarks ALL)
+add_executable(package_bench bench/package_bench.cpp)
+target_link_libraries(package_bench PRIVATE dist_c10d_core)
+add_dependencies(benchmarks package_bench)
 add_dependencies(benchmarks product gpt2_server)
 file(GLOB shared_headers bench/*.h cli/*.h cli/launch/cores.h)
 set(cli11_headers $<TARGET_PROPERTY:CLI11::CLI11,INTERFACE_INCLUDE_DIRECTORIES>)

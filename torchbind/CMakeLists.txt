@@ -1,6 +1,5 @@
 add_library(dist_c10d_torchbind OBJECT
   binder.cpp
-  checksums.cpp
   library.cpp
   load.cpp
   tracing.cpp)

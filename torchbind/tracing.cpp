@@ -36,7 +36,7 @@ jit::Value* run_and_record(const c10::FunctionSchema& schema, const Boxed& boxed
   {
     jit::tracer::setTracingState(nullptr);
     const auto resume = c10::make_scope_exit([&] { jit::tracer::setTracingState(state); });
-    boxed(stack);
+    embedding::rehearse([&] { boxed(stack); });
   }
   return add_node(*state->graph, schema.name(), inputs, schema.returns()[0].type());
 }
@@ -52,7 +52,8 @@ void trace_call(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& st
                           "; script the code instead");
   }
   jit::Value* result = run_and_record(schema, boxed, stack);
-  if (stack.back().isTensor()) jit::tracer::getTracingState()->setValue(stack.back(), result);
+  if (stack.back().isTensor() || stack.back().isTuple())
+    jit::tracer::getTracingState()->setValue(stack.back(), result);
 }
 
 /// The tracer keeps an integer as a constant, so the trace asks again and compares.

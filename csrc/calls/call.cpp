@@ -32,7 +32,7 @@ constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Funct
   if (tensor.key_set().has_any(kWrappers)) {
     throw InvalidArgument(
         "a tensor subclass, or a tensor that is being compiled or transformed, cannot take part; "
-        "under torch.compile and torch.export, use dist_c10d.functional with a group's name");
+        "torch.compile and torch.export take the blocking functions of dist_c10d, but share");
   }
   if (!tensor.is_cpu() && !tensor.is_cuda())
     throw InvalidArgument("tensors on ", tensor.device(), " cannot take part");
@@ -75,6 +75,17 @@ std::string describe_current_exception() {
 
 }  // namespace
 
+void check_has_no_derivative(const at::Tensor& written) {
+  // Most tensors have never met autograd, which is quicker to ask.
+  if (written.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
+      ((written.requires_grad() && c10::GradMode::is_enabled() && !written.is_leaf()) ||
+       written._fw_grad(/*level=*/0).defined())) {
+    throw InvalidArgument(
+        "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
+        "or has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
+  }
+}
+
 void Call::begin(const ProcessGroup& handle, Duration timeout) {
   group_.check_expected(handle);
   info_.timeout = timeout == kDefaultTimeout ? group_.spec().timeout : resolve_timeout(timeout, {});
@@ -112,14 +123,7 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
 
 void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
-  // Most tensors have never met autograd, which is quicker to ask.
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
-      ((tensor.requires_grad() && c10::GradMode::is_enabled() && !tensor.is_leaf()) ||
-       tensor._fw_grad(/*level=*/0).defined())) {
-    throw InvalidArgument(
-        "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
-        "or has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
-  }
+  check_has_no_derivative(tensor);
   written_.push_back(&tensor);
   returned_.push_back(&tensor);
 }
@@ -200,7 +204,7 @@ c10::SmallVector<int64_t, 8> Call::parts_of(int64_t total, at::IntArrayRef given
   return {given.begin(), given.end()};
 }
 
-void Call::accept() {
+void Call::accept(bool is_on_stream) {
   const bool is_plain =
       written_.empty() || (written_.size() == 1 && !allows_sparse_ && written_[0]->is_contiguous());
   if (!is_plain && elements_overlap(written_)) {
@@ -210,7 +214,7 @@ void Call::accept() {
             : "the outputs overlap in memory");
   }
   group_.check_serves(info_.device);
-  const bool goes_through_cpu = !info_.device.is_cpu() && !group_.is_on_stream(info_.device);
+  const bool goes_through_cpu = !info_.device.is_cpu() && !is_on_stream;
   if (goes_through_cpu) check_not_captured(info_.device, "a call that goes through the CPU");
   info_.bytes = std::max(bytes_read_, bytes_written_);
   for (const at::Tensor* tensor : written_) {
@@ -253,7 +257,7 @@ class Call::StagedRequest final : public CollectiveRequest {
 };
 
 Work Call::complete(c10::function_ref<void(Stage&)> job) {
-  accept();
+  accept(/*is_on_stream=*/false);
   StagedRequest request(*this, job);
   was_issued_ = true;
   group_.run(request);
@@ -261,7 +265,7 @@ Work Call::complete(c10::function_ref<void(Stage&)> job) {
 }
 
 Work Call::start(std::function<void(Stage&)> job) {
-  accept();
+  accept(/*is_on_stream=*/false);
   auto request = std::make_unique<StagedRequest<decltype(job)>>(*this, std::move(job));
   Tensors outputs = results();
   was_issued_ = true;
@@ -272,7 +276,7 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
   if (reads_on_cpu_ || extras_.is_barrier)
     check_not_captured(info_.device, "a call that waits for the GPU");
   group_.gpu_backend().check_can(info_.op, info_.device);
-  accept();
+  accept(/*is_on_stream=*/true);
   // A job that waits for the GPU anyway has nothing to gain from another stream.
   Group::LaunchOptions options{.is_aside = is_async_ && !reads_on_cpu_,
                                .blocks_cpu = extras_.is_barrier};
@@ -294,6 +298,18 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
   return {};
 }
 
+std::optional<Work> Call::try_launch(c10::function_ref<void(Stage&)> job) {
+  try {
+    return launch(job);
+  } catch (const Unavailable& error) {
+    if (group_.launches_collectives(info_.device)) throw;
+    if (rank() == 0)
+      TORCH_WARN("dist_c10d: falling back to copies through the CPU: ", error.detail());
+    was_issued_ = false;
+    return std::nullopt;
+  }
+}
+
 Tensors Call::results() const {
   Tensors results;
   for (const at::Tensor* tensor : returned_) results.push_back(*tensor);
@@ -305,7 +321,7 @@ void Call::raise(const Error& error) const {
 }
 
 Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body) {
-  if (options.group.is_inert()) return {};
+  if (is_idle(options.group)) return {};
   const ProfiledScope profiled(name);
   const auto group = Frontend::current().get(options.group.name());
   Call call(*group, name, options.async_op);

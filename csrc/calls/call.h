@@ -66,13 +66,15 @@ class Call {
     static_assert(std::is_empty_v<Job>);
     const auto here = [&](Stage& stage) { job(stage, args...); };
     if (tensors_.empty()) info_.device = group_.control_device();
-    if (group_.is_on_stream(info_.device)) return launch(here);
+    if (group_.launches_collectives(info_.device)) {
+      if (auto work = try_launch(here)) return *std::move(work);
+    }
     if (is_async_) return start([job, args...](Stage& stage) { job(stage, args...); });
     return complete(here);
   }
 
   /// Ends the checks, and tells autograd what will be written. `run` does this itself.
-  void accept();
+  void accept(bool is_on_stream);
 
   /// Starts the checks. Throws `WrongShard` too.
   void begin(const ProcessGroup& handle, Duration timeout);
@@ -97,6 +99,8 @@ class Call {
   Work complete(c10::function_ref<void(Stage&)> job);
   Work start(std::function<void(Stage&)> job);
   Work launch(c10::function_ref<void(Stage&)> job);
+  /// Gives nothing if this is the call that finds members sharing a GPU.
+  std::optional<Work> try_launch(c10::function_ref<void(Stage&)> job);
   /// Returns its size in bytes.
   int64_t add(const at::Tensor& tensor);
   Tensors results() const;
@@ -118,8 +122,19 @@ class Call {
   TensorRefs returned_;
 };
 
+/// Throws `InvalidArgument` if writing the tensor, unseen by autograd, would spoil a derivative.
+void check_has_no_derivative(const at::Tensor& written);
+/// Warns, once, if a message cuts the tensor's gradient.
+void warn_of_cut_gradient(const at::Tensor& sent);
+
+/// Whether the handle's calls only go through the motions. See `embedding::rehearse`.
+bool is_rehearsed(const ProcessGroup& handle);
+inline bool is_idle(const ProcessGroup& handle) {
+  return handle.is_inert() || is_rehearsed(handle);
+}
+
 /// Makes a collective: `body` checks the arguments, and returns `call.run(...)`. If it throws
-/// before that, a refusal takes the call's place in the group's order. With an inert handle, does
+/// before that, a refusal takes the call's place in the group's order. With an idle handle, does
 /// nothing.
 Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body);
 

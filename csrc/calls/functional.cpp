@@ -1,6 +1,7 @@
 #include "dist_c10d/functional.h"
 
 #include "calls/derivatives.h"
+#include "calls/exchange_counts.h"
 #include "calls/out_of_place.h"
 
 namespace dist_c10d::functional {
@@ -31,7 +32,7 @@ Tensor reduce_scatter(const Tensor& x, ReduceOp op, int64_t dim, const ProcessGr
 }
 
 Tensor broadcast(const Tensor& x, Rank src, const ProcessGroup& group) {
-  return run({.kind = Broadcast, .root = src}, x, group);
+  return run({.kind = Broadcast, .src = src}, x, group);
 }
 
 Tensor all_to_all_single(const Tensor& x, const Sizes& output_splits, const Sizes& input_splits,
@@ -44,6 +45,18 @@ Tensor shard_dim_all_to_all(const Tensor& x, int64_t gather_dim, int64_t shard_d
                             const ProcessGroup& group) {
   return run({.kind = ShardDimAllToAll, .split = cut(shard_dim), .join = cut(gather_dim)}, x,
              group);
+}
+
+Tensor send_recv(const Tensor& x, std::optional<Rank> dst, std::optional<Rank> src,
+                 const ProcessGroup& group) {
+  return run({.kind = SendRecv, .src = src, .dst = dst}, x, group);
+}
+
+Exchanged exchange(const Tensor& x, const Tensor& counts, const ProcessGroup& group) {
+  const auto [sent, received, as_tensor] =
+      exchange_counts(counts, x.dim() == 0 ? -1 : x.size(0), group);
+  return {run({.kind = Exchange, .split = cut(0, sent), .join = cut(0, received)}, x, group),
+          as_tensor.to(counts.device())};
 }
 
 Tensor copy_to_group(const Tensor& x, const ProcessGroup& group) {

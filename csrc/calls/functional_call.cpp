@@ -28,10 +28,15 @@ constexpr auto kTraits = std::to_array<FunctionalTraits>({
      .adjoint = ShardDimAllToAll,
      .split = "a tensor padded to fit",
      .join = "a tensor padded to fit"},
-    {.name = "copy_to_group", .adjoint = ReduceFromGroup, .is_local = true},
+    {.name = "copy_to_group", .adjoint = ReduceFromGroup, .is_collective = false},
     {.name = "reduce_from_group", .adjoint = CopyToGroup, .reduces = true},
     {.name = "gather_from_group", .adjoint = SliceForGroup, .join = "sizes"},
-    {.name = "slice_for_group", .adjoint = GatherFromGroup, .is_local = true, .split = "sizes"},
+    {.name = "slice_for_group",
+     .adjoint = GatherFromGroup,
+     .is_collective = false,
+     .split = "sizes"},
+    {.name = "send_recv", .adjoint = SendRecv, .is_collective = false},
+    {.name = "exchange", .adjoint = Exchange, .split = "counts", .join = "counts"},
 });
 
 /// What depends on sizes that are known only at run time becomes an assertion in the graph.
@@ -93,11 +98,15 @@ const FunctionalTraits& FunctionalCall::traits() const {
   return kTraits[static_cast<size_t>(kind)];
 }
 
-Shapes FunctionalCall::check(const at::Tensor& x, Place place) const {
+void FunctionalCall::check_op() const {
   if (is_derivative && op != ReduceOp::Sum && op != ReduceOp::Avg) {
     throw InvalidArgument("only sum and avg have a derivative, not ", to_string(op),
                           "; detach the input");
   }
+}
+
+Shapes FunctionalCall::check(const at::Tensor& x, Place place) const {
+  check_op();
   const c10::SymIntArrayRef input = x.sym_sizes();
   Shapes shapes;
   shapes.result.append(input.begin(), input.end());
@@ -117,12 +126,13 @@ FunctionalCall FunctionalCall::adjoint() const {
   reverse.kind = traits().adjoint;
   reverse.is_derivative = true;
   std::swap(reverse.split, reverse.join);
+  std::swap(reverse.src, reverse.dst);
   if (kind == ReduceScatter && op == ReduceOp::Avg) reverse.op = ReduceOp::Sum;
   return reverse;
 }
 
 void refuse(const FunctionalCall& call, const ProcessGroup& group, const Error& error) {
-  if (call.traits().is_local) throw_error(error.kind(), error.detail());
+  if (!call.traits().is_collective) throw_error(error.kind(), error.detail());
   embedding::refuse_collective(call.traits().name, group, error);
 }
 

@@ -26,6 +26,9 @@ enum class FunctionalKind : uint8_t {
   GatherFromGroup,
   /// This member's part of a tensor that all have.
   SliceForGroup,
+  SendRecv,
+  /// An `AllToAll` whose sizes the members have told each other.
+  Exchange,
 };
 
 /// What all calls of one kind have in common.
@@ -33,7 +36,8 @@ struct FunctionalTraits {
   const char* name;
   FunctionalKind adjoint;
   bool reduces = false;
-  bool is_local = false;
+  /// It takes a place in the group's order.
+  bool is_collective = true;
   /// What errors call the sizes of each cut. Null if there is no such cut.
   const char* split = nullptr;
   const char* join = nullptr;
@@ -68,7 +72,9 @@ struct Shapes {
 struct FunctionalCall {
   FunctionalKind kind;
   ReduceOp op = ReduceOp::Sum;
-  Rank root = 0;
+  /// The root, or the other ends of a `SendRecv`.
+  std::optional<Rank> src;
+  std::optional<Rank> dst;
   /// How the input is divided among the members, and how the result is made of theirs.
   Cut split;
   Cut join;
@@ -83,6 +89,8 @@ struct FunctionalCall {
   const FunctionalTraits& traits() const;
   /// Throws `InvalidArgument` unless the call can be made with `x`.
   Shapes check(const at::Tensor& x, Place place) const;
+  /// The part of that which needs no tensor.
+  void check_op() const;
   /// Where its op differs, the gradient must first be divided by the group's size.
   FunctionalCall adjoint() const;
 };

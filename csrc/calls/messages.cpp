@@ -50,7 +50,7 @@ class Transfer {
       if (options.tag < 0 || options.tag > INT32_MAX)
         throw InvalidArgument("a tag must be from 0 to ", INT32_MAX, ", not ", options.tag);
       if (is_on_stream()) group_->gpu_backend().check_can(message_, tensor.device());
-      call_.accept();
+      call_.accept(is_on_stream());
     } catch (const Error& error) {
       call_.raise(error);
     }
@@ -163,12 +163,24 @@ class Transfer {
 
 }  // namespace
 
+void warn_of_cut_gradient(const at::Tensor& sent) {
+  if (sent.requires_grad() && c10::GradMode::is_enabled()) {
+    TORCH_WARN_ONCE(
+        "dist_c10d: autograd cannot see this message, so no gradient comes back for the tensor "
+        "that "
+        "it sends. Use dist_c10d.functional.send_recv, or send tensor.detach()");
+  }
+}
+
 void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
+  if (is_idle(options.group)) return;
   const ProfiledScope profiled("send");
-  if (!options.group.is_inert()) Transfer("send", Send, tensor, dst, options).complete();
+  warn_of_cut_gradient(tensor);
+  Transfer("send", Send, tensor, dst, options).complete();
 }
 
 int recv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
+  if (src && src->is_global && is_rehearsed(options.group)) return static_cast<int>(src->value);
   const ProfiledScope profiled("recv");
   return options.group.is_inert() ? -1 : Transfer("recv", Receive, tensor, src, options).complete();
 }
@@ -186,8 +198,9 @@ Work irecv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptio
 
 void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor, Rank src,
                const MessageOptions& options) {
-  if (options.group.is_inert()) return;
+  if (is_idle(options.group)) return;
   const ProfiledScope profiled("send_recv");
+  warn_of_cut_gradient(send_tensor);
   // A send is quicker if it knows of the receive.
   std::array pair{Transfer("send_recv", Receive, recv_tensor, src, options),
                   Transfer("send_recv", Send, send_tensor, dst, options)};

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "calls/call.h"
+#include "dist_c10d/messages.h"
 #include "frontend/frontend.h"
 
 namespace dist_c10d {
@@ -47,7 +48,7 @@ struct Jobs {
   Work run(Job /*job*/, const Args&... args) const {
     const auto job = [](Stage& stage, std::string_view batching, const Args&... args) {
       if (!batching.empty()) [[unlikely]]
-        stage.agree_on(at::DimVector(batching.begin(), batching.end()), at::ScalarType::Undefined);
+        stage.agree_on(batching);
       Job()(stage, args...);
     };
     return call.run(job, std::string_view(batching), args...);
@@ -140,11 +141,41 @@ Tensor compute_locally(const FunctionalCall& functional, const Tensor& x,
   return x.split_with_sizes_symint(shapes.sent, shapes.split_dim)[group->rank()].clone();
 }
 
+Tensor pass_on(const FunctionalCall& functional, const Tensor& x, const ProcessGroup& handle) {
+  const auto group = Frontend::current().get(handle);
+  const auto is_self = [&](const std::optional<Rank>& peer) {
+    return peer &&
+           peer->value == (peer->is_global ? group->global_rank(group->rank()) : group->rank());
+  };
+  const auto& [dst, src] = std::tie(functional.dst, functional.src);
+  if (is_self(dst) && is_self(src)) return x.clone();  // A ring of one.
+  const c10::AutoGradMode gradient_is_taken_care_of(false);
+  Tensor result = allocate(x.sym_sizes(), x);
+  if (dst && src) {
+    send_recv(x, *dst, result, *src, {handle});
+  } else if (src) {
+    recv(result, src, {handle});
+  } else {
+    result.zero_();
+    if (dst) send(x, *dst, {handle});
+  }
+  return result;
+}
+
+/// A result of the right shape, from no peer.
+Tensor stand_in(const FunctionalCall& functional, const Tensor& x, const ProcessGroup& handle) {
+  const Shapes shapes = functional.check(x, {handle.expected_rank(), handle.expected_size()});
+  return x.sym_sizes() == c10::SymIntArrayRef(shapes.result) ? x.clone()
+                                                             : x.new_zeros_symint(shapes.result);
+}
+
 }  // namespace
 
 Tensor out_of_place(const FunctionalCall& functional, const Tensor& x, const ProcessGroup& group) {
   const FunctionalTraits& traits = functional.traits();
-  if (traits.is_local) return compute_locally(functional, x, group);
+  if (is_rehearsed(group)) return stand_in(functional, x, group);
+  if (functional.kind == SendRecv) return pass_on(functional, x, group);
+  if (!traits.is_collective) return compute_locally(functional, x, group);
   if (group.is_inert())
     throw InvalidArgument(traits.name, ": this process is no member of ", quote(group.name()));
   Tensor result;
@@ -158,9 +189,10 @@ Tensor out_of_place(const FunctionalCall& functional, const Tensor& x, const Pro
       case AllGather:
       case GatherFromGroup: return jobs.all_gather();
       case ReduceScatter: return jobs.reduce_scatter();
-      case Broadcast: return jobs.broadcast(call.root(functional.root));
-      case SumToRoot: return jobs.sum_to(call.root(functional.root));
-      case AllToAll: return jobs.all_to_all();
+      case Broadcast: return jobs.broadcast(call.root(functional.src.value_or(-1)));
+      case SumToRoot: return jobs.sum_to(call.root(functional.dst.value_or(-1)));
+      case AllToAll:
+      case Exchange: return jobs.all_to_all();
       case ShardDimAllToAll: return jobs.shard_dim_all_to_all();
       default: return jobs.all_reduce();
     }

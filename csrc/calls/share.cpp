@@ -37,6 +37,7 @@ at::Tensor make_room(const at::Tensor& description) {
 
 at::Tensor share(const std::optional<at::Tensor>& tensor, Rank src, const CallOptions& options) {
   if (options.group.is_inert()) return tensor.value_or(at::empty({0}));
+  if (is_rehearsed(options.group)) throw Unavailable("share needs its peers, even to be traced");
   const CallOptions blocking{.group = options.group, .timeout = options.timeout};
   at::Tensor shared;
   at::Tensor description;
@@ -46,9 +47,9 @@ at::Tensor share(const std::optional<at::Tensor>& tensor, Rank src, const CallOp
     if (call.rank() == root) {
       if (!tensor) throw InvalidArgument("the source must pass a tensor");
       shared = *tensor;
-      Call rehearsal(call.group(), "share", false);
-      rehearsal.reads(shared);
-      rehearsal.accept();
+      Call second(call.group(), "share", false);
+      second.reads(shared);
+      second.accept(call.group().launches_collectives(shared.device()));
     }
     const c10::Device device = call.group().control_device();
     if (!device.is_cpu()) check_not_captured(device, "a call that waits for the GPU");

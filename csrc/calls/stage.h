@@ -76,9 +76,9 @@ class Stage : public Staging {
  public:
   Stage(const Group& group, const CallInfo& call, const at::Tensor& premultiplier,
         std::thread::id waiter = {})
-      : Staging(!group.is_on_stream(call.device)),
+      : Staging(!group.launches_collectives(call.device)),
         op_(call.op.value_or(ReduceOp::Sum)),
-        cpu_(group.is_on_stream(call.device) ? nullptr : &group.cpu_backend()),
+        cpu_(group.launches_collectives(call.device) ? nullptr : &group.cpu_backend()),
         gpu_(cpu_ ? nullptr : &group.gpu_backend()),
         call_(call),
         premultiplier_(premultiplier),
@@ -97,6 +97,10 @@ class Stage : public Staging {
   /// Makes it a `Mismatch` unless all members give the same shapes, in the same order.
   void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
   void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
+  /// The same for a text.
+  void agree_on(std::string_view words) {
+    agree_on(std::vector<int64_t>(words.begin(), words.end()), at::ScalarType::Undefined);
+  }
 
   /// Runs `fn` after all that came before it, unseen by autograd. It may name more primitives.
   void then(std::function<void()> fn);

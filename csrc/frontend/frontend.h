@@ -40,7 +40,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   bool is_local() const { return scope_ == Scope::Local; }
 
   /// `observer` is told of each name that the process's frontend binds or frees. There is one.
-  static void observe_names(void (*observer)(const std::string& name, bool is_live)) {
+  static void observe_names(void (*observer)(const std::string& name)) {
     name_observer_ = observer;
   }
 
@@ -78,7 +78,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// Outlives a fork, unlike the frontend, so that a child can be told where its groups went.
   static inline std::atomic<int64_t> last_creating_generation_ = -1;
 
-  static inline void (*name_observer_)(const std::string&, bool) = nullptr;
+  static inline void (*name_observer_)(const std::string&) = nullptr;
 
   const Scope scope_;
   mutable std::mutex mutex_;

@@ -106,7 +106,7 @@ void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr
   }
   if (group && abort_reason) group->abort(*abort_reason);
   if (is_local()) return;
-  for (const std::string& name : names) name_observer_(name, group != nullptr);
+  for (const std::string& name : names) name_observer_(name);
 }
 
 void Frontend::destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,

@@ -99,6 +99,13 @@ void Group::check_expected(const ProcessGroup& handle) const {
                    ", but this process is its rank ", rank(), " of ", size());
 }
 
+void Group::check_member(int64_t group_rank, int64_t global_rank) const {
+  const auto found = group_ranks_.find(global_rank);
+  if (found != group_ranks_.end() && found->second == group_rank) return;
+  throw WrongShard("the model expects rank ", global_rank, " to be group rank ", group_rank, " of ",
+                   quote(name()), ", whose ranks are [", join(spec_.global_ranks), "]");
+}
+
 c10::Device Group::control_device() const {
   if (backends_.cpu || !backends_.gpu) return c10::kCPU;
   const auto home = backends_.gpu->home();

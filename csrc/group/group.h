@@ -44,9 +44,15 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   int group_rank(int64_t global_rank) const;
   /// Throws `WrongShard` unless this is what the handle expects.
   void check_expected(const ProcessGroup& handle) const;
+  /// Throws `WrongShard` unless these two ranks are one member's.
+  void check_member(int64_t group_rank, int64_t global_rank) const;
 
   /// Whether a GPU backend takes this device's tensors. If not, they go through the CPU.
   bool is_on_stream(c10::Device device) const { return !device.is_cpu() && backends_.gpu; }
+  /// The same for collectives, which go through the CPU once members are known to share a GPU.
+  bool launches_collectives(c10::Device device) const {
+    return is_on_stream(device) && !(backends_.cpu && backends_.gpu->members_share_a_gpu());
+  }
   CpuBackend& cpu_backend() const { return *backends_.cpu; }
   GpuBackend& gpu_backend() const { return *backends_.gpu; }
   /// Where calls that have no tensors of the user's take place.

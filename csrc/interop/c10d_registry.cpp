@@ -84,7 +84,7 @@ void mirror(const std::string& name) {
 }
 
 [[maybe_unused]] const bool kMirrorsNames = [] {
-  Frontend::observe_names([](const std::string& name, bool /*is_live*/) {
+  Frontend::observe_names([](const std::string& name) {
     mirror(name);
     if (name == kTorchWorld && !Frontend::of_process().find(kWorld)) mirror(kWorld);
   });

@@ -42,12 +42,12 @@ from .collectives import (
     scatter,
     share,
 )
+from .files import Package, load, package
 from .groups import (
     WorldInfo,
     available_backends,
     destroy_process_group,
     init_process_group,
-    load,
     new_group,
     new_mesh,
     world_info,
@@ -111,6 +111,7 @@ __all__ = [
     "GroupMember",
     "HashStore",
     "P2POp",
+    "Package",
     "PrefixStore",
     "ProcessGroup",
     "ProcessGroupNCCL",
@@ -177,6 +178,7 @@ __all__ = [
     "new_subgroups_by_enumeration",
     "nn",
     "on_completion",
+    "package",
     "recv",
     "recv_object_list",
     "reduce",

@@ -1,8 +1,8 @@
 """Decorators that send each of the package's calls through the door that suits its caller.
 
 The decorated body names an op, and is what TorchScript compiles and traces. An eager call skips
-it, and goes straight to the core. torch.compile and torch.export see neither: they would
-miscompile both.
+it, and goes straight to the core. torch.compile and torch.export would miscompile both, so they get
+a third form, or else break their graph.
 """
 
 import functools
@@ -12,62 +12,87 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling
 
-from . import _baked, _eager
+from . import _baked, _eager, _graph_ops, _handles
 
 Scriptable = TypeVar("Scriptable", bound=_eager.Function)
+Given = dict[str, Any]
 
 
 def eager_call(scriptable: Scriptable) -> Scriptable:
     """For a call at which torch.compile breaks its graph."""
-    eager = _eager.bind(scriptable.__name__, _outside_graphs(scriptable))
-    outside_graphs = _outside_graphs(eager)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return outside_graphs(*args, **kwargs)
-        return eager(*args, **kwargs)
-
-    return _standing_in_for(scriptable, call)
+    return _with_doors(scriptable, scriptable.__name__, lambda _given: NotImplemented)
 
 
 def rank_question(scriptable: Scriptable) -> Scriptable:
-    """For an `eager_call` that gives ranks or a size, which export would bake into its program."""
-    eager = _eager.bind(scriptable.__name__, _outside_graphs(scriptable))
+    """For a call that gives ranks or a size, which become constants of a graph."""
+    name = scriptable.__name__
+
+    def in_graph(given: Given) -> Any:
+        group = _handles.read(given.pop("group", None))
+        return _baked.answer(name, group, *given.values())
+
+    return _with_doors(scriptable, name, in_graph)
+
+
+def in_place_call(writes: str = "", reads: str = "") -> Callable[[Scriptable], Scriptable]:
+    """For a call that goes into graphs if it blocks. Give the names of its tensor parameters."""
+
+    def decorate(scriptable: Scriptable) -> Scriptable:
+        name = scriptable.__name__
+
+        def in_graph(given: Given) -> Any:
+            if given.get("async_op") or _graph_ops.would_be_recomputed():
+                return NotImplemented
+            group = _handles.read(given.get("group"))
+            if group.is_inert:
+                return -1 if name == "recv" else None
+            outputs, inputs = _flattened(given.get(writes)), _flattened(given.get(reads))
+            return _graph_ops.in_place(group, name, outputs, inputs, given)
+
+        return _with_doors(scriptable, name, in_graph)
+
+    return decorate
+
+
+def functional_call(traceable: _eager.Function) -> Callable[[Scriptable], Scriptable]:
+    """For a call that puts `traceable` in the graph."""
+    return lambda scriptable: _with_doors(
+        scriptable, f"functional_{scriptable.__name__}", lambda given: traceable(**given)
+    )
+
+
+def _with_doors(scriptable: Scriptable, name: str, in_graph: Callable[[Given], Any]) -> Scriptable:
+    """`in_graph` takes the arguments by name, and may decline with NotImplemented."""
+    eager = _eager.bind(name, _outside_graphs(scriptable))
     outside_graphs = _outside_graphs(eager)
+    parameters = inspect.signature(scriptable).parameters
+    names = tuple(parameters)
+    required = tuple(n for n in names if parameters[n].default is inspect.Parameter.empty)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             return eager(*args, **kwargs)
-        answer = outside_graphs(*args, **kwargs)
-        # Dynamo guards the answer itself, and an inert handle's is the same everywhere.
-        if not is_dynamo_compiling() and is_exporting() and answer not in (-1, []):
-            given = inspect.signature(scriptable).bind(*args, **kwargs).arguments
-            group = given.pop("group", None)
-            _baked.expect(scriptable.__name__, _name_of(group), list(given.values()), answer)
-        return answer
+        given = {**dict(zip(names, args)), **kwargs}  # noqa: B905 - the rest have defaults
+        fits = (
+            len(given) == len(args) + len(kwargs)
+            and all(key in names for key in given)
+            and all(key in given for key in required)
+        )
+        if fits and _handles.is_readable(given.get("group")):
+            result = in_graph(given)
+            if result is not NotImplemented:
+                return result
+        return outside_graphs(*args, **kwargs)
 
     return _standing_in_for(scriptable, call)
 
 
-def functional_call(traceable: _eager.Function) -> Callable[[Scriptable], Scriptable]:
-    """For a call that puts `traceable` in the graph, unless its group is a handle."""
-
-    def decorate(scriptable: Scriptable) -> Scriptable:
-        eager = _eager.bind(f"functional_{scriptable.__name__}", _outside_graphs(scriptable))
-        outside_graphs = _outside_graphs(eager)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling():
-                return eager(*args, **kwargs)
-            if all(map(_is_plain, (*args, *kwargs.values()))):
-                return traceable(*args, **kwargs)
-            return outside_graphs(*args, **kwargs)
-
-        return _standing_in_for(scriptable, call)
-
-    return decorate
+def _flattened(tensors: Any) -> list[torch.Tensor]:
+    if isinstance(tensors, (list, tuple)):
+        return [tensor for item in tensors for tensor in _flattened(item)]
+    return [] if tensors is None else [tensors]
 
 
 def _standing_in_for(scriptable: Scriptable, call: _eager.Function) -> Scriptable:
@@ -89,13 +114,3 @@ def _outside_graphs(function: _eager.Function) -> _eager.Function:
         return function(*args, **kwargs)
 
     return call
-
-
-def _is_plain(argument: object) -> bool:
-    return argument is None or isinstance(
-        argument, (torch.Tensor, str, int, torch.SymInt, list, tuple)
-    )
-
-
-def _name_of(group: Any) -> Any:
-    return group if _is_plain(group) else _eager.bind("name", None, "ProcessGroup")(group)

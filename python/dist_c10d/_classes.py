@@ -8,7 +8,7 @@ from typing import Any, Union
 
 import torch
 
-from . import _eager, _torchscript
+from . import _eager, _handles, _torchscript
 from ._native import extension
 
 
@@ -68,6 +68,10 @@ def _plain_classes() -> Any:
 eager_frontend = SimpleNamespace(**_frontend_functions())
 
 _classes = _script_classes() if _torchscript.IS_AVAILABLE else _plain_classes()
+
+# The class of the handles that eager code makes, and is given.
+EagerHandle = type(extension.new_handle("world"))
+_handles.complete(EagerHandle)
 
 frontend = _classes.frontend
 ProcessGroup = _classes.ProcessGroup

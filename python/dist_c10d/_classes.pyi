@@ -5,6 +5,7 @@ from torch.futures import Future
 
 Group: TypeAlias = str | ProcessGroup | None
 AnyStore: TypeAlias = Store
+EagerHandle: Any
 _Tensors: TypeAlias = list[Tensor]
 
 class Work:

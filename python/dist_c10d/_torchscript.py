@@ -9,6 +9,14 @@ from ._native import extension as _core
 
 _JIT_MODULES = ("_async", "_freeze", "_script", "_serialization", "_trace")
 
+
+def _rehearse_the_check_of_traces() -> None:
+    """`trace` runs its result once more, to check it. That must need no peers either."""
+    tracing: Any = importlib.import_module("torch.jit._trace")
+    check = tracing._check_trace
+    tracing._check_trace = lambda *args, **kwargs: _core.rehearse(lambda: check(*args, **kwargs))
+
+
 extension: Any = None
 _why_not: Exception | None = None
 
@@ -23,6 +31,7 @@ except (AttributeError, ImportError, RuntimeError) as error:
 else:
     extension = _loaded
     _core.use_torchscript(extension.wrappings)
+    _rehearse_the_check_of_traces()
 
 IS_AVAILABLE = _why_not is None
 

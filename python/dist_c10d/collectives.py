@@ -10,11 +10,11 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from ._calls import eager_call
+from ._calls import eager_call, in_place_call
 from ._classes import Group, Work
 
 
-@eager_call
+@in_place_call()
 def barrier(
     group: Group = None,
     async_op: bool = False,
@@ -25,7 +25,7 @@ def barrier(
     return torch.ops.dist_c10d.barrier(group, async_op, device_ids, timeout_ms)
 
 
-@eager_call
+@in_place_call()
 def monitored_barrier(
     group: Group = None, timeout_ms: int = 0, wait_all_ranks: bool = False
 ) -> None:
@@ -33,7 +33,7 @@ def monitored_barrier(
     torch.ops.dist_c10d.monitored_barrier(group, timeout_ms, wait_all_ranks)
 
 
-@eager_call
+@in_place_call(writes="tensor")
 def broadcast(
     tensor: Tensor,
     src: Optional[int] = None,
@@ -58,7 +58,7 @@ def share(
     return torch.ops.dist_c10d.share(tensor, src, group, group_src, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="tensor")
 def all_reduce(
     tensor: Tensor,
     op: str = "sum",
@@ -70,7 +70,7 @@ def all_reduce(
     return torch.ops.dist_c10d.all_reduce(tensor, op, group, async_op, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="tensor")
 def reduce(
     tensor: Tensor,
     dst: Optional[int] = None,
@@ -84,7 +84,7 @@ def reduce(
     return torch.ops.dist_c10d.reduce(tensor, dst, op, group, async_op, group_dst, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="tensor_list", reads="tensor")
 def all_gather(
     tensor_list: list[Tensor],
     tensor: Tensor,
@@ -96,7 +96,7 @@ def all_gather(
     return torch.ops.dist_c10d.all_gather(tensor_list, tensor, group, async_op, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="output_tensor", reads="input_tensor")
 def all_gather_into_tensor(
     output_tensor: Tensor,
     input_tensor: Tensor,
@@ -110,7 +110,7 @@ def all_gather_into_tensor(
     )
 
 
-@eager_call
+@in_place_call(writes="gather_list", reads="tensor")
 def gather(
     tensor: Tensor,
     gather_list: Optional[list[Tensor]] = None,
@@ -126,7 +126,7 @@ def gather(
     )
 
 
-@eager_call
+@in_place_call(writes="tensor", reads="scatter_list")
 def scatter(
     tensor: Tensor,
     scatter_list: Optional[list[Tensor]] = None,
@@ -142,7 +142,7 @@ def scatter(
     )
 
 
-@eager_call
+@in_place_call(writes="output", reads="input_list")
 def reduce_scatter(
     output: Tensor,
     input_list: list[Tensor],
@@ -155,7 +155,7 @@ def reduce_scatter(
     return torch.ops.dist_c10d.reduce_scatter(output, input_list, op, group, async_op, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="output", reads="input")
 def reduce_scatter_tensor(
     output: Tensor,
     input: Tensor,
@@ -168,7 +168,7 @@ def reduce_scatter_tensor(
     return torch.ops.dist_c10d.reduce_scatter_tensor(output, input, op, group, async_op, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="output_tensor_list", reads="input_tensor_list")
 def all_to_all(
     output_tensor_list: list[Tensor],
     input_tensor_list: list[Tensor],
@@ -182,7 +182,7 @@ def all_to_all(
     )
 
 
-@eager_call
+@in_place_call(writes="output", reads="input")
 def all_to_all_single(
     output: Tensor,
     input: Tensor,

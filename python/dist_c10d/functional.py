@@ -1,8 +1,8 @@
 """Blocking collectives that return a new tensor, and have gradients.
 
 Backward is the adjoint across ranks; of the reductions, "sum" and "avg" have one. All can be
-scripted and traced. With `group` a name or None they can be compiled and exported too. `sizes`
-gives each member's extent along `dim`, where those differ.
+scripted, traced, compiled and exported. `sizes` gives each member's extent along `dim`, where those
+differ.
 """
 
 from typing import Optional
@@ -62,6 +62,31 @@ def all_to_all_single(
 def shard_dim_all_to_all(x: Tensor, gather_dim: int, shard_dim: int, group: Group = None) -> Tensor:
     """Turns a tensor that is sharded along `gather_dim` into one sharded along `shard_dim`."""
     return torch.ops.dist_c10d.functional_shard_dim_all_to_all(x, gather_dim, shard_dim, group)
+
+
+@functional_call(_traceable.send_recv)
+def send_recv(
+    x: Tensor,
+    dst: Optional[int] = None,
+    src: Optional[int] = None,
+    group: Group = None,
+    group_dst: Optional[int] = None,
+    group_src: Optional[int] = None,
+) -> Tensor:
+    """Sends `x` to `dst`, and returns what `src` sent, which has its shape; with no `src`, zeros.
+
+    The gradient goes the other way, so both ends must run backward through the call.
+    """
+    return torch.ops.dist_c10d.functional_send_recv(x, dst, src, group, group_dst, group_src)
+
+
+@functional_call(_traceable.exchange)
+def exchange(x: Tensor, counts: Tensor, group: Group = None) -> tuple[Tensor, Tensor]:
+    """Sends `counts[i]` consecutive rows to group rank `i`. `counts` is an int64 tensor.
+
+    Returns the rows received, in group rank order, and how many came from each member.
+    """
+    return torch.ops.dist_c10d.functional_exchange(x, counts, group)
 
 
 @functional_call(_traceable.copy_to_group)

@@ -1,15 +1,12 @@
 """Creating and destroying groups. Scripts do this through the methods of `frontend`."""
 
-import io
 import math
-import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from . import _torchscript, jit
 from ._classes import AnyStore, Group, ProcessGroup, eager_frontend
 from ._native import extension
 
@@ -105,27 +102,6 @@ def new_mesh(axes: Mapping[str, int]) -> dict[str, ProcessGroup]:
 def destroy_process_group(group: Group = None) -> None:
     """Finishes the group's pending work and frees its name. None means every group."""
     eager_frontend.destroy_process_group(group)
-
-
-def load(
-    path: str | os.PathLike[str] | IO[bytes],
-    groups: Mapping[str, str] | None = None,
-    map_location: str | torch.device | None = None,
-) -> Any:
-    """`torch.jit.load`, which also verifies the file, and checks its handles against the groups.
-
-    `groups` renames the handles: {"tp": "tp.1"}. Names passed as strings are left alone.
-    """
-    if not _torchscript.IS_AVAILABLE:
-        _torchscript.refuse("dist_c10d.load")
-    if isinstance(path, (str, os.PathLike)):
-        name, contents = os.fspath(path), None
-    else:
-        name, contents = str(path), path.read()
-    source = name if contents is None else io.BytesIO(contents)
-    return _torchscript.extension.load_checked(
-        name, contents, dict(groups or {}), lambda: jit.load(source, map_location)
-    )
 
 
 def available_backends() -> list[str]:

@@ -8,11 +8,11 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ._calls import eager_call
+from ._calls import eager_call, in_place_call
 from ._classes import Group, Work
 
 
-@eager_call
+@in_place_call(reads="tensor")
 def send(
     tensor: Tensor,
     dst: Optional[int] = None,
@@ -25,7 +25,7 @@ def send(
     torch.ops.dist_c10d.send(tensor, dst, group, tag, group_dst, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="tensor")
 def recv(
     tensor: Tensor,
     src: Optional[int] = None,
@@ -64,7 +64,7 @@ def irecv(
     return torch.ops.dist_c10d.irecv(tensor, src, group, tag, group_src, timeout_ms)
 
 
-@eager_call
+@in_place_call(writes="recv_tensor", reads="send_tensor")
 def send_recv(
     send_tensor: Tensor,
     dst: Optional[int],

@@ -3,7 +3,7 @@
 import torch
 
 from ._calls import eager_call, rank_question
-from ._classes import Group
+from ._classes import EagerHandle, Group
 
 
 @eager_call
@@ -46,3 +46,9 @@ def get_global_rank(group: Group, group_rank: int) -> int:
 def get_process_group_ranks(group: Group = None) -> list[int]:
     """The members' global ranks, by group rank."""
     return torch.ops.dist_c10d.get_process_group_ranks(group)
+
+
+# So that these methods can be traced, compiled and exported too.
+EagerHandle.rank = get_rank
+EagerHandle.size = get_world_size
+EagerHandle.ranks = get_process_group_ranks

@@ -1,6 +1,7 @@
 // The tables in bindings/, with Python's conversions. _eager.py makes functions and classes of
 // them.
 #include <c10/util/Metaprogramming.h>
+#include <torch/csrc/Exceptions.h>
 
 #include "bindings/bindings.h"
 #include "convert.h"
@@ -33,6 +34,19 @@ Call as_call(Fn fn) {
       return py::none();
     } else {
       return Convert<Result>::to(run(fn, objects, Signature<Fn>()));
+    }
+  };
+}
+
+/// Makes the core's warnings Python's.
+Call with_warnings(Call call) {
+  return [call = std::move(call)](const py::handle* objects) {
+    torch::PyWarningHandler handler;
+    try {
+      return call(objects);
+    } catch (...) {
+      handler.set_in_exception();
+      throw;
     }
   };
 }
@@ -76,11 +90,15 @@ Definitions all_definitions() {
   bindings::bind_functional(define);
   bindings::bind_classic_collectives(Class{all, "ProcessGroup"});
   for (Definition& definition : all) {
-    definition.is_collective = !definition.schema.starts_with("functional_copy_to_group");
+    definition.is_collective = !definition.schema.starts_with("functional_copy_to_group") &&
+                               !definition.schema.starts_with("functional_send_recv");
   }
   bindings::bind_setup(define);
   bindings::bind_questions(define);
-  bindings::bind_messages(define);
+  bindings::bind_messages([&](const std::string& schema, auto fn) {
+    all.push_back(
+        {"", schema, schema.starts_with("send") ? with_warnings(as_call(fn)) : as_call(fn)});
+  });
   bindings::bind_work(Class{all, "Work"});
   bindings::bind_handle(Class{all, "ProcessGroup"});
   bindings::bind_classic_messages(Class{all, "ProcessGroup"});

@@ -25,6 +25,7 @@ inline std::shared_ptr<py::object> share_across_threads(py::object object) {
 }
 
 void bind_definitions(py::module_& module);
+void bind_files(py::module_& module);
 void bind_interop(py::module_& module);
 
 }  // namespace dist_c10d::python

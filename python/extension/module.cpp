@@ -32,8 +32,20 @@ void translate_interrupt(std::exception_ptr thrown) {
 }
 
 py::object new_handle(const std::string& name, bool is_inert) {
-  return std::get<Wrapping<ProcessGroup>>(wrappings())
-      .wrap(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
+  return Convert<ProcessGroup>::to(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
+}
+
+/// In words, since torch.compile would make variables of numbers that differ between handles.
+py::tuple fields_of(py::handle object) {
+  const ProcessGroup handle = Convert<ProcessGroup>::from(object);
+  return py::make_tuple(handle.name(), std::to_string(handle.expected_rank()),
+                        std::to_string(handle.expected_size()), handle.is_inert());
+}
+
+py::object rehearse(const py::function& calls) {
+  py::object result;
+  embedding::rehearse([&] { result = calls(); });
+  return result;
 }
 
 /// The handle's name, if that means the same just now. Otherwise what it is given.
@@ -90,6 +102,11 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
   module.def("new_handle", new_handle, py::arg("name"), py::arg("is_inert") = false);
+  module.def("handle_from_state", [](const std::vector<std::string>& state) {
+    return Convert<ProcessGroup>::to(ProcessGroup::from_state(state));
+  });
+  module.def("fields_of", fields_of);
+  module.def("rehearse", rehearse);
   module.def("name_if_equivalent", name_if_equivalent);
   module.def("keep_place", keep_place);
   module.def("on_completion", add_hook);
@@ -101,6 +118,7 @@ PYBIND11_MODULE(_C, module) {
       .def("rethrow_first_error", &LocalJob::rethrow_first_error);
   bind_objects(module);
   bind_definitions(module);
+  bind_files(module);
   bind_interop(module);
 }
 

@@ -44,10 +44,10 @@ const Wrappings kScriptObjects{{wrap<Work>, unwrap<Work>},
                                {wrap<ProcessGroup>, unwrap<ProcessGroup>},
                                {wrap<Store, torch::jit::Object>, unwrap<Store>}};
 
-/// Its objects are pickled as plain `torch.ScriptObject`s.
 template <class T>
 void add_class(py::module_& module, const char* name) {
   py::class_<ScriptObjectOf<T>, torch::jit::Object> subclass(module, name);
+  // Unless Python says otherwise, its objects are pickled as plain `torch.ScriptObject`s.
   subclass.def("__reduce_ex__", [](torch::jit::Object self, int protocol) {
     return py::cast(std::move(self)).attr("__reduce_ex__")(protocol);
   });
@@ -75,11 +75,11 @@ void add_constructor(py::module_& module, const char* name) {
       });
 }
 
-py::object load_checked(const std::string& source, std::optional<std::string_view> contents,
-                        const std::map<std::string, std::string>& renames,
-                        const py::function& load) {
+py::object load_examined(const std::string& source,
+                         const std::map<std::string, std::string>& renames,
+                         const py::function& load) {
   py::object model;
-  embedding::load_checked(source, contents, renames, [&] {
+  embedding::load_examined(source, renames, [&] {
     try {
       model = load();
     } catch (const py::error_already_set& error) {
@@ -99,7 +99,7 @@ PYBIND11_MODULE(_C_torchscript, module) {
   add_constructor<ProcessGroup>(module, "ProcessGroupClass");
   add_constructor<std::monostate>(module, "FrontendClass");
   module.attr("wrappings") = py::capsule(&kScriptObjects, kWrappingsCapsule);
-  module.def("load_checked", load_checked);
+  module.def("load_examined", load_examined);
 }
 
 }  // namespace dist_c10d::python

@@ -60,8 +60,12 @@ def use_stores_and_handles():
 
 
 class Doubling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.world = dist.ProcessGroup("world", rank=0, size=1)
+
     def forward(self, x):
-        return dist.functional.all_reduce(x) * 2
+        return dist.functional.all_reduce(x) + dist.functional.all_reduce(x, group=self.world)
 
 
 def compile_and_export():
@@ -74,8 +78,8 @@ def be_told_why_not():
     for name in dist.jit.__all__:
         with raises("Unavailable", f"jit.{name} needs TorchScript", "torch.jit._async"):
             getattr(dist.jit, name)(Doubling())
-    with raises("Unavailable", "load needs TorchScript"):
-        dist.load("model.pt")
+    with raises("Unavailable", "load of a .pt needs TorchScript"):
+        dist.load(Path(__file__).parents[1] / "fixtures/0.1.0/classic.pt")
 
 
 assert min(dist.run_local(communicate, 2)) > 0

@@ -7,7 +7,7 @@ import dist_c10d as dist
 from conformance import sampling
 from conformance.member import Backend, Member, Promise
 from conformance.suite import conform
-from support import gpus
+from support import gpus, processes
 from support.errors import raises
 from support.models import RowParallel, frozen, reloaded
 
@@ -47,6 +47,27 @@ def test_nccl_with_one_rank():
 
 def test_nccl_with_its_calls_compared():
     gpus.run(make_every_call, 2, "nccl", BACKENDS["nccl"], env={"DIST_C10D_CHECK_NCCL": 1})
+
+
+def share_one_gpu(rank, backend):
+    dist.init_process_group(backend)
+    x = torch.full((3,), rank + 1.0, device="cuda:0")
+    if backend == "nccl":
+        with raises("Unavailable", "share a GPU"):
+            dist.all_reduce(x)
+        return
+    dist.all_reduce(x, async_op=True).wait()
+    assert dist.functional.all_gather(x).tolist() == [3] * 6
+    with raises("Unavailable", "share a GPU"):
+        dist.send_recv(x, 1 - rank, x, 1 - rank)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("backend", ["auto", "nccl"])
+def test_members_that_share_a_gpu_fall_back_or_are_told(backend):
+    with processes.Job(2) as job:
+        job.start_all(share_one_gpu, backend)
+        job.results(100)
 
 
 def make_every_call_on_an_adopted_group(rank):

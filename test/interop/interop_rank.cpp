@@ -2,10 +2,8 @@
 //
 //   interop_rank talk            exchanges tensors with a Python rank
 //   interop_rank script FILE     runs a TorchScript module on the group "tp"
-//   interop_rank package FILE    runs an AOTInductor package
 #include <ATen/ops/arange.h>
 #include <dist_c10d/dist_c10d.h>
-#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 #include <iostream>
 
@@ -42,14 +40,10 @@ void talk() {
 void run(const std::vector<std::string>& arguments) {
   dist::init_process_group();
   dist::new_group({0, 1}, {.name = "tp"});
-  const std::string& mode = arguments.at(0);
-  if (mode == "talk") {
+  if (arguments.at(0) == "talk") {
     talk();
-  } else if (mode == "script") {
-    report(dist::load(arguments.at(1)).forward({input()}).toTensor());
   } else {
-    torch::inductor::AOTIModelPackageLoader package(arguments.at(1));
-    for (const at::Tensor& output : package.run({input()})) report(output);
+    report(dist::load(arguments.at(1)).forward({input()}).toTensor());
   }
   dist::destroy_process_group();
 }

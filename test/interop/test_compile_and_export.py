@@ -1,6 +1,6 @@
 """Functional calls keep their values and gradients in compiled and exported graphs."""
 
-import io
+import itertools
 import sys
 
 import pytest
@@ -12,6 +12,7 @@ import dist_c10d as dist
 from dist_c10d import functional
 from support import processes
 from support.errors import raises
+from support.models import reloaded_program
 
 pytestmark = pytest.mark.deadline(600)
 
@@ -28,29 +29,30 @@ ranks = warm_ranks.fixture(3, join)
 
 
 class EveryCall(torch.nn.Module):
-    def __init__(self, me):
+    def __init__(self, me, tp="tp"):
         super().__init__()
         self.me = me
+        self.tp = tp
 
     def forward(self, x):
-        uneven = x[:, : 1 + 2 * self.me]
+        tp, uneven = self.tp, x[:, : 1 + 2 * self.me]
         return (
-            functional.all_reduce(x, group="tp"),
-            functional.all_reduce(x.t(), "AVG", "tp"),
-            functional.all_reduce(x.detach(), "max", "tp"),
-            functional.all_gather(x, -1, "tp"),
-            functional.all_gather(uneven, 1, "tp", [1, 3]),
-            functional.reduce_scatter(x, "avg", 0, "tp"),
-            functional.reduce_scatter(x, "sum", 1, "tp", [1, 3]),
-            functional.broadcast(x, 1, "tp"),
-            functional.broadcast(x, group="tp", group_src=1),
-            functional.all_to_all_single(x, group="tp"),
-            functional.all_to_all_single(x[:4], [[1, 1], [3, 3]][self.me], [1, 3], "tp"),
-            functional.shard_dim_all_to_all(x, 0, 1, "tp"),
-            functional.copy_to_group(x, "tp"),
-            functional.reduce_from_group(x, "tp"),
-            functional.gather_from_group(x, -1, "tp"),
-            functional.gather_from_group(uneven, 1, "tp", [1, 3]),
+            functional.all_reduce(x, group=tp),
+            functional.all_reduce(x.t(), "AVG", tp),
+            functional.all_reduce(x.detach(), "max", tp),
+            functional.all_gather(x, -1, tp),
+            functional.all_gather(uneven, 1, tp, [1, 3]),
+            functional.reduce_scatter(x, "avg", 0, tp),
+            functional.reduce_scatter(x, "sum", 1, tp, [1, 3]),
+            functional.broadcast(x, 1, tp),
+            functional.broadcast(x, group=tp, group_src=1),
+            functional.all_to_all_single(x, group=tp),
+            functional.all_to_all_single(x[:4], [[1, 1], [3, 3]][self.me], [1, 3], tp),
+            functional.shard_dim_all_to_all(x, 0, 1, tp),
+            functional.copy_to_group(x, tp),
+            functional.reduce_from_group(x, tp),
+            functional.gather_from_group(x, -1, tp),
+            functional.gather_from_group(uneven, 1, tp, [1, 3]),
         )
 
 
@@ -99,9 +101,7 @@ def assert_matches(module, unsharded, me, rows):
 
 
 def exported(module, strict):
-    file = io.BytesIO()
-    torch.export.save(torch.export.export(module, (random(0, (6, 4)),), strict=strict), file)
-    return torch.export.load(io.BytesIO(file.getvalue())).module()
+    return reloaded_program(torch.export.export(module, (random(0, (6, 4)),), strict=strict))
 
 
 FORMS = {
@@ -113,19 +113,29 @@ FORMS = {
 }
 
 
-def every_call(rank, form):
+GROUPS = {
+    "name": lambda _: "tp",
+    "handle": lambda _: dist.ProcessGroup("tp"),
+    "handle that expects": lambda me: dist.ProcessGroup("tp", me, 2),
+}
+
+
+def every_call(rank, form, group):
     if rank in MEMBERS:
         torch.compiler.reset()
         me = MEMBERS.index(rank)
-        module = FORMS[form](EveryCall(me))
+        module = FORMS[form](EveryCall(me, GROUPS[group](me)))
         # A second shape makes Dynamo compile again, with a symbolic size.
         for rows in (6, 8) if form == "compile" else (6,):
             assert_matches(module, every_call_unsharded, me, rows)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_values_and_gradients(ranks, form):
-    ranks.check(every_call, form)
+@pytest.mark.parametrize(
+    ("form", "group"),
+    [*itertools.product(FORMS, ["name", "handle"]), ("export", "handle that expects")],
+)
+def test_values_and_gradients(ranks, form, group):
+    ranks.check(every_call, form, group)
 
 
 def only_stock_ops(rank):
@@ -218,7 +228,7 @@ class Calling(torch.nn.Module):
 
 def bad_arguments(rank):
     for kind, fn in [
-        ("GroupNotFound", lambda x: functional.all_reduce(x, group="absent")),
+        ("GroupNotFound", lambda x: functional.all_gather(x, group="absent")),
         ("InvalidArgument", lambda x: functional.broadcast(x, 7)),
         ("InvalidArgument", lambda x: functional.broadcast(x)),
         ("InvalidArgument", lambda x: functional.reduce_scatter(x)),
@@ -239,15 +249,17 @@ def test_bad_arguments_are_refused(ranks):
     ranks.check(bad_arguments)
 
 
-def transformed(rank):
+def transformed(rank, group):
     if rank in MEMBERS:
         torch.compiler.reset()
         me = MEMBERS.index(rank)
         xs, ts = ([random(seed + member, (6, 4)) for member in range(2)] for seed in (0, 2))
         batches = [torch.stack(pair) for pair in zip(xs, ts, strict=True)]
 
+        module = EveryCall(me, GROUPS[group](me))
+
         def linear(x):
-            outputs = EveryCall(me)(x)
+            outputs = module(x)
             return outputs[:2] + outputs[3:]
 
         def expected(xs):
@@ -262,8 +274,9 @@ def transformed(rank):
         assert_close(compiled(torch.vmap(linear))(batches[me]), stacked)
 
 
-def test_tangents_and_batches_pass_through_a_graph(ranks):
-    ranks.check(transformed)
+@pytest.mark.parametrize("group", ["name", "handle"])
+def test_tangents_and_batches_pass_through_a_graph(ranks, group):
+    ranks.check(transformed, group)
 
 
 def varying_arguments(rank):
@@ -294,7 +307,7 @@ def compile_and_regroup(rank):
     x = torch.arange(6.0)
     scatter = compiled(lambda x: functional.reduce_scatter(x, group="changing"))
     from_last = compiled(lambda x: functional.broadcast(x, 2, "changing"))
-    divide = compiled(lambda x: x / dist.get_world_size("changing"), fullgraph=False)
+    divide = compiled(lambda x: x / dist.get_world_size("changing"))
     for members in ([0, 1, 2], [1, 2], [0, 2], [0, 1, 2]):
         regroup(rank, members)
         if rank in members:
@@ -314,8 +327,8 @@ PLACED = [
     lambda x: functional.all_gather(x, group="changing"),
     lambda x: functional.reduce_scatter(x, group="changing", sizes=[1, 2, 3]),
     lambda x: functional.broadcast(x, 2, "changing"),
-]
-ASKING = [
+    lambda x: functional.all_gather(x, group=HANDLE),
+    lambda x: x + HANDLE.rank(),
     lambda x: x + dist.get_rank("changing"),
     lambda x: x / dist.get_world_size(group=HANDLE),
     lambda x: x + dist.get_group_rank("changing", 2),
@@ -327,7 +340,7 @@ ASKING = [
 def export_and_regroup(rank):
     x = random(0, (6, 4))
     regroup(rank, [0, 1, 2])
-    cases = [(fn, False) for fn in PLACED + ASKING] + [(fn, True) for fn in PLACED]
+    cases = list(itertools.product(PLACED, [False, True]))
     programs = [exported(Calling(fn), strict) for fn, strict in cases]
     for program, (fn, _) in zip(programs, cases, strict=True):
         assert_close(program(x), fn(x))
@@ -358,11 +371,10 @@ def around(reduce):
 
 
 OTHER_CALLS = {
-    "in place": around(lambda y, group: dist.all_reduce(y, group=group)),
     "asynchronous": around(lambda y, group: dist.all_reduce(y, group=group, async_op=True).wait()),
     "method": around(lambda y, group: group.allreduce([y]).wait()),
     "frontend method": around(lambda y, group: dist.frontend().all_reduce(y, "sum", group)),
-    "functional with a handle": lambda x, group: functional.all_reduce(x * 2, group=group) + 1,
+    "share": around(lambda y, group: y.copy_(sum(dist.share(y, r, group) for r in range(3)))),
 }
 
 
@@ -371,7 +383,7 @@ def right_or_refused(rank, call, form):
     group, x = dist.ProcessGroup("world"), torch.tensor([10.0**rank])
     module = Calling(lambda x: OTHER_CALLS[call](x, group))
     if form == "export":
-        with raises("InvalidArgument", "use dist_c10d.functional with a group's name"):
+        with raises("InvalidArgument", "take the blocking functions"):
             torch.export.export(module, (x,))
     elif form == "fullgraph":
         with pytest.raises(torch._dynamo.exc.Unsupported):

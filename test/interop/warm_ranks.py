@@ -8,6 +8,7 @@ import itertools
 
 import pytest
 
+import dist_c10d as dist
 from support import processes
 from support.board import wait_until
 
@@ -55,6 +56,10 @@ class WarmRanks:
         if self._job:
             self._job.__exit__()
             self._job = None
+
+
+def initialise(_rank):
+    dist.init_process_group()
 
 
 def fixture(world_size, set_up):

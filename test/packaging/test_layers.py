@@ -19,6 +19,7 @@ LAYERS = [
     "group",
     "frontend",
     "calls",
+    "ops",
     "interop",
 ]
 CORE = ROOT / "csrc"

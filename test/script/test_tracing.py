@@ -62,6 +62,31 @@ def test_a_traced_module_keeps_its_handle(tmp_path):
     processes.run(trace_save_and_rename, 2, None, tmp_path)
 
 
+class Talking(RowParallel):
+    def forward(self, x):
+        peer, inbox = 1 - self.tp.rank(), torch.empty(6)
+        dist.barrier(self.tp)
+        dist.send_recv(x, peer, inbox, peer, self.tp)
+        dist.all_reduce(inbox.zero_().add_(x), "max", self.tp)
+        own = functional.reduce_scatter(inbox, "avg", 0, self.tp)
+        rows, _ = functional.exchange(own, torch.tensor([3 * peer, 3 - 3 * peer]), self.tp)
+        x = functional.all_gather(rows, 0, self.tp)
+        return super().forward(functional.send_recv(x, peer, peer, self.tp))
+
+
+def test_a_handle_that_knows_its_place_is_traced_with_no_peers(tmp_path):
+    for rank in range(2):
+        dist.jit.trace(Talking(rank), torch.zeros(6)).save(tmp_path / f"{rank}.pt")
+    with raises("GroupNotFound"):
+        Talking(0)(torch.zeros(6))
+
+    def serve(rank):
+        dist.new_group(name="tp")
+        assert_is_the_whole_layer(dist.load(tmp_path / f"{rank}.pt"))
+
+    dist.run_local(serve, 2)
+
+
 QUESTIONS = {
     "get_rank": lambda group: dist.get_rank(group),
     "get_world_size": lambda group: dist.get_world_size(group),
@@ -145,7 +170,6 @@ def test_a_trace_checks_the_sender_that_it_was_given():
 
 def trace_what_cannot_be_checked(_rank):
     questions = [lambda _: dist.world_info().size, lambda _: dist.frontend().get_rank()]
-    questions += [lambda g: g.rank(), lambda g: g.size(), lambda g: len(g.ranks())]
     for group in (dist.ProcessGroup("world"), dist.new_group()):
         for question in questions:
             with pytest.raises(
@@ -154,7 +178,7 @@ def trace_what_cannot_be_checked(_rank):
                 dist.jit.trace(Adding(question, group), torch.zeros(1))
 
 
-def test_a_method_that_gives_a_rank_or_a_size_cannot_be_traced():
+def test_a_rank_or_a_size_that_no_op_gives_cannot_be_traced():
     processes.run(trace_what_cannot_be_checked, 1)
 
 

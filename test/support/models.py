@@ -37,6 +37,12 @@ def reloaded(module):
     return dist.jit.load(io.BytesIO(to_bytes(module)))
 
 
+def reloaded_program(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    return torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
 def frozen(module):
     return dist.jit.freeze(dist.jit.script(module).eval())
 

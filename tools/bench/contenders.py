@@ -97,6 +97,7 @@ class Contenders:
             "shm messages": lambda: self.ours("shm", *messages),
             "scripted forms": lambda: self.python("forms", self.seconds),
             "eager forms": lambda: self.python("eager", self.seconds, torch_backend="dist_c10d"),
+            "package": lambda: json.loads(output_of(*launcher(), "package_bench", self.chain)),
             "float32": lambda: self.ours("shm", *all_reduce),
             "bfloat16": lambda: self.ours("shm", *all_reduce, "--dtype", "bfloat16"),
             "script": lambda: self.python("script", self.seconds),
@@ -147,6 +148,11 @@ class Contenders:
         replies = output_of(*launcher(), "gpt2_server", shards, prompts=PROMPT * 6)
         _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
         return {"ms per token": statistics.median(map(float, times))}
+
+    @cached_property
+    def chain(self) -> Path:
+        output_of(sys.executable, HERE / "package_chain.py", path := self.scratch / "chain.pt2")
+        return path
 
     @cached_property
     def shards(self) -> Path:

@@ -178,6 +178,15 @@ def script_overhead(script: Rounds, cpp: Rounds) -> Iterator[Row]:
     )
 
 
+def package_overhead(rounds: Rounds) -> Iterator[Row]:
+    extra = statistics.median(figures["package"] - figures["C++"] for figures in rounds)
+    times = median_figures(rounds)
+    figure = f"{extra:+.2f} µs ({times['package']:.2f} against {times['C++']:.2f} µs)"
+    yield Row(
+        "a call in a package over the same call from C++", figure, "at most +2 µs", extra <= 2
+    )
+
+
 def gloo_against_stock(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     measure = "time of an all-reduce on our `gloo` over stock Gloo's"
     yield from worst_ratio(f"{measure}, any size", ratios(ours, stock), 1.5)
@@ -218,6 +227,7 @@ MEASURES = {
     "bfloat16": Measure(["bfloat16", "float32"], bfloat16),
     "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
     "overhead": Measure(["script", "shm"], script_overhead),
+    "package": Measure(["package"], package_overhead),
     "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),
     "demo": Measure(["demo", "demo without collectives"], demo),
     "waiting": Measure(["waiting"], waiting),

@@ -13,16 +13,18 @@ constexpr const char* kDescription = R"(usage: dist-c10d COMMAND [ARGUMENTS...]
 commands, each with a --help of its own:
   launch   run a program as several ranks
   info     show the versions, and which backends can run here
+  inspect  show the groups that a saved model expects
   bench    measure the latency and bandwidth of the collectives)";
 
 int dispatch(const Arguments& arguments) {
   Options options(kDescription);
   options.set_version_flag("--version", "dist-c10d " DIST_C10D_VERSION, "show the version");
   const Arguments rest = options.parse_leading(arguments);
-  if (rest.empty()) throw UsageError("expected a command: launch, info or bench");
+  if (rest.empty()) throw UsageError("expected a command: launch, info, inspect or bench");
   const std::string& command = rest.front();
-  if (command != "info" && command != "bench") {
-    throw UsageError("unknown command \"" + command + "\"; there are launch, info and bench");
+  if (command != "info" && command != "inspect" && command != "bench") {
+    throw UsageError("unknown command \"" + command +
+                     "\"; there are launch, info, inspect and bench");
   }
   exec_sibling("dist-c10d-" + command, {rest.begin() + 1, rest.end()});
 }

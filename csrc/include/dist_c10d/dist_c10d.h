@@ -7,6 +7,7 @@
 #include "dist_c10d/load.h"
 #include "dist_c10d/messages.h"
 #include "dist_c10d/observe.h"
+#include "dist_c10d/package.h"
 #include "dist_c10d/process_group.h"
 #include "dist_c10d/run_local.h"
 #include "dist_c10d/setup.h"

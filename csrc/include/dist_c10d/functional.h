@@ -26,6 +26,22 @@ DIST_C10D_API at::Tensor all_to_all_single(const at::Tensor& x, const Sizes& out
 DIST_C10D_API at::Tensor shard_dim_all_to_all(const at::Tensor& x, int64_t gather_dim,
                                               int64_t shard_dim, const ProcessGroup& group = {});
 
+/// Sends `x` to `dst`, and returns what `src` sent, which has the same shape. With no `src`,
+/// returns zeros. The gradient goes the other way, so both ends must run backward through the call.
+DIST_C10D_API at::Tensor send_recv(const at::Tensor& x, std::optional<Rank> dst,
+                                   std::optional<Rank> src, const ProcessGroup& group = {});
+
+struct Exchanged {
+  /// In group rank order.
+  at::Tensor rows;
+  /// How many came from each member.
+  at::Tensor counts;
+};
+
+/// Sends `counts[i]` consecutive rows of `x` to group rank `i`. `counts` is an int64 tensor.
+DIST_C10D_API Exchanged exchange(const at::Tensor& x, const at::Tensor& counts,
+                                 const ProcessGroup& group = {});
+
 // For tensor parallelism, where every member computes the same loss.
 
 /// Copies; sums in backward.

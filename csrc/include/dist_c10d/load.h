@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "dist_c10d/export.h"
+#include "dist_c10d/saved_file.h"
 
 namespace dist_c10d {
 
@@ -20,5 +20,8 @@ struct LoadOptions {
 /// model, frozen ones too, against the live groups. Throws `GroupNotFound`, `WrongShard` or, for a
 /// bad file, `InvalidArgument`.
 DIST_C10D_API torch::jit::Module load(const std::string& path, const LoadOptions& options = {});
+
+/// What a `.pt` or a `.pt2` holds, with all its handles. It needs no live group.
+DIST_C10D_API SavedFile inspect(const std::string& path);
 
 }  // namespace dist_c10d

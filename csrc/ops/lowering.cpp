@@ -1,6 +1,7 @@
-// Functional calls in the graphs of torch.compile and torch.export. The op decomposes into torch's
-// own `_c10d_functional` ops, so an AOTInductor package needs no code of ours. Its schema is in
-// python/dist_c10d/_traceable.py, since the parser of schemas is part of TorchScript.
+// Functional calls on a bare name, in the graphs of torch.compile and torch.export. The op
+// decomposes into torch's own `_c10d_functional` ops, so an AOTInductor package needs no code of
+// ours. Its schema is in python/dist_c10d/_traceable.py, since the parser of schemas is part of
+// TorchScript.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
@@ -12,6 +13,7 @@
 
 #include "calls/derivatives.h"
 #include "frontend/frontend.h"
+#include "ops/define.h"
 
 namespace dist_c10d {
 namespace {
@@ -51,6 +53,8 @@ struct Lowering {
   Tensor stock(const char* name, const Tensor& x, const Args&... args) const {
     return call_stock("wait_tensor", {call_stock(name, {x.contiguous(), args..., group})});
   }
+
+  int64_t root() const { return call.src.value_or(call.dst.value_or(-1)).value; }
 
   Tensor all_reduce(const Tensor& x) const { return stock("all_reduce", x, to_string(call.op)); }
 
@@ -95,11 +99,10 @@ struct Lowering {
       case GatherFromGroup:
         return gather(x.movedim(shapes.join_dim, 0)).movedim(0, shapes.join_dim);
       case ReduceScatter: return scatter(input_rows()).movedim(0, shapes.split_dim);
-      case Broadcast: return stock("broadcast", x, call.root.value);
+      case Broadcast: return stock("broadcast", x, root());
       case SumToRoot:
         // A choice that the compiler cannot see through, so that every member keeps the call.
-        return at::where(x.new_full({}, place.rank, at::kInt).eq(call.root.value), all_reduce(x),
-                         0);
+        return at::where(x.new_full({}, place.rank, at::kInt).eq(root()), all_reduce(x), 0);
       case AllToAll:
         return exchange(input_rows(), shapes.received, shapes.sent).movedim(0, shapes.join_dim);
       case ShardDimAllToAll: {
@@ -109,8 +112,8 @@ struct Lowering {
       case CopyToGroup: return x.clone();
       case ReduceFromGroup: return all_reduce(x.unsqueeze(0)).squeeze(0);
       case SliceForGroup: return shards()[place.rank].clone();
+      default: throw InvalidArgument("torch has no op for ", call.traits().name);
     }
-    __builtin_unreachable();
   }
 };
 
@@ -127,8 +130,7 @@ void check_place(const FunctionalCall& call, const ProcessGroup& recorded, const
 Tensor lower(const FunctionalCall& call, const Tensor& x, const ProcessGroup& group) {
   const Place place{group.expected_rank(), group.expected_size()};
   // A graph that is being compiled makes no call, and may be for another member.
-  const bool is_symbolic = x.is_meta() || x.key_set().has(c10::DispatchKey::Python);
-  const auto live = is_symbolic ? nullptr : Frontend::current().find(group.name());
+  const auto live = is_symbolic(x) ? nullptr : Frontend::current().resolve(group.name());
   const Shapes shapes = [&] {
     try {
       if (live) check_place(call, group, *live);
@@ -143,13 +145,21 @@ Tensor lower(const FunctionalCall& call, const Tensor& x, const ProcessGroup& gr
 
 Tensor graph_call(const Tensor& x, std::string_view name, std::string_view group, int64_t rank,
                   int64_t size, std::string_view op, int64_t root, int64_t split_dim,
-                  c10::SymIntArrayRef split_sizes, int64_t join_dim,
-                  c10::SymIntArrayRef join_sizes) {
+                  c10::SymIntArrayRef split_sizes, int64_t join_dim, c10::SymIntArrayRef join_sizes,
+                  int64_t global_root) {
   const FunctionalCall call{.kind = functional_kind_named(name),
                             .op = parse_reduce_op(op),
-                            .root = group_rank(root),
+                            .src = group_rank(root),
                             .split = {split_dim, split_sizes.vec()},
                             .join = {join_dim, join_sizes.vec()}};
+  if (const auto live = Frontend::current().resolve(std::string(group));
+      live && global_root >= 0 && !is_symbolic(x)) {
+    try {
+      live->check_member(root, global_root);
+    } catch (const Error& error) {
+      refuse(call, live->name(), error);
+    }
+  }
   return with_derivatives(lower, call, x, {std::string(group), rank, size});
 }
 

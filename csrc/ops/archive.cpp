@@ -1,7 +1,7 @@
 // libtorch's reader gives a zip archive's records, but not their checksums, and the miniz inside it
 // comes with no header. So those are read from the archive's central directory; the offsets are
 // those of PKWARE's APPNOTE.TXT, section 4.3.
-#include "torchbind/checksums.h"
+#include "ops/archive.h"
 
 #include <caffe2/serialize/crc_alt.h>
 #include <caffe2/serialize/inline_container.h>
@@ -11,7 +11,7 @@
 
 #include "dist_c10d/errors.h"
 
-namespace dist_c10d::torchbind {
+namespace dist_c10d {
 namespace {
 
 using File = caffe2::serialize::ReadAdapterInterface;
@@ -31,7 +31,7 @@ uint64_t little_endian(std::string_view bytes, size_t offset, size_t width) {
   return value;
 }
 
-/// Empty if the file has none.
+/// Empty if the file is no zip archive.
 std::string read_directory(const File& file) {
   constexpr size_t kLocatorBytes = 20;
   constexpr size_t kEndBytes = 22;
@@ -40,7 +40,7 @@ std::string read_directory(const File& file) {
   if (tail_bytes < kEndBytes || read(file, 0, 2) != "PK") return {};
   const std::string tail = read(file, file.size() - tail_bytes, tail_bytes);
   const size_t end = tail.rfind("PK\5\6", tail_bytes - kEndBytes);
-  if (end == std::string::npos) return {};
+  if (end == std::string::npos) throw InvalidArgument("it is truncated: its end is missing");
 
   if (end < kLocatorBytes || tail.compare(end - kLocatorBytes, 4, "PK\6\7") != 0) {
     return read(file, little_endian(tail, end + 16, 4), little_endian(tail, end + 12, 4));
@@ -70,12 +70,14 @@ std::vector<Entry> parse_directory(std::string_view directory) {
 
 }  // namespace
 
-void verify_checksums(const std::shared_ptr<File>& file) {
+std::vector<std::string> verified_records(const std::shared_ptr<File>& file) {
   const std::vector<Entry> entries = parse_directory(read_directory(*file));
-  if (entries.empty()) return;
+  if (entries.empty()) return {};
   caffe2::serialize::PyTorchStreamReader archive(file);
   std::vector<char> chunk(size_t{256} << 10);
+  std::vector<std::string> names;
   for (const auto& [record, expected] : entries) {
+    names.push_back(record);
     if (expected == 0) continue;  // It is empty, or was saved without a checksum.
     auto reader =
         archive.createChunkReaderIter(record, archive.getRecordSize(record), chunk.size());
@@ -85,6 +87,7 @@ void verify_checksums(const std::shared_ptr<File>& file) {
     if (checksum != expected)
       throw InvalidArgument("it is damaged: ", std::quoted(record), " does not match its checksum");
   }
+  return names;
 }
 
-}  // namespace dist_c10d::torchbind
+}  // namespace dist_c10d

@@ -1,5 +1,5 @@
-# Defines CLI11::CLI11 and nlohmann_json::nlohmann_json, which only the commands need. Neither is
-# on PyPI from its makers, so one that is not installed is downloaded, unless the build is offline.
+# Defines CLI11::CLI11 and nlohmann_json::nlohmann_json, without which the core still builds. Neither
+# is on PyPI from its makers, so one that is not installed is downloaded, unless the build is offline.
 include(FetchContent)
 if(POLICY CMP0135)
   cmake_policy(SET CMP0135 NEW)

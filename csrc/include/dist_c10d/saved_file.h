@@ -1,0 +1,38 @@
+// What the loaders do before and after torch's.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "dist_c10d/process_group.h"
+
+namespace dist_c10d {
+
+struct SavedFile {
+  enum class Kind : uint8_t { TorchScript, ExportedProgram, Package, Other };
+
+  Kind kind = Kind::Other;
+  /// The handles in a `.pt2`. Those of a TorchScript model show only as it is loaded.
+  std::vector<ProcessGroup> groups;
+};
+
+/// Such as "an exported program".
+DIST_C10D_API std::string_view to_string(SavedFile::Kind kind);
+
+/// Verifies the file at the path `source`, or else `contents`, and says what it holds. Throws
+/// `InvalidArgument` if it is missing, cut short or damaged.
+DIST_C10D_API SavedFile examine(const std::string& source,
+                                std::optional<std::string_view> contents = {});
+
+/// The handle under its new name, if it has one. Throws `GroupNotFound` or `WrongShard` unless the
+/// live group of that name is what it expects.
+DIST_C10D_API ProcessGroup bind_to_live_group(const ProcessGroup& handle,
+                                              const std::map<std::string, std::string>& renames);
+
+/// Runs `load`, and names the file in its errors. One that is not ours becomes `InvalidArgument`.
+DIST_C10D_API void while_loading(const std::string& source, const std::function<void()>& load);
+
+}  // namespace dist_c10d

@@ -1,0 +1,86 @@
+#include "dist_c10d/saved_file.h"
+
+#include <caffe2/serialize/file_adapter.h>
+#include <caffe2/serialize/in_memory_adapter.h>
+#include <caffe2/serialize/inline_container.h>
+
+#include <filesystem>
+#include <iomanip>
+
+#include "dist_c10d/setup.h"
+#include "ops/archive.h"
+#include "ops/graph_handles.h"
+
+namespace dist_c10d {
+namespace {
+
+using enum SavedFile::Kind;
+
+std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
+    const std::string& path, std::optional<std::string_view> contents) {
+  using namespace caffe2::serialize;
+  if (contents) return std::make_shared<MemoryReadAdapter>(contents->data(), contents->size());
+  // Asked before opening it, which for a FIFO waits for a writer.
+  const auto status = std::filesystem::status(path);
+  if (!exists(status)) throw InvalidArgument("there is no such file");
+  if (!is_regular_file(status)) throw InvalidArgument("it is not a regular file");
+  return std::make_shared<FileAdapter>(path);
+}
+
+}  // namespace
+
+std::string_view to_string(SavedFile::Kind kind) {
+  switch (kind) {
+    case TorchScript: return "a TorchScript model";
+    case ExportedProgram: return "an exported program";
+    case Package: return "an AOTInductor package";
+    default: return "no saved model";
+  }
+}
+
+SavedFile examine(const std::string& source, std::optional<std::string_view> contents) {
+  const auto file = open_file(source, contents);
+  const std::vector<std::string> records = verified_records(file);
+  const auto has = [&](std::string_view prefix) {
+    return std::ranges::any_of(records, [&](const auto& name) { return name.starts_with(prefix); });
+  };
+  if (has("constants.pkl")) return {TorchScript};
+  const bool is_package = has("data/aotinductor/");
+  if (!is_package && !has("models/")) return {Other};
+
+  SavedFile saved{is_package ? Package : ExportedProgram};
+  caffe2::serialize::PyTorchStreamReader archive(file);
+  for (const std::string& name : records) {
+    if (!name.starts_with(is_package ? "data/aotinductor/model/" : "models/model.") ||
+        !name.ends_with(".json"))
+      continue;
+    const auto [data, size] = archive.getRecord(name);
+    for (ProcessGroup& handle : handles_in_graph({static_cast<const char*>(data.get()), size}))
+      saved.groups.push_back(std::move(handle));
+  }
+  return saved;
+}
+
+ProcessGroup bind_to_live_group(const ProcessGroup& handle,
+                                const std::map<std::string, std::string>& renames) {
+  std::vector<std::string> state = handle.state();
+  if (renames.contains(handle.name())) state[0] = renames.at(handle.name());
+  ProcessGroup renamed = ProcessGroup::from_state(state);
+  if (!renamed.is_inert()) get_name_of_process_group(renamed);
+  return renamed;
+}
+
+void while_loading(const std::string& source, const std::function<void()>& load) {
+  const std::string prefix = c10::str("loading ", std::quoted(source), ": ");
+  try {
+    load();
+  } catch (const Error& error) {
+    throw_error(error.kind(), prefix + error.detail());
+  } catch (const std::exception& error) {
+    const std::string reason = message_of(error);
+    throw InvalidArgument(prefix,
+                          "it cannot be read as a model: ", reason.substr(0, reason.find("\nAt:")));
+  }
+}
+
+}  // namespace dist_c10d

@@ -1,0 +1,58 @@
+"""What lets a handle be copied, and be read by torch.compile and torch.export.
+
+To both it is a plain Python object, whose name, rank and size become constants of the graph. Seen
+as a TorchScript object, it would be an input instead, and no graph could break near it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _eager
+from ._native import extension
+
+
+class Expected(NamedTuple):
+    """A group as a graph names it. A rank or a size of -1 is any."""
+
+    name: str
+    rank: int = -1
+    size: int = -1
+    is_inert: bool = False
+
+
+def is_name(group: object) -> bool:
+    return group is None or isinstance(group, str)
+
+
+def is_readable(group: object) -> bool:
+    """Not so for a handle that TorchScript has made, such as an attribute of a loaded model."""
+    return is_name(group) or hasattr(group, "_fields")
+
+
+def read(group: Any) -> Expected:
+    if is_name(group):
+        return Expected("world" if group is None else group)
+    name, rank, size, is_inert = group._fields
+    return Expected(name, int(rank), int(size), is_inert)
+
+
+def from_state(state: list[str]) -> Any:
+    """Pickles name this function."""
+    return extension.handle_from_state(state)
+
+
+def _tracing_mode(_handle: object) -> str:
+    """torch.export leaves a "real" object alone, and Dynamo a "fake" one that it cannot flatten."""
+    return "real" if torch._guards.CompileContext.try_get() is None else "fake"
+
+
+def complete(handle_class: Any) -> None:
+    state_of = _eager.bind("__getstate__", None, "ProcessGroup")
+    handle_class._fields = property(extension.fields_of)
+    handle_class.tracing_mode = _tracing_mode
+    handle_class.__reduce_ex__ = lambda self, _protocol: (from_state, (state_of(self),))
+    handle_class.__copy__ = handle_class.__deepcopy__ = lambda self, _memo=None: from_state(
+        state_of(self)
+    )
+    handle_class.name = lambda self: self._fields[0]

@@ -1,0 +1,44 @@
+// What `load` needs for a .pt2.
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "dist_c10d/package.h"
+#include "dist_c10d/saved_file.h"
+#include "extension.h"
+
+namespace dist_c10d::python {
+namespace {
+
+using Renames = std::map<std::string, std::string>;
+
+/// Checks the handles of an exported program too.
+SavedFile::Kind kind_of(const std::string& source, std::optional<std::string_view> contents,
+                        const Renames& renames) {
+  SavedFile saved;
+  while_loading(source, [&] {
+    saved = examine(source, contents);
+    for (const ProcessGroup& handle : saved.groups) bind_to_live_group(handle, renames);
+  });
+  return saved.kind;
+}
+
+}  // namespace
+
+void bind_files(py::module_& module) {
+  py::enum_<SavedFile::Kind>(module, "FileKind")
+      .value("TorchScript", SavedFile::Kind::TorchScript)
+      .value("ExportedProgram", SavedFile::Kind::ExportedProgram)
+      .value("Package", SavedFile::Kind::Package)
+      .value("Other", SavedFile::Kind::Other);
+  module.def("examine", kind_of, WithoutGil());
+  py::class_<Package>(module, "Package")
+      .def(py::init([](const std::string& path, const Renames& groups, int device_index) {
+        const py::gil_scoped_release released;
+        return load_package(path, {groups, static_cast<c10::DeviceIndex>(device_index)});
+      }))
+      .def("run", &Package::run, WithoutGil())
+      .def("metadata", &Package::metadata)
+      .def("call_spec", [](const Package& self) { return self.loader().get_call_spec(); });
+}
+
+}  // namespace dist_c10d::python
