@@ -38,6 +38,7 @@ add_library(dist_c10d_plumbing OBJECT
   store/interfaces.cpp
   store/last_job.cpp
   store/key_file.cpp
+  store/rank_list.cpp
   transport/shm/connect.cpp
   transport/shm/loan.cpp
   transport/shm/messages.cpp

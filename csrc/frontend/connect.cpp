@@ -47,7 +47,7 @@ void connect_transport(const BuiltIn& choice, Bootstrap& bootstrap, const Store&
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
   const Store bounded = meeting.with_deadline(deadline.time());
-  Bootstrap bootstrap(bounded, spec.rank, spec.global_ranks, spec.backend, deadline);
+  Bootstrap bootstrap(bounded, spec.rank, spec.global_ranks, spec.backend, spec.job, deadline);
   const Roster& roster = bootstrap.roster();
   Connection connection{{.name = spec.backend}, roster.id, spec.rank, roster.members()};
   const auto connect_backends = [&] {
@@ -59,6 +59,7 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
     // Rank 0 has a link to everyone, so all have read the roster.
     if (spec.rank == 0) forget_roster(bounded, roster);
   };
+  connection.job = roster.job();
   connection.links = bootstrap.establish(connect_backends, deadline);
   return connection;
 }

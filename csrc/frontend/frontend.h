@@ -49,7 +49,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// Holds the group's names while it connects.
   ProcessGroup create(GroupSpec spec, const Connector& connector);
   /// Closes `old`, and connects its successor under the same names. If that fails, `old` stays.
-  void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector);
+  /// `check` throws if there is no point in waiting further.
+  void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector,
+                 const std::function<void()>& check);
   /// `limit` bounds the wait for their pending work.
   void destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,
                bool is_exit = false);
@@ -59,16 +61,15 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// "0", "1" and so on.
   std::string take_number();
 
-  /// For waits on the store. It ends early on `abort`, or when `parent` sees one of the ranks die.
-  Deadline deadline_in(Duration timeout, std::shared_ptr<Group> parent,
-                       std::vector<int> global_ranks) const;
+  /// For waits on the store. It ends early on `abort`, or when `check` throws.
+  Deadline deadline_in(Duration timeout, std::function<void()> check) const;
   /// Fails every group, and every rendezvous now or later.
   void abort(const std::string& reason);
   void dump_trace(const std::string& path) const;
 
  private:
   std::shared_ptr<Group> connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
-                                 const std::shared_ptr<Group>& parent, const Connector& connector);
+                                 const Connector& connector, std::function<void()> check);
   /// Points `names` at `group` or, if that is null, frees them.
   void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
   std::vector<std::string> names_of(const Group& group) const;

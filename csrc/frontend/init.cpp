@@ -64,19 +64,19 @@ Connection serve_job(GroupSpec& spec, Endpoint server, const Launcher& launcher,
   }
 }
 
-Connection join_job(GroupSpec& spec, const Endpoint& server, bool outlives_job,
-                    const std::string& meeting, const Deadline& deadline) {
-  if (!outlives_job) outwait_last_job(server, deadline);
+Connection join_rank_0(GroupSpec& spec, const Endpoint& server, const std::string& meeting,
+                       const Deadline& deadline) {
   while (true) {
     const Store store = open_tcp(server, deadline).with_timeout(spec.timeout);
     try {
       const std::string mark = "dist_c10d." + hex(random_id());
-      if (!outlives_job) store.with_deadline(deadline.time()).set(mark, "");
+      store.with_deadline(deadline.time()).set(mark, "");
       Connection connection = begin_job(spec, store, meeting, deadline);
-      if (!outlives_job) remember_job(server, mark);
+      remember_job(server, mark);
+      if (spec.origin) spec.origin->goes_with_rank_0 = true;
       return connection;
     } catch (const StoreError&) {
-      // A new process may reach the last job's server just before it closes.
+      // That may have been the last job's server, or a rank 0 that will be replaced.
       if (!store.connection().is_broken() || !deadline.lasts()) throw;
     }
   }
@@ -98,8 +98,16 @@ Connection begin_job(GroupSpec& spec, const Store& store, const std::string& mee
   const Store ours = PrefixStore("dist_c10d", store).with_timeout(spec.timeout);
   Connection connection = connect(spec, PrefixStore(meeting, ours), deadline);
   // Only our own rendezvous agrees on an id.
-  spec.store = PrefixStore(connection.links.empty() ? meeting + ".job" : hex(connection.id), ours);
+  spec.job = connection.job;
+  spec.store = PrefixStore(spec.job == 0 ? meeting + ".job" : hex(spec.job), ours);
+  if (spec.job != 0 && spec.role == Role::World) spec.origin = {store, meeting};
   return connection;
+}
+
+Connection meet_at_origin(GroupSpec& spec, const Deadline& deadline) {
+  const auto [store, meeting, goes_with_rank_0] = *spec.origin;
+  return goes_with_rank_0 ? join_rank_0(spec, *store.connection().endpoint(), meeting, deadline)
+                          : begin_job(spec, store, meeting, deadline);
 }
 
 ProcessGroup init_process_group(const InitOptions& options) {
@@ -131,8 +139,11 @@ ProcessGroup init_process_group(const InitOptions& options) {
     const std::string meeting =
         kWorld + (url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "");
     const Endpoint server = find_endpoint(url, launcher, rank);
-    return server.served_here ? serve_job(spec, server, launcher, meeting, deadline)
-                              : join_job(spec, server, launcher.serves_store(), meeting, deadline);
+    if (server.served_here) return serve_job(spec, server, launcher, meeting, deadline);
+    if (launcher.serves_store())
+      return begin_job(spec, open_tcp(server, deadline), meeting, deadline);
+    outwait_last_job(server, deadline);
+    return join_rank_0(spec, server, meeting, deadline);
   };
   return Frontend::current().create(std::move(spec), connector);
 }

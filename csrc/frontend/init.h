@@ -12,6 +12,9 @@ void check_rank_and_size(int64_t rank, int64_t size);
 Connection begin_job(GroupSpec& spec, const Store& store, const std::string& meeting,
                      const Deadline& deadline);
 
+/// Connects a default group again where it began, with its members and any replacements.
+Connection meet_at_origin(GroupSpec& spec, const Deadline& deadline);
+
 /// `new_process_group_helper`, for a member. With no `global_ranks` they are the group ranks.
 ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
                              const std::vector<int>& global_ranks, const GroupOptions& options,

@@ -22,20 +22,18 @@ bool serves_store(const Group& group) {
 
 }  // namespace
 
-Deadline Frontend::deadline_in(Duration timeout, std::shared_ptr<Group> parent,
-                               std::vector<int> global_ranks) const {
-  return Deadline(timeout, [this, parent = std::move(parent), ranks = std::move(global_ranks)] {
-    if (parent) parent->watch().check_alive(ranks);
+Deadline Frontend::deadline_in(Duration timeout, std::function<void()> check) const {
+  return Deadline(timeout, [this, check = std::move(check)] {
+    check();
     const std::lock_guard lock(mutex_);
     if (abort_reason_) throw Aborted(*abort_reason_);
   });
 }
 
 std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
-                                         const std::shared_ptr<Group>& parent,
-                                         const Connector& connector) {
+                                         const Connector& connector, std::function<void()> check) {
   [[maybe_unused]] static const int kEndsGroupsAtExit = std::atexit(embedding::prepare_for_exit);
-  const Deadline deadline = deadline_in(spec.timeout, parent, spec.global_ranks);
+  const Deadline deadline = deadline_in(spec.timeout, std::move(check));
   const std::string creating = "creating " + quote(spec.name) + ": ";
   try {
     deadline.lasts();
@@ -70,18 +68,25 @@ ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
     const std::lock_guard lock(mutex_);
     for (const std::string& name : names) names_being_created_.erase(name);
   });
-  const auto parent = spec.role == Role::World ? nullptr : resolve(kWorld);
-  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), parent, connector));
+  const auto while_members_live = [world = spec.role == Role::World ? nullptr : resolve(kWorld),
+                                   ranks = spec.global_ranks] {
+    if (world) world->watch().check_alive(ranks);
+  };
+  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), connector, while_members_live));
   return handle;
 }
 
 void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
-                         const Connector& connector) {
+                         const Connector& connector, const std::function<void()>& check) {
+  const auto until_aborted = [&, aborts = old->aborts()] {
+    if (old->aborts() != aborts) throw Aborted(old->watch().self().name(), " aborted the group");
+    check();
+  };
   old->finish_pending_work(Deadline(old->spec().timeout));
   // Its links stay open until it has a successor, to show which members are gone.
   old->close(/*is_rejoining=*/true);
   try {
-    const auto successor = connect(std::move(spec), old->hooks(), old, connector);
+    const auto successor = connect(std::move(spec), old->hooks(), connector, until_aborted);
     bind(names_of(*old), successor);
   } catch (const Error& error) {
     old->watch().call_the_roll(/*blames_the_mute=*/error.kind() == ErrorKind::StoreError);

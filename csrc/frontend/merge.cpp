@@ -3,32 +3,14 @@
 #include <utility>
 
 #include "base/limits.h"
-#include "base/process.h"
 #include "base/wire.h"
 #include "frontend/subgroup.h"
+#include "store/rank_list.h"
 
 namespace dist_c10d {
 namespace {
 
-/// The ranks that have come to a merge so far. The nonce makes each version of the list unique.
-struct Gathering {
-  uint64_t nonce = random_id();
-  std::vector<int> ranks;
-
-  static void fields(auto& self, auto& visit) { visit(self.nonce, self.ranks); }
-};
-
-/// Changes the list atomically.
-void amend_gathering(const Store& store, const std::function<void(std::vector<int>&)>& amend) {
-  const std::string key = "gathering";
-  for (std::string seen = store.compare_set(key, "", encode(Gathering()));;) {
-    Gathering next{.ranks = decode<Gathering>(seen).ranks};
-    amend(next.ranks);
-    const std::string desired = encode(next);
-    seen = store.compare_set(key, seen, desired);
-    if (seen == desired) return;
-  }
-}
+const std::string kGathering = "gathering";
 
 /// Each group's first member adds its ranks to a list. Whoever fills the list tells everyone.
 std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size,
@@ -39,7 +21,7 @@ std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t
   };
   if (group.rank() == 0) {
     std::vector<int> complete;
-    amend_gathering(store, [&](std::vector<int>& ranks) {
+    amend_rank_list(store, kGathering, [&](std::vector<int>& ranks) {
       ranks.insert(ranks.end(), ours.begin(), ours.end());
       complete = ranks.size() >= size ? std::exchange(ranks, {}) : std::vector<int>();
     });
@@ -47,7 +29,7 @@ std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t
   }
   const std::string key = std::to_string(group.global_rank(group.rank()));
   if (!deadline.poll_until([&] { return store.check({key}); })) {
-    if (group.rank() == 0) amend_gathering(store, remove_ours);
+    if (group.rank() == 0) amend_rank_list(store, kGathering, remove_ours);
     throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
                      " processes came within ", describe(deadline.timeout()));
   }
@@ -72,7 +54,8 @@ ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
   const Duration timeout = group->spec().timeout;
   const PrefixStore meeting(c10::str("merge ", size, " ", name),
                             store_of(group->spec()).with_timeout(timeout));
-  const Deadline deadline = frontend.deadline_in(timeout, group, group->spec().global_ranks);
+  const Deadline deadline = frontend.deadline_in(
+      timeout, [&] { group->watch().check_alive(group->spec().global_ranks); });
   auto ranks = gather_for_merge(*group, meeting.with_deadline(deadline.time()), size, deadline);
   std::ranges::sort(ranks);
   if (std::ssize(ranks) != size) {

@@ -1,16 +1,20 @@
-// Reconnecting a group, with all of its members or with those that are left.
+// Reconnecting a group: with all of its members, with replacements, or with those that are left.
 #include <algorithm>
 #include <set>
 
-#include "base/wire.h"
+#include "frontend/init.h"
 #include "frontend/subgroup.h"
+#include "store/rank_list.h"
 
 namespace dist_c10d {
 namespace {
 
+// A member sees a death for itself. Only whom the others blame must be asked of the store.
+constexpr Duration kBetweenLooksAtCasualties{200};
+
 GroupSpec spec_without(const Group& group, const std::vector<int>& excluded) {
   GroupSpec spec = group.spec();
-  store_of(spec);
+  spec.store = store_of(spec);
   const int self = group.global_rank(group.rank());
   for (const int rank : excluded) {
     group.group_rank(rank);
@@ -19,81 +23,111 @@ GroupSpec spec_without(const Group& group, const std::vector<int>& excluded) {
                             " cannot exclude itself; only those who stay call shrink");
     }
     std::erase(spec.global_ranks, rank);
+    spec.origin.reset();
   }
   spec.rank =
       static_cast<int>(std::ranges::find(spec.global_ranks, self) - spec.global_ranks.begin());
   return spec;
 }
 
-/// The ranks that any survivor knows to have failed. It lies in the store and only grows, so all
-/// come to read the same.
-class Casualties {
- public:
-  explicit Casualties(const Group& group)
-      : group_(group),
-        store_(store_of(group.spec()).with_timeout(group.spec().timeout)),
-        key_("failed in " + hex(group.id())) {}
+void reconnect(const std::shared_ptr<Group>& group, const GroupSpec& spec,
+               const std::function<void()>& check) {
+  Frontend::current().reconnect(group, spec, spec.origin ? meet_at_origin : connect_in_job, check);
+}
 
-  /// Adds those that this member knows of, and returns all.
-  std::vector<int> update() const {
-    const int self = group_.global_rank(group_.rank());
-    for (std::string seen = store_.compare_set(key_, "", encode(std::vector<int>()));;) {
-      const auto listed = decode<std::vector<int>>(seen);
-      if (std::ranges::count(listed, self) != 0) {
-        throw Aborted("shrinking ", quote(group_.name()), ": the others have found that rank ",
-                      self, " failed, and go on without it");
-      }
-      std::set<int> all(listed.begin(), listed.end());
-      for (const int rank : group_.watch().failed_ranks()) {
-        if (rank != self) all.insert(rank);
-      }
-      if (all.size() == listed.size()) return listed;
-      seen = store_.compare_set(key_, seen, encode(all));
+/// Waits for whoever comes with a member's number.
+void rebuild_world(const std::shared_ptr<Group>& world) {
+  try {
+    reconnect(world, world->spec(), [] {});
+  } catch (const StoreError& error) {
+    try {
+      world->watch().check_alive(world->spec().global_ranks);
+    } catch (const PeerLost& loss) {
+      throw PeerLost(loss.detail(), ", and was not replaced: ", error.detail());
     }
+    throw;
   }
+}
 
- private:
-  const Group& group_;
-  const Store store_;
-  const std::string key_;
-};
+/// For a default group that is newer than `group`, and so may have admitted replacements.
+void rebuild_with_members_of(const Group& world, const std::shared_ptr<Group>& group) {
+  const std::set<int> in_world(world.spec().global_ranks.begin(), world.spec().global_ranks.end());
+  std::vector<int> current;
+  std::vector<int> left_out;
+  for (const int rank : group->spec().global_ranks)
+    (in_world.contains(rank) ? current : left_out).push_back(rank);
+  reconnect(group, spec_without(*group, {}), [&] {
+    world.watch().check_alive(current);
+    group->watch().check_alive(left_out);
+  });
+}
+
+/// Adds the ranks that this member knows to have failed to a list in the store, and returns that.
+/// It only grows, so all survivors come to read the same.
+std::vector<int> share_casualties(const Group& group) {
+  const int self = group.global_rank(group.rank());
+  const Store store = store_of(group.spec()).with_timeout(group.spec().timeout);
+  return amend_rank_list(store, "failed in " + hex(group.id()), [&](std::vector<int>& listed) {
+    std::set<int> all(listed.begin(), listed.end());
+    if (all.contains(self)) {
+      throw Aborted("shrinking ", quote(group.name()), ": the others have found that rank ", self,
+                    " failed, and go on without it");
+    }
+    for (const int rank : group.watch().failed_ranks()) {
+      if (rank != self) all.insert(rank);
+    }
+    listed.assign(all.begin(), all.end());
+  });
+}
 
 }  // namespace
 
-void ProcessGroup::rebuild() const { shrink(std::vector<int>()); }
+void ProcessGroup::rebuild() const {
+  if (inert_) return;
+  const auto group = Frontend::current().get(*this);
+  if (group->spec().origin) return rebuild_world(group);
+  const auto world = world_of(group->spec());
+  if (world && world->created() > group->created()) return rebuild_with_members_of(*world, group);
+  try {
+    shrink(std::vector<int>());
+  } catch (const PeerLost& loss) {
+    if (!world || !world->spec().origin) throw;
+    throw PeerLost(loss.detail(), "; to admit a replacement, rebuild the default group first");
+  }
+}
 
 void ProcessGroup::shrink(const std::vector<int>& exclude_ranks) const {
   if (inert_) return;
-  Frontend& frontend = Frontend::current();
-  const auto group = frontend.get(*this);
-  frontend.reconnect(group, spec_without(*group, exclude_ranks), connect_in_job);
+  const auto group = Frontend::current().get(*this);
+  const GroupSpec spec = spec_without(*group, exclude_ranks);
+  reconnect(group, spec, [&] { group->watch().check_alive(spec.global_ranks); });
 }
 
 void ProcessGroup::shrink() const {
   if (inert_) return;
-  Frontend& frontend = Frontend::current();
-  const auto group = frontend.get(*this);
+  const auto group = Frontend::current().get(*this);
   if (!group->watch().has_links()) {
     throw Unavailable("nobody watches the members of ", quote(name_),
                       ", so shrink needs the ranks to exclude");
   }
-  const Casualties casualties(*group);
   // Members that go by different lists meet in different places, until each has seen the longest.
+  std::vector<int> failed = share_casualties(*group);
   for (Deadline limit(group->spec().timeout);;) {
-    const std::vector<int> failed = casualties.update();
-    const auto while_list_stands = [&](GroupSpec& spec, const Deadline& deadline) {
-      return connect_in_job(spec, Deadline(deadline.remaining(), [&] {
-                              deadline.lasts();
-                              if (casualties.update() != failed)
-                                throw PeerLost("another member has failed");
-                            }));
+    const GroupSpec spec = spec_without(*group, failed);
+    auto last_look = Clock::now();
+    const auto while_list_stands = [&] {
+      group->watch().check_alive(spec.global_ranks);
+      if (Clock::now() < last_look + kBetweenLooksAtCasualties) return;
+      last_look = Clock::now();
+      if (share_casualties(*group) != failed) throw PeerLost("another member has failed");
     };
     try {
-      return frontend.reconnect(group, spec_without(*group, failed), while_list_stands);
+      return reconnect(group, spec, while_list_stands);
     } catch (const Error& error) {
       const bool is_loss = error.kind() == ErrorKind::PeerLost;
       if (!is_loss && error.kind() != ErrorKind::StoreError) throw;
-      if (casualties.update() != failed) {
+      if (auto longer = share_casualties(*group); longer != failed) {
+        failed = std::move(longer);
         limit = Deadline(group->spec().timeout);
       } else if (!is_loss || !limit.lasts()) {
         throw;

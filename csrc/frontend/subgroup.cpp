@@ -21,9 +21,15 @@ void check_distinct(std::vector<int> ranks) {
 
 }  // namespace
 
-const Store& store_of(const GroupSpec& spec) {
+std::shared_ptr<Group> world_of(const GroupSpec& spec) {
+  const auto world = Frontend::current().find(kWorld);
+  return world && spec.job != 0 && world->spec().job == spec.job ? world : nullptr;
+}
+
+Store store_of(const GroupSpec& spec) {
   if (!spec.store) throw Unavailable(quote(spec.name), " was adopted, and has no store to meet on");
-  return *spec.store;
+  const auto world = world_of(spec);
+  return world ? *world->spec().store : *spec.store;
 }
 
 Connection connect_in_job(GroupSpec& spec, const Deadline& deadline) {
@@ -43,7 +49,8 @@ ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global
       .timeout = resolve_timeout(options.timeout, inherited.timeout),
       .high_priority_stream = options.high_priority_stream,
       .check_calls = options.check_calls,
-      .store = store_of(inherited)};
+      .store = store_of(inherited),
+      .job = inherited.job};
   check_distinct(global_ranks);
   spec.name = options.name ? *options.name : frontend.take_name(global_ranks);
   const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));

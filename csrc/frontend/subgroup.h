@@ -5,8 +5,12 @@
 
 namespace dist_c10d {
 
-/// The job's part of the store. Throws `Unavailable` for an adopted group.
-const Store& store_of(const GroupSpec& spec);
+/// The live default group of the spec's job, or null.
+std::shared_ptr<Group> world_of(const GroupSpec& spec);
+
+/// The job's part of the store, as the default group last found it. Throws `Unavailable` for an
+/// adopted group.
+Store store_of(const GroupSpec& spec);
 
 /// Connects in a part of the job's store that follows from the group's name and ranks.
 Connection connect_in_job(GroupSpec& spec, const Deadline& deadline);

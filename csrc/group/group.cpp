@@ -181,6 +181,7 @@ void Group::interrupt_backends() {
 }
 
 void Group::abort(const std::string& reason) {
+  ++aborts_;
   if (watch_->has_failed()) return;
   watch_->fail({ErrorKind::Aborted, reason});
   wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);

@@ -89,6 +89,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
 
   /// Fails the group on every member, and returns once its backends have been told.
   void abort(const std::string& reason);
+  /// How often that has been called, even after the group had failed.
+  int aborts() const { return aborts_; }
   /// Returns when pending work has ended, or when the deadline has.
   void finish_pending_work(const Deadline& deadline);
   /// Says goodbye, and lets go of the backends. Work that is still pending fails.
@@ -172,6 +174,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::atomic<bool> is_launching_ = false;
   std::shared_ptr<Launch> last_launched_;
   std::shared_ptr<Launch> last_captured_;
+
+  std::atomic<int> aborts_ = 0;
 };
 
 }  // namespace dist_c10d

@@ -18,6 +18,14 @@ enum class Role : uint8_t {
   TorchBackend,
 };
 
+/// Where a default group first met, and so where a replacement for a member will come.
+struct Origin {
+  Store store;
+  std::string meeting;
+  /// Another member serves the store, whose replacement would serve a new one at that address.
+  bool goes_with_rank_0 = false;
+};
+
 /// All that is needed to connect a group, and to connect it again.
 struct GroupSpec {
   std::string name;
@@ -32,6 +40,10 @@ struct GroupSpec {
   bool check_calls = false;
   /// The job's part of the store. Adopted groups have none.
   std::optional<Store> store;
+  /// Shared by a default group, its successors and their subgroups. 0 if our rendezvous gave none.
+  uint64_t job = 0;
+  /// For a default group that has all the ranks that it began with.
+  std::optional<Origin> origin;
 };
 
 struct Connection {
@@ -41,6 +53,7 @@ struct Connection {
   Members members;
   /// None for backends from others.
   std::vector<Link> links;
+  uint64_t job = 0;
 };
 
 }  // namespace dist_c10d

@@ -59,9 +59,10 @@ std::string address_for_members(const Store& store) {
 }  // namespace
 
 Bootstrap::Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
-                     const std::string& backend, const Deadline& deadline)
+                     const std::string& backend, uint64_t job, const Deadline& deadline)
     : rank_(rank), meeting_(store), links_(global_ranks.size()) {
-  const RosterEntry entry = make_entry(rank, global_ranks, backend);
+  RosterEntry entry = make_entry(rank, global_ranks, backend);
+  entry.job = job;
   // Bound before the entry makes its name known, so that nobody else can take the name.
   local_listener_ = listen_for_members(unix_address(entry));
   roster_ = agree_on_roster(store, entry, global_ranks, deadline);

@@ -16,7 +16,7 @@ class Bootstrap {
  public:
   /// Blocks until the members have agreed on a roster. Throws `StoreError`.
   Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
-            const std::string& backend, const Deadline& deadline);
+            const std::string& backend, uint64_t job, const Deadline& deadline);
 
   /// Makes the links, runs `connect`, and returns the links by group rank. If one living member
   /// throws, all do, with the first cause. One that dies at the very end is left for the group to

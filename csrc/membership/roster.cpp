@@ -84,19 +84,30 @@ std::string name_missing(const std::set<int>& present, const std::vector<int>& g
 /// with that one, which reports the clash to everybody.
 std::optional<Roster> lead(const Store& store, const RosterEntry& entry,
                            const std::vector<int>& global_ranks, const Deadline& deadline) {
-  Roster roster{.id = random_id(), .secret = random_id()};
-  const PrefixStore meeting(hex(roster.id), store);
-  store.set(kInvitation, hex(roster.id));
-
+  Roster roster;
   std::vector<RosterEntry> arrivals;
+  const auto meeting = [&] { return PrefixStore(hex(roster.id), store); };
+  const auto invite = [&] {
+    roster = {.id = random_id(), .secret = random_id()};
+    arrivals.clear();
+    store.set(kInvitation, hex(roster.id));
+  };
+  invite();
+
+  std::set<std::string> objections;
   bool displaced = false;
   std::optional<Deadline> grace;
   const bool ended = deadline.poll_until([&] {
     displaced = peek(store, kInvitation) != hex(roster.id);
-    collect_entries(meeting, arrivals);
+    collect_entries(meeting(), arrivals);
     roster.entries = latest_of_each_process(arrivals);
     roster.objection = find_objection(entry, roster.entries);
     if (roster.objection.empty()) return displaced || std::ssize(roster.entries) + 1 == entry.size;
+    // It may be to a process that has died since, and been replaced. Only the living file again.
+    if (!displaced && !grace && objections.insert(roster.objection).second) {
+      invite();
+      return false;
+    }
     if (!grace) grace.emplace(kObjectionGrace);
     return !grace->lasts();
   });
@@ -111,7 +122,7 @@ std::optional<Roster> lead(const Store& store, const RosterEntry& entry,
     for (const RosterEntry& arrival : roster.entries) present.insert(arrival.rank);
     roster.objection = name_missing(present, global_ranks, deadline);
   }
-  meeting.set(kRoster, encode(roster));
+  meeting().set(kRoster, encode(roster));
   if (!roster.objection.empty() && roster.entries.size() > 1) linger_for_readers(store);
   return roster;
 }
@@ -165,6 +176,11 @@ Members Roster::members() const {
   Members members;
   for (const RosterEntry& entry : entries) members.push_back(entry.member);
   return members;
+}
+
+uint64_t Roster::job() const {
+  const auto member = std::ranges::find_if(entries, &RosterEntry::job);
+  return member == entries.end() ? id : member->job;
 }
 
 bool Roster::is_on_one_host() const {

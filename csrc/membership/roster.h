@@ -25,10 +25,12 @@ struct RosterEntry {
   uint64_t host_id = 0;
   std::vector<int> cores;  ///< Those that it may run on.
   std::vector<CpuQuota> quotas;
+  /// The job that it belongs to already, or 0.
+  uint64_t job = 0;
 
   static void fields(auto& self, auto& visit) {
     visit(self.nonce, self.rank, self.size, self.backend, self.member, self.host_id, self.cores,
-          self.quotas);
+          self.quotas, self.job);
   }
 };
 
@@ -42,6 +44,8 @@ struct Roster {
   std::string objection;
 
   Members members() const;
+  /// That of the members who have one, which the newcomers join. Else a new one.
+  uint64_t job() const;
   bool is_on_one_host() const;
   /// Whether there are more members than cores that they may use between them.
   bool is_crowded() const;

@@ -144,11 +144,14 @@ std::vector<int> Watch::failed_ranks() const {
 
 void Watch::check_alive(const std::vector<int>& global_ranks) const {
   const std::lock_guard lock(mutex_);
+  const auto dead = std::ranges::find_if(peers_, &Peer::has_died);
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (is_gone(peers_[peer]) &&
-        std::ranges::count(global_ranks, members_[peer].global_rank) != 0) {
-      throw PeerLost(cause_of_loss(peer).detail);
-    }
+    const bool has_turned_back =
+        dead != peers_.end() && peers_[peer].is_rejoining && !is_rejoining_;
+    if (!is_gone(peers_[peer]) && !has_turned_back) continue;
+    if (std::ranges::count(global_ranks, members_[peer].global_rank) == 0) continue;
+    const int lost = is_gone(peers_[peer]) ? peer : static_cast<int>(dead - peers_.begin());
+    throw PeerLost(cause_of_loss(lost).detail);
   }
 }
 

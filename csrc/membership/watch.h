@@ -65,7 +65,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
     return {ErrorKind::Aborted, self().name() + " failed: " + message_of(error)};
   }
   std::vector<int> failed_ranks() const;
-  /// Throws `PeerLost` if one of these global ranks is gone.
+  /// Throws `PeerLost` if one of these global ranks is gone or, unlike this member, has turned to
+  /// reconnecting the group after a death.
   void check_alive(const std::vector<int>& global_ranks) const;
   /// Returns when each member has answered or is gone, or after a moment. With `blames_the_mute`,
   /// the rest count as failed.
