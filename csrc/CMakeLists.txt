@@ -31,6 +31,7 @@ add_library(dist_c10d_plumbing OBJECT
   membership/monitor.cpp
   membership/notice.cpp
   membership/roster.cpp
+  membership/status.cpp
   membership/url.cpp
   membership/watch.cpp
   store/connection.cpp

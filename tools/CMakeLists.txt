@@ -6,7 +6,7 @@ endif()
 
 # What links no libtorch: the command line, the launcher and the benchmarks' method.
 add_library(tools_common STATIC
-            cli/command_line.cpp cli/options.cpp
+            cli/command_line.cpp cli/options.cpp cli/status.cpp
             cli/launch/cores.cpp cli/launch/launch.cpp cli/launch/rank.cpp cli/launch/relay.cpp
             cli/launch/source.cpp cli/launch/streams.cpp cli/launch/supervisor.cpp
             bench/case.cpp bench/measure.cpp bench/sweep.cpp)

@@ -26,6 +26,30 @@ GroupSpec as_connected(GroupSpec spec, const Connection& connection) {
   return spec;
 }
 
+/// The oldest collective that is running, or else the last call; and the oldest running message.
+std::vector<CallState> latest_of(const std::vector<CallRecord>& records) {
+  using enum CallRecord::State;
+  const auto oldest_running = [&](bool is_message) {
+    return std::ranges::find_if(records, [&](const CallRecord& record) {
+      return record.state == Running && (record.call.number == 0) == is_message;
+    });
+  };
+  std::vector<CallState> latest;
+  const auto add = [&](const CallRecord& record) {
+    const auto age = Clock::now() - (record.state == Running ? record.start : record.end);
+    latest.push_back({record.call.name, record.call.number, record.call.root,
+                      record.state == Running, record.state == Failed,
+                      std::chrono::floor<Duration>(age).count()});
+  };
+  if (const auto collective = oldest_running(false); collective != records.end()) {
+    add(*collective);
+  } else if (!records.empty() && records.back().state != Running) {
+    add(records.back());
+  }
+  if (const auto message = oldest_running(true); message != records.end()) add(*message);
+  return latest;
+}
+
 }  // namespace
 
 Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks)
@@ -56,8 +80,13 @@ void Group::open(std::function<void()> on_failure) {
     cpu->note_departure(peer);
     cpu->doorbell().ring();
   };
+  listeners.latest_calls = [weak = weak_from_this()] {
+    const auto self = weak.lock();
+    return self ? latest_of(self->recorder_.recent()) : std::vector<CallState>();
+  };
   try {
-    watch_->start(spec_.timeout, std::move(listeners));
+    watch_->start(spec_.timeout, std::move(listeners),
+                  {id_, quote(name()) + " on " + backend_name()});
   } catch (const std::exception& error) {
     watch_->fail(watch_->own_failure(error));
     close();

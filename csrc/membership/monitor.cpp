@@ -7,10 +7,15 @@
 
 #include "base/background.h"
 #include "base/process.h"
+#include "membership/status.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
 namespace {
+
+// A link's key has a watch's id, which is never 0, in its upper half.
+constexpr uint64_t kWakeKey = 0;
+constexpr uint64_t kStatusKey = 1;
 
 void subscribe(const Descriptor& epoll, const Descriptor& source, uint64_t key) {
   epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = key}};
@@ -28,7 +33,9 @@ void Monitor::add(const std::shared_ptr<Watch>& watch) {
   if (!running_) {
     epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
     wake_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    subscribe(epoll_, wake_, 0);
+    subscribe(epoll_, wake_, kWakeKey);
+    status_ = listen_for_status();
+    if (status_) subscribe(epoll_, status_, kStatusKey);
     run_in_background([this] { run(); });
     running_ = true;
   }
@@ -51,6 +58,14 @@ std::shared_ptr<Watch> Monitor::find(uint32_t id) {
   return found == watches_.end() ? nullptr : found->second;
 }
 
+std::vector<std::shared_ptr<Watch>> Monitor::all() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Watch>> watches;
+  watches.reserve(watches_.size());
+  for (const auto& [id, watch] : watches_) watches.push_back(watch);
+  return watches;
+}
+
 void Monitor::run() {
   std::array<epoll_event, 64> events;
   std::vector<std::shared_ptr<Watch>> due;
@@ -58,6 +73,7 @@ void Monitor::run() {
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), kWaitSlice.count());
     for (int i = 0; i < count; ++i) {
       const uint64_t key = events[i].data.u64;
+      if (key == kStatusKey) answer_status(status_, all());
       if (const auto watch = find(key >> 32)) watch->read_link(static_cast<int>(key & UINT32_MAX));
     }
 
@@ -67,6 +83,7 @@ void Monitor::run() {
       if (watches_.empty()) {
         epoll_.close();
         wake_.close();
+        status_.close();
         running_ = false;
         return;
       }

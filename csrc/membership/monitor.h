@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <vector>
 
 #include "base/descriptor.h"
 
@@ -24,11 +25,13 @@ class Monitor {
  private:
   void run();
   std::shared_ptr<Watch> find(uint32_t id);
+  std::vector<std::shared_ptr<Watch>> all();
 
   std::mutex mutex_;
   std::unordered_map<uint32_t, std::shared_ptr<Watch>> watches_;
   Descriptor epoll_;
   Descriptor wake_;
+  Descriptor status_;
   bool running_ = false;
 };
 

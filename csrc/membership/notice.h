@@ -32,6 +32,21 @@ struct MessageCounts {
   static void fields(auto& self, auto& visit) { visit(self.sent, self.received); }
 };
 
+/// One of a member's calls, as `dist-c10d status` shows it.
+struct CallState {
+  std::string name;
+  int64_t number = 0;  ///< 0 for a message.
+  int root = -1;       ///< For a message, the global rank at its other end.
+  bool is_running = false;
+  bool has_failed = false;
+  /// Since its start or, if it has ended, since then.
+  int64_t age_ms = 0;
+
+  static void fields(auto& self, auto& visit) {
+    visit(self.name, self.number, self.root, self.is_running, self.has_failed, self.age_ms);
+  }
+};
+
 struct Notice {
   enum class Type : uint8_t {
     Failure,      ///< The group has failed, for `cause`.
@@ -50,12 +65,14 @@ struct Notice {
   int64_t refused = 0;
   /// When it leaves: all that the sender has done, or will do, with the receiver.
   MessageCounts messages;
+  /// In an answer: the sender's latest calls.
+  std::vector<CallState> calls;
 
   /// Throws `StoreError` unless the frame is a well-formed notice.
   static Notice parse(std::string_view frame);
 
   static void fields(auto& self, auto& visit) {
-    visit(self.type, self.reached, self.cause, self.refused, self.messages);
+    visit(self.type, self.reached, self.cause, self.refused, self.messages, self.calls);
   }
 };
 

@@ -30,10 +30,11 @@ Watch::Watch(Members members, int rank, std::vector<Link> links)
   alarms_.reserve(8);  // So that a blocking message allocates nothing, even when it has to wait.
 }
 
-void Watch::start(Duration timeout, Listeners listeners) {
+void Watch::start(Duration timeout, Listeners listeners, Label label) {
   const std::lock_guard lock(mutex_);
   timeout_ = timeout;
   listeners_ = std::move(listeners);
+  label_ = std::move(label);
   Monitor::instance().add(shared_from_this());
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer == rank_) continue;
@@ -203,6 +204,8 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
       break;
     case Notice::Type::HereIAm:
       sender.asked_at.reset();
+      sender.answered_at = Clock::now();
+      sender.calls = std::move(notice.calls);
       sender.unreachable = std::move(notice.cause);
       break;
     case Notice::Type::Refusal: note_refusal(notice.refused, peer, notice.cause.detail); break;
@@ -210,7 +213,8 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
       sender.link.send(encode(Notice{.type = Notice::Type::HereIAm,
                                      .reached = reached_,
                                      .cause = find_unreachable(waking_time()),
-                                     .messages = sender.launched}));
+                                     .messages = sender.launched,
+                                     .calls = latest_calls()}));
       break;
   }
   if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);

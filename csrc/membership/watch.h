@@ -34,11 +34,17 @@ class Watch : public std::enable_shared_from_this<Watch> {
     std::function<void()> on_failure;
     /// The member with this group rank has begun to leave, or has left.
     std::function<void(int)> on_departure;
+    std::function<std::vector<CallState>()> latest_calls;
+  };
+  /// How `report` introduces the group.
+  struct Label {
+    uint64_t id;
+    std::string title;
   };
 
   /// A host that is silent for `timeout` counts as lost, as does a member during a call that has no
   /// limit.
-  void start(Duration timeout, Listeners listeners);
+  void start(Duration timeout, Listeners listeners, Label label = {});
   /// Tells the others that this member's collectives are over. Its failures are then its own
   /// affair.
   void begin_leaving();
@@ -99,6 +105,13 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// The members that launch this collective all the same fail with `Mismatch`.
   void announce_refusal(int64_t number, const std::string& call);
 
+  // For `dist-c10d status`, in status.cpp.
+
+  void ask_around();
+  void wait_for_answers(Clock::time_point limit);
+  /// Where each member is, by its answer since the time when they were `asked`.
+  std::string report(Clock::time_point asked) const;
+
   bool has_links() const { return !peers_.empty(); }
   const Members& members() const { return members_; }
   const Member& self() const { return members_[rank_]; }
@@ -125,8 +138,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
     int64_t reached = 0;
     /// When it was asked a question that it has yet to answer.
     std::optional<Clock::time_point> asked_at;
-    /// Whom it could not reach, when it last answered.
+    Clock::time_point answered_at;
+    /// Whom it could not reach, and what it was doing, when it last answered.
     Cause unreachable;
+    std::vector<CallState> calls;
     MessageCounts launched;
     MessageCounts finished;
     /// As it counts them, once it has retired.
@@ -160,6 +175,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   bool is_gone(const Peer& peer) const;
   void ask_peers(Clock::time_point now);
   bool have_all_answered() const;
+  std::vector<CallState> latest_calls() const;
   /// The alarms, and one for the collective in progress.
   std::vector<const Alarm*> time_waits(Clock::time_point now);
   std::optional<Cause> find_timeout(Clock::time_point now);
@@ -186,6 +202,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   mutable std::mutex mutex_;
   std::condition_variable news_;
   Listeners listeners_;
+  Label label_{};
   std::optional<Cause> cause_;
   std::optional<Cause> postponed_;
   Duration timeout_{};

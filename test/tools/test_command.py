@@ -15,7 +15,7 @@ COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_t
 QUICK_BENCH = ["dist-c10d", "bench", "--seconds", 0]
 
 
-@pytest.mark.parametrize("command", ["", "launch", "info", "bench"])
+@pytest.mark.parametrize("command", ["", "launch", "status", "info", "bench"])
 def test_help(command):
     usage = output_of("dist-c10d", *command.split(), "--help")
     assert usage.startswith(f"usage: dist-c10d {command}")
@@ -30,6 +30,7 @@ def test_version():
     [
         ("", "expected a command"),
         ("lunch", 'unknown command "lunch"'),
+        ("status tp", '"tp" is not a process id'),
         ("info more", 'unexpected argument "more"'),
         ("bench --sizes 4K,0", "--sizes: Value 0 not in range"),
         ("bench --sizes 4X", "--sizes: x unit not recognized"),

@@ -4,6 +4,7 @@
 
 #include "cli/launch/launch.h"
 #include "cli/options.h"
+#include "cli/status.h"
 
 namespace dist_c10d::cli {
 namespace {
@@ -12,6 +13,7 @@ constexpr const char* kDescription = R"(usage: dist-c10d COMMAND [ARGUMENTS...]
 
 commands, each with a --help of its own:
   launch   run a program as several ranks
+  status   show where the ranks of a live job are, and whom they wait for
   info     show the versions, and which backends can run here
   inspect  show the groups that a saved model expects
   bench    measure the latency and bandwidth of the collectives)";
@@ -20,11 +22,11 @@ int dispatch(const Arguments& arguments) {
   Options options(kDescription);
   options.set_version_flag("--version", "dist-c10d " DIST_C10D_VERSION, "show the version");
   const Arguments rest = options.parse_leading(arguments);
-  if (rest.empty()) throw UsageError("expected a command: launch, info, inspect or bench");
+  const std::string commands = "launch, status, info, inspect or bench";
+  if (rest.empty()) throw UsageError("expected a command: " + commands);
   const std::string& command = rest.front();
   if (command != "info" && command != "inspect" && command != "bench") {
-    throw UsageError("unknown command \"" + command +
-                     "\"; there are launch, info, inspect and bench");
+    throw UsageError("unknown command \"" + command + "\"; expected " + commands);
   }
   exec_sibling("dist-c10d-" + command, {rest.begin() + 1, rest.end()});
 }
@@ -36,6 +38,9 @@ int main(int argc, char** argv) {
   namespace cli = dist_c10d::cli;
   if (argc > 1 && std::string_view(argv[1]) == "launch") {
     return cli::run_command("dist-c10d launch", {argv + 2, argv + argc}, cli::launch);
+  }
+  if (argc > 1 && std::string_view(argv[1]) == "status") {
+    return cli::run_command("dist-c10d status", {argv + 2, argv + argc}, cli::status);
   }
   return cli::run_command("dist-c10d", {argv + 1, argv + argc}, cli::dispatch);
 }
