@@ -159,8 +159,13 @@ def recover_and_work(plan):
     if plan.fault == "stop":
         # On a busy machine, so short a timeout may name others too.
         recover = lambda: world.shrink([plan.victim])  # noqa: E731
+    elif plan.casualties:
+        recover = world.shrink
+    elif plan.dies_in_recovery is None:
+        recover = world.rebuild
     else:
-        recover = world.shrink if plan.casualties else world.rebuild
+        # rebuild() would wait for a replacement.
+        recover = lambda: world.shrink([])  # noqa: E731
     while True:
         try:
             recover()
