@@ -1,6 +1,7 @@
 """The rest of torch.distributed's everyday names, so that a program ports by its import."""
 
 import os
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Optional
@@ -27,10 +28,17 @@ def _make_comparable(handles: Any) -> None:
             return NotImplemented
         return self.__getstate__() == other.__getstate__()
 
+    def hash_of(self: Any) -> int:
+        # torch.export takes equal hashes for one object, and would refuse two handles to a group.
+        asker = sys._getframe(1).f_globals.get("__name__")
+        return (
+            id(self) if asker == "torch._export.passes.lift_constants_pass" else hash(self.name())
+        )
+
     handles.__bool__ = lambda self: True
     handles.__eq__ = equals
     handles.__ne__ = object.__ne__
-    handles.__hash__ = lambda self: hash(self.name())
+    handles.__hash__ = hash_of
 
 
 _make_comparable(type(GroupMember.WORLD))

@@ -56,6 +56,17 @@ def test_outputs_and_gradients_are_those_of_the_whole_layers(size, form, tmp_pat
             torch.testing.assert_close(torch.cat(ours, dim), gradient)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_layers_export_with_no_live_group(strict):
+    whole = whole_model()
+    programs = [
+        torch.export.export(part_of(whole, rank, 2), (TOKENS.flip(0),), strict=strict).module()
+        for rank in range(2)
+    ]
+    outputs = dist.run_local(lambda rank: programs[rank](TOKENS), 2)
+    torch.testing.assert_close(outputs, [whole(TOKENS)] * 2)
+
+
 def test_a_part_owns_no_more_than_its_data():
     for parameter in part_of(whole_model(), 1, 3).parameters():
         assert parameter.untyped_storage().nbytes() == parameter.nbytes
