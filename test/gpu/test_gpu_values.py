@@ -55,12 +55,12 @@ def share_one_gpu(rank, backend):
     if backend == "nccl":
         with raises("Unavailable", "share a GPU"):
             dist.all_reduce(x)
-        return
-    dist.all_reduce(x, async_op=True).wait()
-    assert dist.functional.all_gather(x).tolist() == [3] * 6
-    with raises("Unavailable", "share a GPU"):
-        dist.send_recv(x, 1 - rank, x, 1 - rank)
-    dist.barrier()
+    else:
+        dist.all_reduce(x, async_op=True).wait()
+        assert dist.functional.all_gather(x).tolist() == [3] * 6
+        with raises("Unavailable", "share a GPU"):
+            dist.send_recv(x, 1 - rank, x, 1 - rank)
+    processes.board().meet("told", rank, range(2))
 
 
 @pytest.mark.parametrize("backend", ["auto", "nccl"])

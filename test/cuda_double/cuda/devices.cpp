@@ -102,6 +102,13 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice /*index*/, unsigned* flags, int* is
   return CUDA_SUCCESS;
 }
 
+// An AOTInductor package links these two, and calls them only if it has kernels of its own.
+CUresult cuGetErrorString(CUresult /*error*/, const char** text) {
+  *text = "the CUDA double runs no kernel";
+  return CUDA_SUCCESS;
+}
+CUresult cuModuleUnload(CUmodule /*module*/) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) {
   return refuse_kernel();
 }

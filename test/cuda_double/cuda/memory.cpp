@@ -126,6 +126,11 @@ cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t size,
   return api([&] { copy(destination, source, size, stream); });
 }
 
+cudaError_t cudaMemcpy(void* destination, const void* source, size_t size, cudaMemcpyKind kind) {
+  const cudaError_t status = cudaMemcpyAsync(destination, source, size, kind, nullptr);
+  return status == cudaSuccess ? cudaStreamSynchronize(nullptr) : status;
+}
+
 cudaError_t cudaMemcpyPeerAsync(void* destination, int /*to_device*/, const void* source,
                                 int /*from_device*/, size_t size, cudaStream_t stream) {
   return api([&] { copy(destination, source, size, stream); });

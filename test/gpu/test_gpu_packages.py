@@ -1,0 +1,70 @@
+"""Exported and compiled models with CUDA tensors."""
+
+import pytest
+import torch
+from torch.utils.cpp_extension import CUDA_HOME
+
+import dist_c10d as dist
+from dist_c10d import functional
+from support import gpus
+from support.errors import raises
+
+pytestmark = [pytest.mark.gpu, pytest.mark.deadline(400)]
+
+
+class OnlyCalls(torch.nn.Module):
+    """Inductor generates no kernel for it, which the double could not run."""
+
+    def __init__(self):
+        super().__init__()
+        self.tp = dist.ProcessGroup("tp", size=2)
+        self.weight = torch.nn.Buffer(torch.tensor([[4.0]], device="cuda"))
+
+    def forward(self, x):
+        total = functional.reduce_from_group(x, self.tp)
+        dist.barrier(self.tp)
+        return total, functional.all_gather(self.weight, 0, self.tp)
+
+
+def save(_rank, path, kind):
+    x = torch.ones(2, device="cuda")
+    if kind == "package":
+        dist.package(OnlyCalls(), (x,), path)
+    else:
+        torch.export.save(torch.export.export(OnlyCalls(), (x,)), path)
+
+
+def serve(rank, path):
+    device = torch.device("cuda", torch.cuda.current_device())
+    tp = dist.new_group(name="tp")
+    model = dist.load(path, map_location=device)
+    x = torch.tensor([1.0, 10.0], device=device) * (rank + 1)
+    outputs = model(x)
+    assert [y.device for y in outputs] == [device] * 2
+    assert [y.tolist() for y in outputs] == [[3, 30], [[4], [4]]]
+    dist.barrier()
+    if rank == 0:
+        tp.shrink([1])
+        with raises("WrongShard"):
+            model(x)
+
+
+@pytest.mark.parametrize("kind", ["program", "package"])
+def test_a_saved_model_runs_on_nccl(tmp_path, kind):
+    if kind == "package" and CUDA_HOME is None:
+        pytest.skip("AOTInductor needs the CUDA toolkit to compile for a GPU")
+    gpus.run_bare(save, 1, tmp_path / "model.pt2", kind, within=300)
+    gpus.run(serve, 2, "auto", tmp_path / "model.pt2")
+
+
+def exchange(rank):
+    x = (torch.arange(3.0, device="cuda") + 10 * rank).requires_grad_()
+    rows, counts = functional.exchange(x, torch.tensor([[1, 2], [0, 3]][rank], device="cuda"))
+    assert (rows.tolist(), counts.tolist()) == [([0], [1, 0]), ([1, 2, 10, 11, 12], [2, 3])][rank]
+    (rows.sum() * (rank + 1) + functional.send_recv(x, 1 - rank, 1 - rank).sum()).backward()
+    assert x.grad.tolist() == [[2, 3, 3], [3, 3, 3]][rank]
+
+
+@pytest.mark.parametrize("backend", ["auto", "nccl", "shm"])
+def test_exchange_and_send_recv(backend):
+    gpus.run(exchange, 2, backend)
