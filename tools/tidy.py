@@ -4,23 +4,38 @@ import argparse
 import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# GCC's precompiled header, and its own flags, mean nothing to clang.
-GCC_ONLY = re.compile(r" -include \S*cmake_pch\.hxx| -Winvalid-pch| -Wno-tsan| -Werror")
+# Flags that only GCC knows, or that would differ from those of the precompiled header.
+DROPPED = re.compile(r" -Winvalid-pch| -Wno-tsan| -Werror| -O\w| -flto")
+PRECOMPILED = re.compile(r" -include (\S*cmake_pch\.hxx)")
 
 
-def write_database(build: Path) -> list[str]:
+def precompile(command: str, clang: Path, output: Path) -> None:
+    """Makes clang's own form of GCC's precompiled header, which halves the time of each file."""
+    _compiler, *flags = shlex.split(PRECOMPILED.sub("", command).partition(" -o ")[0])
+    flags += ["-w", "-fpch-instantiate-templates", "-x", "c++-header"]
+    subprocess.run([clang, *flags, *PRECOMPILED.findall(command), "-o", output], check=True)
+
+
+def write_database(build: Path, clang: Path) -> list[str]:
     """Writes the build's commands as clang takes them, and returns the files."""
     commands = {
-        entry["file"]: {**entry, "command": GCC_ONLY.sub("", entry["command"])}
+        entry["file"]: {**entry, "command": DROPPED.sub("", entry["command"])}
         for entry in reversed(json.loads((build / "compile_commands.json").read_text()))
         if not Path(entry["file"]).is_relative_to(build)
     }
-    (build / "tidy").mkdir(exist_ok=True)
+    header = build / "tidy" / "tensors.pch"
+    header.parent.mkdir(exist_ok=True)
+    users = [entry for _, entry in sorted(commands.items()) if PRECOMPILED.search(entry["command"])]
+    precompile(users[0]["command"], clang, header)
+    for entry in users:
+        entry["command"] = PRECOMPILED.sub(lambda _: f" -include-pch {header}", entry["command"])
     (build / "tidy" / "compile_commands.json").write_text(json.dumps(list(commands.values())))
     return sorted(commands)
 
@@ -34,9 +49,10 @@ def main() -> int:
     )
     arguments = parser.parse_args()
     build = arguments.build.resolve()
+    clang = Path(shutil.which(arguments.clang_tidy) or "").resolve().with_name("clang++")
     files = [
         file
-        for file in write_database(build)
+        for file in write_database(build, clang)
         if not arguments.only or any(part in file for part in arguments.only)
     ]
 

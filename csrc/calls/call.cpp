@@ -303,8 +303,9 @@ std::optional<Work> Call::try_launch(c10::function_ref<void(Stage&)> job) {
     return launch(job);
   } catch (const Unavailable& error) {
     if (group_.launches_collectives(info_.device)) throw;
-    if (rank() == 0)
+    if (rank() == 0) {
       TORCH_WARN("dist_c10d: falling back to copies through the CPU: ", error.detail());
+    }
     was_issued_ = false;
     return std::nullopt;
   }

@@ -2,7 +2,7 @@
 // argument, so this one returns new values for its first `written` tensors, which the graph copies.
 #include <ATen/ATen.h>
 
-#include <unordered_map>
+#include <map>
 
 #include "base/text.h"
 #include "calls/call.h"
@@ -69,11 +69,11 @@ struct InPlaceCall {
 };
 
 /// The name is the table's own, which outlives the records of calls.
-const std::pair<const std::string_view, InPlaceCall>& call_named(std::string_view name) {
+const std::pair<const std::string, InPlaceCall>& call_named(std::string_view name) {
   using enum InPlaceCall::Kind;
   using G = const Given&;
   // clang-format off
-  static const std::unordered_map<std::string_view, InPlaceCall> kCalls = {
+  static const std::map<std::string, InPlaceCall, std::less<>> kCalls = {
     {"send", {Message, [](G g) { send(g.input(), g.dst(), g.message()); }}},
     {"recv", {Message, receive}},
     {"send_recv", {Message, [](G g) {
@@ -166,7 +166,7 @@ Tensors run(std::string_view group, int64_t rank, int64_t size, std::string_view
     };
     call.kind == InPlaceCall::Message
         ? attempt()
-        : embedding::keep_place(entry.first.data(), handle, std::ref(attempt));
+        : embedding::keep_place(entry.first.c_str(), handle, std::ref(attempt));
     return never_empty(std::move(given.outputs), tensors.at(0));
   });
 }
@@ -189,7 +189,7 @@ void under_autograd(const c10::OperatorHandle& op, c10::Stack* stack) {
     std::ranges::for_each(at::TensorList(tensors).slice(0, written), check_has_no_derivative);
   } catch (const Error& error) {
     if (is_message || is_symbolic(tensors[0])) throw;
-    embedding::refuse_collective(name.data(), stack->at(Group).toStringRef(), error);
+    embedding::refuse_collective(name.c_str(), stack->at(Group).toStringRef(), error);
   }
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   if (is_message && written < std::ssize(tensors)) warn_of_cut_gradient(tensors.back());

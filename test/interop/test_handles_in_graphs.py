@@ -98,6 +98,10 @@ def write_an_input(rank, form):
     x = torch.arange(4.0).view(2, 2) + 10 * rank
     assert_close(model(x), x + 1)
     assert x.tolist() == [[10, 1 + 10 * rank], [14, 3 + 10 * rank]]
+    parameter = torch.nn.Parameter(torch.ones(2, 2))
+    with torch.no_grad():
+        model(parameter)
+    assert parameter.tolist() == [[2, 1], [2, 1]]
     with raises("InvalidArgument", "wrong derivative"):
         model(torch.zeros(2, 2, requires_grad=True) * 1)
 
