@@ -4,6 +4,7 @@ project(dist_c10d VERSION 0.2.0 LANGUAGES CXX)
 option(DIST_C10D_PYTHON "Build the Python package" OFF)
 option(DIST_C10D_NCCL "Build the NCCL backend, if libtorch has CUDA" ON)
 option(DIST_C10D_MPI "Build the MPI backend, if MPI is installed" ON)
+option(DIST_C10D_UCX "Build the UCX transport, if UCX is installed" ON)
 option(DIST_C10D_DEVELOPER "Add the examples, tests and benchmarks; warnings are errors" OFF)
 option(DIST_C10D_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

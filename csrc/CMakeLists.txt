@@ -1,6 +1,7 @@
 add_custom_target(product)
 add_subdirectory(backend/c10d/nccl)
 add_subdirectory(backend/c10d/mpi)
+add_subdirectory(transport/ucx)
 
 add_library(dist_c10d_includes INTERFACE)
 target_include_directories(dist_c10d_includes INTERFACE include)
@@ -8,14 +9,18 @@ target_link_libraries(dist_c10d_includes INTERFACE dist_c10d::torch Threads::Thr
 
 # The parts that need no tensor, and so compile in a second or two.
 add_library(dist_c10d_plumbing OBJECT
+  backend/cpu/chain.cpp
+  backend/cpu/hosts_schedule.cpp
   backend/cpu/mailbox.cpp
   backend/cpu/reduce.cpp
+  backend/cpu/relay.cpp
   backend/cpu/schedule.cpp
   backend/header.cpp
   base/background.cpp
   base/cores.cpp
   base/descriptor.cpp
   base/errors.cpp
+  base/plugin.cpp
   base/process.cpp
   base/socket.cpp
   base/text.cpp
@@ -40,12 +45,16 @@ add_library(dist_c10d_plumbing OBJECT
   store/last_job.cpp
   store/key_file.cpp
   store/rank_list.cpp
+  transport/network/flat_transport.cpp
+  transport/network/hosts_transport.cpp
+  transport/network/network_transport.cpp
   transport/shm/connect.cpp
   transport/shm/loan.cpp
   transport/shm/messages.cpp
   transport/shm/segment.cpp
   transport/shm/steps.cpp
-  transport/shm/uncached_copy.cpp)
+  transport/shm/uncached_copy.cpp
+  transport/ucx/connect.cpp)
 target_include_directories(dist_c10d_plumbing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes PRIVATE torch_fmt)
 
@@ -115,9 +124,8 @@ add_library(dist_c10d_tensors OBJECT
   store/file_store.cpp
   store/store.cpp
   store/tcp.cpp
-  transport/gloo/completions.cpp
   transport/gloo/connect.cpp
-  transport/gloo/gloo_transport.cpp
+  transport/gloo/gloo_network.cpp
   transport/gloo/stock_gloo.cpp)
 target_include_directories(dist_c10d_tensors PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dist_c10d_tensors PUBLIC dist_c10d_includes)
@@ -143,9 +151,11 @@ set_property(SOURCE base/types.cpp PROPERTY COMPILE_DEFINITIONS
 set_property(SOURCE backend/plugins.cpp PROPERTY COMPILE_DEFINITIONS
              DIST_C10D_NCCL_LEFT_OUT_BECAUSE="${NCCL_LEFT_OUT_BECAUSE}"
              DIST_C10D_MPI_LEFT_OUT_BECAUSE="${MPI_LEFT_OUT_BECAUSE}")
+set_property(SOURCE transport/ucx/connect.cpp PROPERTY COMPILE_DEFINITIONS
+             DIST_C10D_UCX_LEFT_OUT_BECAUSE="${UCX_LEFT_OUT_BECAUSE}")
 
 # The kernels' vectors never cross a file's boundary, so their calling convention does not matter.
-set_property(SOURCE backend/cpu/reduce.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
+set_property(SOURCE backend/cpu/reduce.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi -O3)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(dist_c10d_plumbing PRIVATE
     backend/cpu/kernel_avx2.cpp backend/cpu/kernel_avx512.cpp)
@@ -171,7 +181,7 @@ set_property(SOURCE calls/derivatives.cpp
 # A small call passes through a dozen of these files in a fraction of a microsecond.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
-      calls/messages calls/stage frontend/connect frontend/frontend group/cpu_runs group/progress
+      calls/messages calls/stage frontend/frontend frontend/transports group/cpu_runs group/progress
       transport/shm/messages transport/shm/steps)
   list(APPEND hot_path calls/functional calls/functional_call calls/out_of_place calls/rehearsal)
   list(TRANSFORM hot_path APPEND .cpp)

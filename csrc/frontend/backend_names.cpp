@@ -40,7 +40,7 @@ class Registered {
 
 std::vector<std::string> known_names() {
   std::set<std::string> names = {"auto", "mpi", "nccl", "null"};
-  for (const TransportEntry& transport : transports()) names.emplace(transport.name);
+  for (const Transports& transports : named_transports()) names.insert(transports.name());
   for (const auto& [name, factory] : Registered::instance().all()) names.insert(name);
   return {names.begin(), names.end()};
 }
@@ -48,11 +48,12 @@ std::vector<std::string> known_names() {
 }  // namespace
 
 std::optional<BuiltIn> find_built_in(std::string_view name) {
-  if (name == "auto") return BuiltIn{transports(), /*has_nccl=*/true};
-  if (name == "nccl" || name == "null") return BuiltIn{{}, name == "nccl"};
-  for (const TransportEntry& transport : transports()) {
-    if (name == transport.name) return BuiltIn{{&transport, 1}};
-    if (name == with_nccl(transport.name)) return BuiltIn{{&transport, 1}, /*has_nccl=*/true};
+  if (name == "auto") return BuiltIn{.has_cpu = true, .has_nccl = true};
+  if (name == "nccl" || name == "null") return BuiltIn{.has_nccl = name == "nccl"};
+  for (const Transports& transports : named_transports()) {
+    const bool has_nccl = name == with_nccl(transports.name());
+    if (has_nccl || name == transports.name())
+      return BuiltIn{/*has_cpu=*/true, has_nccl, transports};
   }
   return std::nullopt;
 }
@@ -85,9 +86,8 @@ std::string canonical_backend(std::string_view name) {
   const auto is_registered = [&] { return Registered::instance().all().contains(canonical); };
   if (canonical == "nccl") {
     nccl_plugin();
-  } else if (const auto named = std::ranges::find(transports(), canonical, &TransportEntry::name);
-             named != transports().end()) {
-    if (const std::string reason = named->probe(); !reason.empty())
+  } else if (const auto named = find_built_in(canonical); named && named->transports) {
+    if (const std::string reason = named->transports->probe(); !reason.empty())
       throw Unavailable(canonical, " cannot run: ", reason);
   } else if (canonical == "mpi" && !is_registered()) {
     load_mpi_plugin();

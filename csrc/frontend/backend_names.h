@@ -18,9 +18,10 @@ namespace dist_c10d {
 struct TorchGroup;
 
 struct BuiltIn {
-  /// For CPU tensors: the first of these that can join the members.
-  std::span<const TransportEntry> transports;
+  bool has_cpu = false;
   bool has_nccl = false;
+  /// For CPU tensors, unless the choice is left to the members.
+  std::optional<Transports> transports;
 };
 
 /// The name in its usual spelling. Throws `InvalidArgument` if it is unknown, and `Unavailable` if

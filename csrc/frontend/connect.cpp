@@ -2,7 +2,6 @@
 
 #include "backend/c10d/blocking_backend.h"
 #include "backend/c10d/nccl/connect.h"
-#include "backend/cpu/transport_backend.h"
 #include "base/limits.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -23,27 +22,6 @@ std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store,
                        .high_priority_stream = spec.high_priority_stream});
 }
 
-/// Gives `backends` the first of the transports that connects.
-void connect_transport(const BuiltIn& choice, Bootstrap& bootstrap, const Store& store,
-                       const Deadline& deadline, Backends& backends) {
-  const Roster& roster = bootstrap.roster();
-  for (const TransportEntry& entry : choice.transports) {
-    try {
-      auto transport = entry.connect(
-          bootstrap, PrefixStore(c10::str(hex(roster.id), ".", entry.name), store), deadline);
-      backends.cpu = std::make_shared<TransportBackend>(std::move(transport), roster.members(),
-                                                        bootstrap.rank());
-      if (choice.has_nccl) backends.name = with_nccl(entry.name);
-      return;
-    } catch (const Unavailable& error) {
-      if (&entry == &choice.transports.back()) throw;
-      if (bootstrap.rank() == 0 && roster.is_on_one_host()) {
-        TORCH_WARN("dist_c10d: falling back from ", entry.name, ": ", error.detail());
-      }
-    }
-  }
-}
-
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
   const Store bounded = meeting.with_deadline(deadline.time());
@@ -51,7 +29,11 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
   const Roster& roster = bootstrap.roster();
   Connection connection{{.name = spec.backend}, roster.id, spec.rank, roster.members()};
   const auto connect_backends = [&] {
-    connect_transport(choice, bootstrap, bounded, deadline, connection.backends);
+    if (choice.has_cpu) {
+      auto [chosen, backend] = connect_cpu(choice.transports, bootstrap, bounded, deadline);
+      connection.backends.cpu = std::move(backend);
+      if (choice.has_nccl) connection.backends.name = with_nccl(chosen.name());
+    }
     if (choice.has_nccl) {
       connection.backends.gpu =
           make_nccl(spec, PrefixStore(hex(roster.id) + ".nccl", meeting), connection.members);

@@ -1,16 +1,152 @@
 #include "frontend/transports.h"
 
+#include "backend/cpu/hosts_schedule.h"
+#include "backend/cpu/transport_backend.h"
+#include "base/text.h"
+#include "dist_c10d/network.h"
 #include "transport/gloo/connect.h"
+#include "transport/network/flat_transport.h"
 #include "transport/shm/connect.h"
+#include "transport/ucx/connect.h"
 
 namespace dist_c10d {
+namespace {
 
-std::span<const TransportEntry> transports() {
-  static constexpr TransportEntry kTable[] = {
-      {"shm", probe_shm, connect_shm},
-      {"gloo", [] { return std::string(); }, connect_gloo},
-  };
-  return kTable;
+/// Best first. The last is part of libtorch.
+constexpr NetworkEntry kNetworks[] = {
+    {"ucx", probe_ucx, connect_ucx},
+    {"gloo", [] { return std::string(); }, connect_gloo},
+};
+
+/// Why "auto" may not use it in this process, or an empty string.
+std::string objection_to(const NetworkEntry& entry) {
+  const auto forced = environment("DIST_C10D_NETWORK");
+  if (!forced || lowercase(*forced) == entry.name) return entry.probe();
+  return "DIST_C10D_NETWORK is " + quote(*forced);
+}
+
+class Connector {
+ public:
+  Connector(Bootstrap& bootstrap, const Store& store, const Deadline& deadline)
+      : bootstrap_(bootstrap), store_(store), deadline_(deadline) {}
+
+  CpuConnection connect_named(const Transports& named) {
+    if (named.network == nullptr && !is_one_host()) {
+      bootstrap_.vote("", deadline_);  // Or one that is still connecting would take us for lost.
+      throw Unavailable("shm needs all members on one host, in one network namespace");
+    }
+    if (named.has_shm) share_memory();
+    return is_one_host() && named.has_shm ? connect_over_shm() : connect_over(*named.network);
+  }
+
+  CpuConnection connect_best() {
+    try {
+      share_memory();
+      if (is_one_host()) return connect_over_shm();
+    } catch (const Unavailable& error) {
+      warn_of_fallback("shm", error);
+      if (is_one_host()) return connect_over(std::span(kNetworks).back());
+    }
+    std::vector<std::string> reasons;
+    for (const NetworkEntry& entry : kNetworks) {
+      const std::string own = objection_to(entry);
+      try {
+        const std::string first = bootstrap_.vote(own, deadline_);
+        if (!first.empty()) throw Unavailable(first);
+        return connect_over(entry);
+      } catch (const Unavailable& error) {
+        // One that is missing or unwanted here too is no surprise.
+        if (own.empty()) warn_of_fallback(entry.name, error);
+        reasons.push_back(c10::str(entry.name, " (", error.detail(), ")"));
+      }
+    }
+    throw Unavailable("the hosts cannot be joined by ", join(reasons, " or by "));
+  }
+
+ private:
+  bool is_one_host() const { return host_.placement.hosts() == 1; }
+
+  void share_memory() {
+    if (!is_one_host() && host_.placement.hosts() == bootstrap_.size()) return;
+    shm_ = connect_shm(bootstrap_, host_, /*count=*/is_one_host() ? 1 : 2, deadline_);
+  }
+
+  CpuConnection connect_over_shm() const {
+    return {{.has_shm = true}, make_backend<Schedule>(shm_[0])};
+  }
+
+  CpuConnection connect_over(const NetworkEntry& entry) {
+    const Transports chosen{!shm_.empty(), &entry};
+    auto doorbell = chosen.has_shm ? std::shared_ptr<Doorbell>(shm_[0], &shm_[0]->doorbell())
+                                   : std::make_shared<Doorbell>();
+    const PrefixStore own(c10::str(hex(bootstrap_.roster().id), ".", entry.name), store_);
+    auto network = entry.connect(bootstrap_, own, std::move(doorbell), deadline_);
+    // A network that is not polled has threads, which need the cores.
+    const Polling polling = network->is_polled() ? host_.polling : Polling::None;
+    const int rank = bootstrap_.rank();
+    if (!chosen.has_shm) {
+      return {chosen, make_backend<Schedule>(std::make_shared<FlatTransport>(
+                          std::move(network), rank, bootstrap_.size(), polling))};
+    }
+    return {chosen, make_backend<HostsSchedule>(std::make_shared<HostsTransport>(
+                        HostsTransport::Local{shm_[0], shm_[1]}, std::move(network),
+                        host_.placement, rank, polling))};
+  }
+
+  template <class Schedule, class Carrier>
+  std::shared_ptr<CpuBackend> make_backend(std::shared_ptr<Carrier> transport) const {
+    return std::make_shared<TransportBackend<Schedule, Carrier>>(
+        std::move(transport), bootstrap_.roster().members(), bootstrap_.rank());
+  }
+
+  void warn_of_fallback(std::string_view from, const Unavailable& error) const {
+    if (bootstrap_.rank() != 0) return;
+    TORCH_WARN("dist_c10d: falling back from ", from, ": ", error.detail());
+  }
+
+  Bootstrap& bootstrap_;
+  const Store& store_;
+  const Deadline& deadline_;
+  const Host host_{bootstrap_.roster(), bootstrap_.rank()};
+  std::vector<std::shared_ptr<Transport>> shm_;
+};
+
+}  // namespace
+
+std::string Transports::name() const {
+  return network ? c10::str(has_shm ? "shm+" : "", network->name) : "shm";
+}
+
+std::string Transports::probe() const {
+  const std::string reason = has_shm ? probe_shm() : "";
+  return reason.empty() && network ? network->probe() : reason;
+}
+
+std::vector<Transports> named_transports() {
+  std::vector<Transports> named = {{.has_shm = true}};
+  for (const NetworkEntry& entry : kNetworks) {
+    for (const bool has_shm : {false, true}) named.push_back({has_shm, &entry});
+  }
+  return named;
+}
+
+CpuConnection connect_cpu(const std::optional<Transports>& named, Bootstrap& bootstrap,
+                          const Store& store, const Deadline& deadline) {
+  Connector connector(bootstrap, store, deadline);
+  return named ? connector.connect_named(*named) : connector.connect_best();
+}
+
+std::string describe_network() {
+  std::string passed_over;
+  for (const NetworkEntry& entry : kNetworks) {
+    const std::string objection = objection_to(entry);
+    if (objection.empty()) {
+      return c10::str(entry.name,
+                      passed_over.empty() ? ", if it works on every member" : passed_over);
+    }
+    passed_over += c10::str("; not ", entry.name, ", since ", objection);
+  }
+  return "none" + passed_over;
 }
 
 }  // namespace dist_c10d

@@ -1,24 +1,47 @@
-// The table of transports.
+// The table of networks, and the choice of what joins a group's members.
 #pragma once
 
-#include <span>
+#include <optional>
 
+#include "backend/backend.h"
 #include "membership/bootstrap.h"
-#include "transport/transport.h"
+#include "transport/network.h"
 
 namespace dist_c10d {
 
-struct TransportEntry {
+struct NetworkEntry {
   std::string_view name;
   /// Why this process cannot use it, or an empty string.
   std::string (*probe)();
   /// Every member calls this, with a store that nothing else uses. If it cannot join these members,
   /// all of them get `Unavailable`.
-  std::unique_ptr<Transport> (*connect)(Bootstrap& bootstrap, const Store& store,
-                                        const Deadline& deadline);
+  std::unique_ptr<Network> (*connect)(Bootstrap& bootstrap, const Store& store,
+                                      std::shared_ptr<Doorbell> doorbell, const Deadline& deadline);
 };
 
-/// Best first.
-std::span<const TransportEntry> transports();
+/// What joins the members.
+struct Transports {
+  /// Within each host.
+  bool has_shm = false;
+  /// For the rest.
+  const NetworkEntry* network = nullptr;
+
+  /// Such as "shm", "gloo" or "shm+gloo".
+  std::string name() const;
+  /// Why this process cannot use them, or an empty string.
+  std::string probe() const;
+};
+
+std::vector<Transports> named_transports();
+
+struct CpuConnection {
+  Transports chosen;
+  std::shared_ptr<CpuBackend> backend;
+};
+
+/// Every member calls this. Unless transports are named, it takes the best that connect. If none
+/// can join the members, all get `Unavailable`.
+CpuConnection connect_cpu(const std::optional<Transports>& named, Bootstrap& bootstrap,
+                          const Store& store, const Deadline& deadline);
 
 }  // namespace dist_c10d

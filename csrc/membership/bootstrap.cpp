@@ -147,7 +147,7 @@ void Bootstrap::make_links(const Deadline& deadline) {
                  encode(Listening{address_, Address::of(outward_listener).port()}));
   }
   connect_to_lower_ranks(deadline);
-  accept_higher_ranks(outward_listener ? outward_listener : local_listener_, deadline);
+  accept_higher_ranks(outward_listener, deadline);
   local_listener_.close();
   if (!outward_listener) return;
   // Until all are linked, some may be looking it up.
@@ -157,16 +157,15 @@ void Bootstrap::make_links(const Deadline& deadline) {
 }
 
 std::optional<Address> Bootstrap::address_of(int peer) const {
-  if (roster_.is_on_one_host()) return unix_address(roster_.entries[peer]);
+  const RosterEntry& entry = roster_.entries[peer];
+  if (entry.host_id == roster_.entries[rank_].host_id) return unix_address(entry);
   if (!meeting_.check({std::to_string(peer)})) return std::nullopt;
   const auto [host, port] = decode<Listening>(meeting_.get(std::to_string(peer)));
   return Address::resolve(host, port).at(0);
 }
 
 bool Bootstrap::has_stopped_listening(int peer) const {
-  const RosterEntry& entry = roster_.entries[peer];
-  const bool is_near = entry.host_id == roster_.entries[rank_].host_id;
-  const auto address = is_near ? unix_address(entry) : address_of(peer);
+  const auto address = address_of(peer);
   return address && !connect_to(*address, Deadline(kProbeInterval)) && errno == ECONNREFUSED;
 }
 
@@ -188,7 +187,7 @@ void Bootstrap::connect_to_lower_ranks(const Deadline& deadline) {
   }
 }
 
-void Bootstrap::accept_higher_ranks(const Descriptor& listener, const Deadline& deadline) {
+void Bootstrap::accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline) {
   std::deque<Link> callers;
   std::optional<int> gone;
   for (int awaited = rank_ + 1; awaited < size();) {
@@ -201,7 +200,8 @@ void Bootstrap::accept_higher_ranks(const Descriptor& listener, const Deadline& 
       throw StoreError(name_of(awaited), " joined the rendezvous, but did not connect within ",
                        describe(deadline.timeout()));
     }
-    std::vector<pollfd> watched = {{.fd = listener.get(), .events = POLLIN}};
+    std::vector<pollfd> watched = {{.fd = local_listener_.get(), .events = POLLIN},
+                                   {.fd = outward_listener.get(), .events = POLLIN}};
     for (const Link& caller : callers)
       watched.push_back({.fd = caller.socket().get(), .events = POLLIN});
     if (poll(watched.data(), watched.size(), kProbeInterval.count()) == 0) {
@@ -210,6 +210,7 @@ void Bootstrap::accept_higher_ranks(const Descriptor& listener, const Deadline& 
       if (has_stopped_listening(awaited)) gone = awaited;
     }
 
+    const Descriptor& listener = watched[1].revents != 0 ? outward_listener : local_listener_;
     if (Descriptor socket = accept_from(listener)) {
       callers.emplace_back(std::move(socket));
     } else if (errno == EMFILE || errno == ENFILE) {
@@ -254,16 +255,23 @@ std::string Bootstrap::receive(int peer, const Deadline& deadline) {
   throw_late(peer, deadline);
 }
 
+std::vector<std::string> Bootstrap::swap(const std::string& own, const Deadline& deadline) {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank_) links_[peer].send(own);
+  }
+  std::vector<std::string> all(size(), own);
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer != rank_) all[peer] = receive(peer, deadline);
+  }
+  return all;
+}
+
 std::string Bootstrap::vote(const std::string& objection, const Deadline& deadline) {
+  const std::vector<std::string> objections = swap(objection, deadline);
   for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) links_[peer].send(objection);
+    if (!objections[peer].empty()) return name_of(peer) + ": " + objections[peer];
   }
-  std::string first;
-  for (int peer = 0; peer < size(); ++peer) {
-    const std::string theirs = peer == rank_ ? objection : receive(peer, deadline);
-    if (first.empty() && !theirs.empty()) first = name_of(peer) + ": " + theirs;
-  }
-  return first;
+  return "";
 }
 
 }  // namespace dist_c10d

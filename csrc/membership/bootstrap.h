@@ -34,6 +34,8 @@ class Bootstrap {
   std::string receive(int peer, const Deadline& deadline);
   /// Throws `PeerLost` if a member has hung up.
   void check_connected() const;
+  /// Every member brings a frame. Returns them all, by group rank.
+  std::vector<std::string> swap(const std::string& own, const Deadline& deadline);
   /// Every member brings an objection, or an empty string. Returns the first, on all of them.
   std::string vote(const std::string& objection, const Deadline& deadline);
 
@@ -42,7 +44,7 @@ class Bootstrap {
   /// Nothing until a member on another host has published it.
   std::optional<Address> address_of(int peer) const;
   void connect_to_lower_ranks(const Deadline& deadline);
-  void accept_higher_ranks(const Descriptor& listener, const Deadline& deadline);
+  void accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline);
   bool has_stopped_listening(int peer) const;
   void admit(Link& caller);
   void commit(const Deadline& deadline);

@@ -5,4 +5,7 @@ from .member import Backend
 BACKENDS = [
     Backend("gloo"),
     Backend("shm"),
+    Backend("shm+gloo"),
+    Backend("shm+ucx"),
+    Backend("ucx"),
 ]

@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "backend/cpu/schedule.h"
 #include "backend/cpu/transport_backend.h"
 #include "group/progress.h"
 #include "transport/shm/shm_transport.h"
@@ -60,7 +61,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
       : rank_(rank),
         size_(size),
         // Many copies go around the cache, whatever the processor.
-        backend_(std::make_unique<ShmTransport>(
+        backend_(std::make_shared<ShmTransport>(
                      segment, rank, size,
                      ShmTransport::Options{size > 2 ? Polling::Yield : Polling::Spin, 70}),
                  Members(size), rank),
@@ -146,7 +147,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
 
   const int rank_;
   const int size_;
-  TransportBackend backend_;
+  TransportBackend<Schedule> backend_;
   Watch watch_;
   Progress progress_;
 };

@@ -8,6 +8,8 @@ groups. A round's seed fixes its plan, though not the scheduler's timing.
 
     tools/dev run python test/faults/chaos.py --rounds 3000
 
+With --backend shm+gloo or shm+ucx there are 2 hosts, made of namespaces, with 2 ranks each.
+
 With --cuda the tensors are on GPUs. Over NCCL a blocking call returns before it is finished, so a
 wrong value is allowed if the barrier after it raises.
 """
@@ -15,6 +17,7 @@ wrong value is allowed if the barrier after it raises.
 import argparse
 import collections
 import dataclasses
+import functools
 import os
 import random
 import signal
@@ -32,6 +35,7 @@ import proc_files
 from remote_ranks import Calls, processes_of, state
 
 import dist_c10d as dist
+from support import hosts
 from support.board import wait_until
 
 ERRORS = {
@@ -82,9 +86,9 @@ class Plan:
     is_warm: bool = False  # NCCL has connected before the fault
 
     @classmethod
-    def draw(cls, seed):
+    def draw(cls, seed, backend=None):
         rng = random.Random(seed)
-        size = rng.randint(2, 5)
+        size = 4 if "+" in str(backend) else rng.randint(2, 5)
         ((fault, moment),) = rng.choices(list(FAULTS_AND_MOMENTS), FAULTS_AND_MOMENTS.values())
         victim = rng.randrange(size)
         # Rank 0 may serve the store, and so is left alone.
@@ -97,7 +101,7 @@ class Plan:
         return cls(
             seed=seed,
             size=size,
-            backend=rng.choice(["shm", "gloo"]),
+            backend=backend or rng.choice(["shm", "gloo"]),
             store=rng.choice(["tcp", "file"]),
             fault=fault,
             moment=moment,
@@ -144,7 +148,7 @@ class Plan:
     def may_leave_sockets(self, rank):
         """CUDA keeps some. Gloo waits until its timeout for a member that died while it connected,
         and loses its listener if it cannot start its thread."""
-        if self.backend != "gloo" or self.cuda:
+        if "gloo" not in self.backend or self.cuda:
             return self.cuda
         dies_in_new_group = (self.fault, self.moment) == ("kill", "new_group")
         has_no_thread = (self.fault, self.victim) == ("threads", rank)
@@ -229,7 +233,8 @@ def recover(plan, ranks):
 def play(plan):
     # As under torchrun, the store is there first, so that no port has to be guessed.
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
-    with tempfile.TemporaryDirectory() as folder, processes_of(plan.size, env) as ranks:
+    placement = hosts.placement_for(plan.backend, plan.size)
+    with tempfile.TemporaryDirectory() as folder, processes_of(plan.size, env, placement) as ranks:
         survivors = ranks.without(*plan.casualties, plan.dies_in_recovery)
         ranks.run(int)
         held_before = [sockets_and_segments(rank.pid) for rank in survivors]
@@ -269,9 +274,9 @@ def failure_of(plan):
     return None
 
 
-def run(rounds, seed, jobs, cuda=False):
+def run(rounds, seed, jobs, cuda=False, backend=None):
     """Returns the plans, and a report for each that failed."""
-    draw = Plan.draw_for_gpus if cuda else Plan.draw
+    draw = Plan.draw_for_gpus if cuda else functools.partial(Plan.draw, backend=backend)
     plans = [draw(seed + turn) for turn in range(rounds)]
     with ThreadPoolExecutor(jobs) as pool:
         return plans, [report for report in pool.map(failure_of, plans) if report]
@@ -283,10 +288,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first round's; the rest count up")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="rounds at a time")
     parser.add_argument("--cuda", action="store_true", help="put the tensors on GPUs")
+    parser.add_argument("--backend", help="for every round, in place of shm or gloo")
     options = parser.parse_args()
 
     started = time.monotonic()
-    plans, failures = run(options.rounds, options.seed, options.jobs, options.cuda)
+    plans, failures = run(options.rounds, options.seed, options.jobs, options.cuda, options.backend)
     faults = collections.Counter(f"{plan.fault} in {plan.moment}" for plan in plans)
     faults["of two at once"] = sum(plan.dies_too is not None for plan in plans)
     faults["with a death in recovery"] = sum(plan.dies_in_recovery is not None for plan in plans)

@@ -21,7 +21,7 @@ STEPS_IN_SCARCITY = 16
 
 
 def serve_store():
-    me.server = dist.TCPStore("127.0.0.1", 0, -1, True)
+    me.server = dist.TCPStore(os.environ["MASTER_ADDR"], 0, -1, True)
     return me.server.port()
 
 

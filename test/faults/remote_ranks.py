@@ -13,6 +13,7 @@ import importlib
 import io
 import marshal
 import multiprocessing
+import os
 import pickle
 import signal
 import time
@@ -26,10 +27,13 @@ import pytest
 import torch
 
 import dist_c10d as dist
-from support import processes
+from support import hosts, processes
 from support.board import wait_until
 
-on_both_backends = pytest.mark.parametrize("backend", ["shm", "gloo"])
+# On request, others: FAULT_BACKENDS=ucx,shm+gloo,shm+ucx. The last two put ranks on hosts in pairs.
+on_both_backends = pytest.mark.parametrize(
+    "backend", os.environ.get("FAULT_BACKENDS", "shm,gloo").split(",")
+)
 
 PATIENCE_SECONDS = 30
 # Far beyond any wait of a test, so that no error comes from a timeout by accident.
@@ -194,16 +198,16 @@ class Ranks(list):
 
 
 @contextlib.contextmanager
-def processes_of(size, env=None):
+def processes_of(size, env=None, placement=None):
     """Ranks that have torchrun's variables, changed by `env` or `env(rank)`, and no group."""
-    with processes.Job(size) as job:
+    with processes.Job(size, placement) as job:
         yield Ranks(Rank(job, rank, env(rank) if callable(env) else env) for rank in range(size))
 
 
 @contextlib.contextmanager
-def group_of(size, backend, env=None, **options):
+def group_of(size, backend, env=None, placement=None, **options):
     """Ranks that have joined the default group."""
-    with processes_of(size, env) as ranks:
+    with processes_of(size, env, hosts.placement_for(backend, size, placement)) as ranks:
         ranks.run(join, backend, **options)
         yield ranks
 

@@ -16,6 +16,13 @@ def test_a_short_chaos_run():
     assert any(plan.dies_in_recovery for plan in plans)
 
 
+@pytest.mark.deadline(300)
+@pytest.mark.parametrize("backend", ["shm+gloo", "shm+ucx"])
+def test_a_short_chaos_run_on_two_hosts(backend):
+    _, failures = chaos.run(rounds=8, seed=0, jobs=2, backend=backend)
+    assert not failures, "\n".join(failures)
+
+
 @pytest.mark.gpu
 @pytest.mark.deadline(900)
 def test_a_chaos_run_on_gpus():

@@ -138,7 +138,7 @@ def test_small_calls_are_flat(backend, count):
             for _ in range(8):
                 dist.all_reduce(y)
 
-    count = count or {"shm": 50_000, "gloo": 2_000}[backend]
+    count = count or (50_000 if backend == "shm" else 2_000)
     with group_of(2, backend) as ranks:
         assert_flat(ranks, chatter, count, warm_up=500, allowance=MIB)
 

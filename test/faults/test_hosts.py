@@ -8,11 +8,14 @@ from remote_ranks import join, me, processes_of, state, total, within
 import dist_c10d as dist
 
 
-def test_auto_picks_gloo_between_hosts_and_shm_within_one():
-    with two_hosts() as ranks:
+def test_auto_adds_a_network_between_hosts_and_none_within_one():
+    with two_hosts(DIST_C10D_NETWORK="gloo") as ranks:
         ranks.run(join, None)
-        assert ranks.run(dist.get_backend) == ["cpu:gloo,cuda:nccl"] * 3
+        assert ranks.run(dist.get_backend) == ["cpu:shm+gloo,cuda:nccl"] * 3
         assert ranks.run(total) == [111] * 3
+
+        ranks[1:].run(dist.new_group, [1, 2], name="far")
+        assert ranks[1:].run(dist.get_backend, "far") == ["cpu:gloo,cuda:nccl"] * 2
 
         ranks[:2].run(dist.new_group, [0, 1], name="near")
         assert ranks[:2].run(dist.get_backend, "near") == ["cpu:shm,cuda:nccl"] * 2

@@ -31,6 +31,7 @@ import torch
 
 import dist_c10d as dist
 
+from . import hosts
 from .board import Board, wait_until
 
 _context = multiprocessing.get_context("forkserver")
@@ -66,8 +67,10 @@ def _describe(error):
     return "".join([*traceback.format_exception(error), *variables])
 
 
-def _main(fn, args, environment, job_board, note, lifetime):
+def _main(fn, args, environment, host, job_board, note, lifetime):
     global _board
+    if host:
+        host.enter()
     _board = job_board
     os.environ.clear()
     os.environ.update(environment)
@@ -87,14 +90,14 @@ def _main(fn, args, environment, job_board, note, lifetime):
 class Process:
     """One process of a job."""
 
-    def __init__(self, rank, fn, args, environment, job_board, note):
+    def __init__(self, rank, fn, args, environment, host, job_board, note):
         self.rank = rank
         self._board = job_board
         self._note = note
         until_deadline, _ = signal.getitimer(signal.ITIMER_REAL)
         lifetime = int(until_deadline) + 10 if until_deadline else 0
         self._process = _context.Process(
-            target=_main, args=(fn, args, environment, job_board, note, lifetime)
+            target=_main, args=(fn, args, environment, host, job_board, note, lifetime)
         )
         self._process.start()
         self.pid = self._process.pid
@@ -133,12 +136,19 @@ class Process:
 
 
 class Job:
-    """Processes that share a loopback port and a board. Leaving the `with` kills what is left."""
+    """Processes that share a loopback port and a board. Leaving the `with` kills what is left.
 
-    def __init__(self, world_size):
+    With a `placement`, which gives each rank's host, they run on hosts made of namespaces.
+    """
+
+    def __init__(self, world_size, placement=None):
         self.world_size = world_size
+        self.placement = placement
         self.processes = []
         self._held = contextlib.ExitStack()
+        if placement:
+            self.cluster = self._held.enter_context(hosts.cluster_of(max(placement) + 1))
+            self.hosts = self.cluster.hosts
         self.port = self._held.enter_context(reserved_port())
         folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="dist_c10d-test-"))
         self.board = Board(folder)
@@ -161,11 +171,13 @@ class Job:
             "WORLD_SIZE": self.world_size,
             "LOCAL_RANK": rank,
             "LOCAL_WORLD_SIZE": self.world_size,
+            **(hosts.VARIABLES if self.placement else {}),
             **(env or {}),
         }
         environment = {name: str(value) for name, value in variables.items() if value is not None}
         note = f"result-of-process-{len(self.processes)}"
-        self.processes.append(Process(rank, fn, (rank, *args), environment, self.board, note))
+        host = self.placement and self.hosts[self.placement[rank]]
+        self.processes.append(Process(rank, fn, (rank, *args), environment, host, self.board, note))
         return self.processes[-1]
 
     def start_all(self, fn, *args, env=None):
@@ -192,8 +204,17 @@ def _initialised(rank, fn, args, backend, timeout):
     return result
 
 
-def run(fn, world_size, backend=None, *args, timeout=timedelta(seconds=60), env=None, within=100):
+def run(
+    fn,
+    world_size,
+    backend=None,
+    *args,
+    timeout=timedelta(seconds=60),
+    env=None,
+    within=100,
+    placement=None,
+):
     """Runs `fn(rank, *args)` in an initialised process per rank, and returns results by rank."""
-    with Job(world_size) as job:
+    with Job(world_size, hosts.placement_for(backend, world_size, placement)) as job:
         job.start_all(_initialised, fn, args, backend, timeout, env=env)
         return job.results(within)

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "cli/options.h"
+#include "dist_c10d/network.h"
 #include "dist_c10d/setup.h"
 
 namespace dist_c10d::cli {
@@ -9,13 +10,15 @@ namespace {
 
 constexpr const char* kDescription = R"(usage: dist-c10d info
 
-Shows the versions, and for each backend that it can run here, or why not.)";
+Shows the versions, for each backend that it can run here or why not, and the network that "auto"
+would use between hosts.)";
 
 int info(const Arguments& arguments) {
   Options(kDescription).parse_all(arguments);
-  fmt::print("dist_c10d {}\nlibtorch  {}\n\nbackends:\n", version(), torch_version());
+  fmt::print("dist_c10d {}\nlibtorch  {}\n\n", version(), torch_version());
+  fmt::print("auto, between hosts: {}\n\nbackends:\n", describe_network());
   for (const auto& [name, obstacle] : probe_backends()) {
-    fmt::print("  {:8}{}\n", name, obstacle.empty() ? "available" : "unavailable: " + obstacle);
+    fmt::print("  {:10}{}\n", name, obstacle.empty() ? "available" : "unavailable: " + obstacle);
   }
   return 0;
 }

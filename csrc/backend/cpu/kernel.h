@@ -57,6 +57,9 @@ struct Plain {
   static void narrow(const Vector<T>* from, std::byte* to) { std::memcpy(to, from, kStride); }
 };
 
+/// Rounds the top halves of float32s.
+inline auto to_nearest_even(auto bits) { return bits + 0x7fff + ((bits >> 16) & 1); }
+
 /// A bfloat16 is the top half of a float32, so the even and the odd elements widen without a
 /// shuffle. Rounding needs no case for NaN: one made from such operands has no low bits to carry.
 struct BFloat16 {
@@ -70,7 +73,6 @@ struct BFloat16 {
     to[1] = reinterpret_cast<Vector<float>>(pairs & 0xffff0000);
   }
   static void narrow(const Vector<float>* from, std::byte* to) {
-    const auto to_nearest_even = [](Bits bits) { return bits + 0x7fff + ((bits >> 16) & 1); };
     const Bits pairs = to_nearest_even(reinterpret_cast<Bits>(from[0])) >> 16 |
                        (to_nearest_even(reinterpret_cast<Bits>(from[1])) & 0xffff0000);
     std::memcpy(to, &pairs, kStride);

@@ -90,12 +90,68 @@ void divide_integers(Bytes values, bool is_signed, int64_t divisor) {
   }
 }
 
-void average_integers(std::span<const std::byte* const> operands, Bytes result, ScalarType dtype) {
+template <class Real>
+void divide_reals(Bytes values, int64_t divisor) {
+  for (std::byte* at = values.data(); at != std::to_address(values.end()); at += sizeof(Real)) {
+    const Real quotient = load<Real>(at) / static_cast<Real>(divisor);
+    std::memcpy(at, &quotient, sizeof(Real));
+  }
+}
+
+/// Takes no float narrower than float32.
+void divide(Bytes values, ScalarType dtype, int64_t divisor) {
   constexpr std::array kByWidth{divide_integers<int8_t>, divide_integers<int16_t>,
                                 divide_integers<int32_t>, divide_integers<int64_t>};
+  dtype = c10::toRealValueType(dtype);
+  if (dtype == ScalarType::Float) return divide_reals<float>(values, divisor);
+  if (dtype == ScalarType::Double) return divide_reals<double>(values, divisor);
+  kByWidth.at(std::countr_zero(c10::elementSize(dtype)))(values, c10::isSignedType(dtype), divisor);
+}
+
+void average_integers(std::span<const std::byte* const> operands, Bytes result, ScalarType dtype) {
   reduce_in_order(operands, result, dtype, ReduceOp::Sum);
-  kByWidth.at(std::countr_zero(c10::elementSize(dtype)))(result, c10::isSignedType(dtype),
-                                                         std::ssize(operands));
+  divide(result, dtype, std::ssize(operands));
+}
+
+/// Between a narrow float and float32. Unlike a kernel's vectors, these keep the elements in order,
+/// since they pass between processors of different kinds.
+struct Conversion {
+  size_t ratio;
+  void (*widen)(ConstBytes from, std::byte* to);
+  void (*narrow)(ConstBytes from, std::byte* to);
+};
+
+template <class To, class From>
+void convert(ConstBytes from, std::byte* to) {
+  for (size_t i = 0; i < from.size() / sizeof(From); ++i) {
+    const auto element = static_cast<To>(load<From>(from.data() + i * sizeof(From)));
+    std::memcpy(to + i * sizeof(To), &element, sizeof(To));
+  }
+}
+
+/// Rounds as the kernels do, which unlike libtorch keep the sign of a NaN.
+struct RoundedBFloat16 {
+  explicit RoundedBFloat16(float value)
+      : bits(to_nearest_even(std::bit_cast<uint32_t>(value)) >> 16) {}
+  uint16_t bits;
+};
+
+template <class T, class Rounded = T>
+constexpr Conversion kConversion{sizeof(float) / sizeof(T), convert<float, T>,
+                                 convert<Rounded, float>};
+
+/// Null if the dtype accumulates in itself.
+const Conversion* find_conversion(ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case ScalarType::Half: return &kConversion<c10::Half>;
+    case ScalarType::BFloat16: return &kConversion<c10::BFloat16, RoundedBFloat16>;
+    case ScalarType::Float8_e4m3fn: return &kConversion<c10::Float8_e4m3fn>;
+    case ScalarType::Float8_e4m3fnuz: return &kConversion<c10::Float8_e4m3fnuz>;
+    case ScalarType::Float8_e5m2: return &kConversion<c10::Float8_e5m2>;
+    case ScalarType::Float8_e5m2fnuz: return &kConversion<c10::Float8_e5m2fnuz>;
+    case ScalarType::Float8_e8m0fnu: return &kConversion<c10::Float8_e8m0fnu>;
+    default: return nullptr;
+  }
 }
 
 }  // namespace
@@ -114,6 +170,33 @@ void reduce_in_order(std::span<const std::byte* const> operands, Bytes result, S
   // The other ops keep to 0 and 1 as they are.
   if (dtype == ScalarType::Bool && op == ReduceOp::Sum) op = ReduceOp::BitOr;
   find_kernel(dtype, op)({operands.data(), operands.size(), result.data(), result.size(), op});
+}
+
+size_t partial_size(size_t term_size, ScalarType dtype) {
+  const Conversion* conversion = find_conversion(dtype);
+  return conversion ? term_size * conversion->ratio : term_size;
+}
+
+void accumulate(Bytes partial, ConstBytes term, bool is_first, ScalarType dtype, ReduceOp op) {
+  const Conversion* conversion = find_conversion(dtype);
+  if (is_first) return (conversion ? conversion->widen : copy_bytes)(term, partial.data());
+  if (op == ReduceOp::Avg) op = ReduceOp::Sum;
+  using Pair = std::array<const std::byte*, 2>;
+  if (!conversion) return reduce_in_order(Pair{partial.data(), term.data()}, partial, dtype, op);
+
+  std::array<std::byte, 4096> wide;
+  for (size_t at = 0; at < partial.size(); at += wide.size()) {
+    const Bytes part = clip(partial, at, wide.size());
+    conversion->widen(term.subspan(at / conversion->ratio, part.size() / conversion->ratio),
+                      wide.data());
+    reduce_in_order(Pair{part.data(), wide.data()}, part, ScalarType::Float, op);
+  }
+}
+
+void conclude(Bytes partial, Bytes result, int count, ScalarType dtype, ReduceOp op) {
+  const Conversion* conversion = find_conversion(dtype);
+  if (op == ReduceOp::Avg) divide(partial, conversion ? ScalarType::Float : dtype, count);
+  (conversion ? conversion->narrow : copy_bytes)(partial, result.data());
 }
 
 }  // namespace dist_c10d

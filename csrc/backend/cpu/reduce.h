@@ -18,4 +18,12 @@ inline bool is_integer_average(ReduceOp op, c10::ScalarType dtype) {
 void reduce_in_order(std::span<const std::byte* const> operands, Bytes result,
                      c10::ScalarType dtype, ReduceOp op);
 
+// The same reduction, with the same bits, one term at a time. A partial result has the width in
+// which the dtype accumulates.
+
+size_t partial_size(size_t term_size, c10::ScalarType dtype);
+void accumulate(Bytes partial, ConstBytes term, bool is_first, c10::ScalarType dtype, ReduceOp op);
+/// Uses up the partial result of `count` terms. `result` may begin where it does.
+void conclude(Bytes partial, Bytes result, int count, c10::ScalarType dtype, ReduceOp op);
+
 }  // namespace dist_c10d

@@ -25,12 +25,22 @@ Schedule::Schedule(Transport& transport, const Members& members, int rank)
       operands_(size_) {}
 
 void Schedule::start(const Collective& call) {
+  begin(call);
+  post(gains_from_slices() ? Step::Scatter : Step::Direct);
+}
+
+void Schedule::start_opening(const Collective& call, size_t bytes) {
+  limits_.opening_bytes = bytes;
+  begin(call);
+  post(Step::Head);
+}
+
+void Schedule::begin(const Collective& call) {
   call_ = &call;
   is_opening_ = true;
   offset_ = 0;
   total_ = std::max(call.sends[call.root].size(), call.receives[call.root].size());
   headers_[rank_] = make_header(call, rank_);
-  post(gains_from_slices() ? Step::Scatter : Step::Direct);
 }
 
 bool Schedule::gains_from_slices() const {
@@ -62,7 +72,8 @@ bool Schedule::advance() {
 
 void Schedule::post(Step step) {
   switch (step_ = step) {
-    case Step::Direct: plan_direct(); break;
+    case Step::Direct:
+    case Step::Head: plan_direct(); break;
     case Step::Scatter: plan_scatter(); break;
     case Step::Gather: plan_gather(); break;
     case Step::Explain:
@@ -118,7 +129,8 @@ std::optional<Schedule::Step> Schedule::finish_step() {
   const bool reduces = is_reduction(call_->primitive);
   const std::byte* own = parcels_[rank_].outgoing.data();
   switch (step_) {
-    case Step::Direct: {
+    case Step::Direct:
+    case Step::Head: {
       const Bytes result = clip(call_->receives[rank_].bytes, offset_, chunk());
       if (reduces) {
         reduce_incoming(own, result);
@@ -127,7 +139,7 @@ std::optional<Schedule::Step> Schedule::finish_step() {
         deliver_incoming();
       }
       offset_ += chunk();
-      return offset_ < total_ ? std::optional(Step::Direct) : std::nullopt;
+      return offset_ < total_ && step_ == Step::Direct ? std::optional(step_) : std::nullopt;
     }
     case Step::Scatter:
       reduces ? reduce_incoming(own, own_slice_) : deliver_incoming();

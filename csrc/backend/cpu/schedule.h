@@ -12,10 +12,14 @@ namespace dist_c10d {
 /// agree, and the arithmetic, so every transport gives the same bits and the same errors.
 class Schedule {
  public:
+  static constexpr bool kSwapsInPlace = true;
+
   Schedule(Transport& transport, const Members& members, int rank);
 
   /// Posts the first step. `call` must last until `advance` has returned true, or thrown.
   void start(const Collective& call);
+  /// The same, but the call ends after that step, which has up to `bytes` of each block.
+  void start_opening(const Collective& call, size_t bytes);
   /// If the posted step is complete, uses it and posts the next. True if there is none.
   bool advance();
   bool is_opening() const { return is_opening_; }
@@ -24,6 +28,8 @@ class Schedule {
   enum class Step : uint8_t {
     /// Every member sends a chunk of each block straight to its receiver.
     Direct,
+    /// The same, but no other follows.
+    Head,
     // For a tensor that several members want, or that several contribute to. Each member takes on a
     // slice, and then passes it to the others, so that none sends more than in a ring.
     Scatter,
@@ -32,6 +38,7 @@ class Schedule {
     Explain,
   };
 
+  void begin(const Collective& call);
   bool gains_from_slices() const;
   /// Fills in the parcels for the step at `offset_`, and posts it.
   void post(Step step);
@@ -53,7 +60,7 @@ class Schedule {
   void deliver_incoming();
 
   Transport& transport_;
-  const Transport::Traits limits_;
+  Transport::Traits limits_;
   const Members& members_;
   const int rank_;
   const int size_;

@@ -1,19 +1,21 @@
 #pragma once
 
 #include "backend/cpu/mailbox.h"
-#include "backend/cpu/schedule.h"
 
 namespace dist_c10d {
 
-/// Our own backend for CPU tensors, over any transport.
+/// Our own backend for CPU tensors, over any transport that the schedule can use.
+template <class Schedule, class Carrier = Transport>
 class TransportBackend final : public CpuBackend {
  public:
-  TransportBackend(std::unique_ptr<Transport> transport, Members members, int rank)
-      : CpuBackend({.swaps_in_place = true}, transport->traits().polling),
+  TransportBackend(std::shared_ptr<Carrier> transport, Members members, int rank)
+      : CpuBackend({.swaps_in_place = Schedule::kSwapsInPlace}, transport->traits().polling),
         transport_(std::move(transport)),
         members_(std::move(members)),
         schedule_(*transport_, members_, rank),
         mailbox_(*transport_, members_, rank) {}
+  /// The schedule may own what the transport is moving.
+  ~TransportBackend() override { transport_->abandon(); }
 
   void post(const Collective& call) override { schedule_.start(call); }
   bool advance_collective() override { return schedule_.advance(); }
@@ -22,6 +24,9 @@ class TransportBackend final : public CpuBackend {
   void advance_messages(Messages& ended) override { mailbox_.advance(ended); }
   uint64_t moves() const override { return transport_->moves(); }
   Doorbell& doorbell() override { return transport_->doorbell(); }
+  void before_sleep() override {
+    if constexpr (requires { transport_->before_sleep(); }) transport_->before_sleep();
+  }
 
   void note_departure(int peer) override { mailbox_.note_departure(peer); }
   void abandon(Messages& ended) override {
@@ -32,7 +37,7 @@ class TransportBackend final : public CpuBackend {
   void close() override { transport_->close(); }
 
  private:
-  const std::unique_ptr<Transport> transport_;
+  const std::shared_ptr<Carrier> transport_;
   const Members members_;
   Schedule schedule_;
   Mailbox mailbox_;

@@ -4,13 +4,14 @@
 #include "base/process.h"
 #include "dist_c10d/errors.h"
 #include "store/c10d_store.h"
-#include "transport/gloo/gloo_transport.h"
+#include "transport/gloo/gloo_network.h"
 #include "transport/gloo/stock_gloo.h"
 
 namespace dist_c10d {
 
-std::unique_ptr<Transport> connect_gloo(Bootstrap& bootstrap, const Store& store,
-                                        const Deadline& deadline) {
+std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap, const Store& store,
+                                      std::shared_ptr<Doorbell> doorbell,
+                                      const Deadline& deadline) {
   survive_broken_pipes();
   // Gloo's listener ends the process if it cannot accept. The vote makes members that are threads
   // of one process count together.
@@ -40,7 +41,7 @@ std::unique_ptr<Transport> connect_gloo(Bootstrap& bootstrap, const Store& store
   }
   bootstrap.vote("", deadline);  // After this, nobody needs our keys.
   view->forget_own_keys();
-  return std::make_unique<GlooTransport>(*std::move(gloo), bootstrap.rank(), bootstrap.size());
+  return std::make_unique<GlooNetwork>(*std::move(gloo), std::move(doorbell));
 }
 
 }  // namespace dist_c10d

@@ -3,12 +3,12 @@
 #include <memory>
 
 #include "membership/bootstrap.h"
-#include "transport/transport.h"
+#include "transport/network.h"
 
 namespace dist_c10d {
 
 /// Every member calls this, with a store that no other group uses.
-std::unique_ptr<Transport> connect_gloo(Bootstrap& bootstrap, const Store& store,
-                                        const Deadline& deadline);
+std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap, const Store& store,
+                                      std::shared_ptr<Doorbell> doorbell, const Deadline& deadline);
 
 }  // namespace dist_c10d

@@ -9,14 +9,14 @@
 namespace dist_c10d {
 namespace {
 
-/// Group rank 0 makes the memory, and hands it to those members whom the kernel knows as the same
-/// user. The rest get a frame without it.
-Descriptor share_memory(Bootstrap& bootstrap, size_t size, std::string& objection,
-                        const Deadline& deadline) {
-  if (bootstrap.rank() != 0) {
-    bootstrap.receive(0, deadline);
-    if (!is_same_user(bootstrap.link(0).socket())) objection = "it runs as another user";
-    return bootstrap.link(0).take_attachment();
+/// The host's leader makes the memory, and hands it to those members whom the kernel knows as the
+/// same user. The rest get a frame without it.
+Descriptor share_memory(Bootstrap& bootstrap, const std::vector<int>& members, size_t size,
+                        std::string& objection, const Deadline& deadline) {
+  if (const int leader = members.front(); bootstrap.rank() != leader) {
+    bootstrap.receive(leader, deadline);
+    if (!is_same_user(bootstrap.link(leader).socket())) objection = "it runs as another user";
+    return bootstrap.link(leader).take_attachment();
   }
   Descriptor memory;
   try {
@@ -24,17 +24,11 @@ Descriptor share_memory(Bootstrap& bootstrap, size_t size, std::string& objectio
   } catch (const std::system_error& error) {
     objection = error.what();
   }
-  for (int peer = 1; peer < bootstrap.size(); ++peer) {
+  for (const int peer : std::span(members).subspan(1)) {
     Link& link = bootstrap.link(peer);
     link.send("", is_same_user(link.socket()) ? memory.get() : -1);
   }
   return memory;
-}
-
-Polling choose_polling(const Roster& roster) {
-  // With a core to itself, a thread that yields uses as much of the quota as one that spins.
-  if (roster.exceeds_a_quota()) return Polling::None;
-  return roster.is_crowded() ? Polling::Yield : Polling::Spin;
 }
 
 }  // namespace
@@ -48,31 +42,37 @@ std::string probe_shm() {
   }
 }
 
-std::unique_ptr<Transport> connect_shm(Bootstrap& bootstrap, const Store& /*store*/,
-                                       const Deadline& deadline) {
-  const auto refuse = [&](const auto&... reason) {
-    // Or a member that is still connecting would take this one for lost.
-    bootstrap.vote("", deadline);
-    throw Unavailable(reason...);
-  };
-  if (!bootstrap.roster().is_on_one_host())
-    refuse("shm needs all members on one host, in one network namespace");
-  if (bootstrap.size() > kMaxShmSize) refuse("shm takes at most ", kMaxShmSize, " members");
+std::vector<std::shared_ptr<Transport>> connect_shm(Bootstrap& bootstrap, const Host& host,
+                                                    int count, const Deadline& deadline) {
+  const int size = static_cast<int>(host.members().size());
+  std::vector<size_t> starts = {0};
+  while (count-- > 0) starts.push_back(Layout(size, nullptr, starts.back()).total_bytes());
+  const size_t total = starts.back();
+  starts.pop_back();
 
-  const size_t size = Layout(bootstrap.size()).total_bytes();
   std::string objection;
-  const Descriptor memory = share_memory(bootstrap, size, objection, deadline);
   std::shared_ptr<Segment> segment;
-  try {
-    if (objection.empty()) segment = std::make_shared<Segment>(memory, size);
-  } catch (const std::system_error& error) {
-    objection = error.what();
+  if (size > kMaxShmSize) {
+    objection = c10::str("shm takes at most ", kMaxShmSize, " members");
+  } else {
+    const Descriptor memory = share_memory(bootstrap, host.members(), total, objection, deadline);
+    try {
+      if (objection.empty()) segment = std::make_shared<Segment>(memory, total);
+    } catch (const std::system_error& error) {
+      objection = error.what();
+    }
   }
   objection = bootstrap.vote(objection, deadline);
   if (!objection.empty()) throw Unavailable("the members cannot share memory: ", objection);
 
-  return std::make_unique<ShmTransport>(std::move(segment), bootstrap.rank(), bootstrap.size(),
-                                        ShmTransport::Options{choose_polling(bootstrap.roster())});
+  std::vector<std::shared_ptr<Transport>> transports;
+  transports.reserve(starts.size());
+  for (const size_t start : starts) {
+    transports.push_back(std::make_shared<ShmTransport>(
+        segment, host.placement.local_rank(bootstrap.rank()), size,
+        ShmTransport::Options{.polling = host.polling, .start = start}));
+  }
+  return transports;
 }
 
 }  // namespace dist_c10d

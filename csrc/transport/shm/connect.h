@@ -4,15 +4,16 @@
 #include <string>
 
 #include "membership/bootstrap.h"
-#include "transport/transport.h"
+#include "transport/host.h"
 
 namespace dist_c10d {
 
 /// Why this process cannot use shared memory, or an empty string.
 std::string probe_shm();
 
-/// Every member calls this. Either all get a transport, or all get `Unavailable`, with the reason.
-std::unique_ptr<Transport> connect_shm(Bootstrap& bootstrap, const Store& /*store*/,
-                                       const Deadline& deadline);
+/// Makes `count` transports among the members of each host, which have their local ranks there and
+/// one doorbell for all. Every member calls this. If any cannot, all get `Unavailable`.
+std::vector<std::shared_ptr<Transport>> connect_shm(Bootstrap& bootstrap, const Host& host,
+                                                    int count, const Deadline& deadline);
 
 }  // namespace dist_c10d

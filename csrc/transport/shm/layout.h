@@ -43,7 +43,10 @@ struct Ring {
 
 class Layout {
  public:
-  explicit Layout(int size, std::byte* base = nullptr) : size_(size), base_(base) {}
+  /// Layouts in one segment share their doorbells and flags. Each has the rest to itself, from
+  /// `start`, which is the `total_bytes` of the one before.
+  explicit Layout(int size, std::byte* base = nullptr, size_t start = 0)
+      : size_(size), base_(base), start_(start) {}
 
   size_t total_bytes() const { return rings_data_ + size_ * peers_ * ring_bytes_; }
   size_t parcel_bytes() const { return parcel_bytes_; }
@@ -85,12 +88,13 @@ class Layout {
 
   size_t size_;
   std::byte* base_;
+  size_t start_;
   size_t peers_ = std::max<size_t>(size_ - 1, 1);
   size_t parcel_bytes_ = std::min(kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t ring_bytes_ = std::min(2 * kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t slot_bytes_ = round_up(sizeof(Slot) + peers_ * parcel_bytes_, kPage);
   size_t flags_ = round_up(size_ * sizeof(Doorbell), kApart);
-  size_t rings_ = round_up(flags_ + size_, kApart);
+  size_t rings_ = start_ + round_up(flags_ + size_, kApart);
   size_t slots_ = round_up(rings_ + size_ * peers_ * sizeof(Ring), kPage);
   size_t rings_data_ = slots_ + 2 * size_ * slot_bytes_;
 };

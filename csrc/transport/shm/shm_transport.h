@@ -21,12 +21,14 @@ class ShmTransport final : public Transport {
     Polling polling = Polling::Spin;
     /// From this size on, a write over what this member itself wrote last goes around the cache.
     size_t uncached_from = least_uncached_bytes();
+    /// Where its `Layout` starts, if the segment has several.
+    size_t start = 0;
   };
 
   /// `segment` has `Layout(size).total_bytes()`.
   ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options)
       : segment_(std::move(segment)),
-        layout_(size, segment_->data()),
+        layout_(size, segment_->data(), options.start),
         rank_(rank),
         size_(size),
         options_(options),

@@ -1,0 +1,111 @@
+#include "transport/ucx/connect.h"
+
+#include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <csignal>
+
+#include "base/background.h"
+#include "base/plugin.h"
+#include "base/process.h"
+#include "base/text.h"
+#include "dist_c10d/errors.h"
+#include "transport/ucx/plugin.h"
+
+namespace dist_c10d {
+namespace {
+
+constexpr Duration kLongestTrial{5000};
+
+/// As it loads, UCX takes SIGHUP and the signals of faults, and sets a stack for them.
+const UcxPlugin* load_keeping_signals() {
+  std::array<struct sigaction, NSIG> actions{};
+  stack_t stack{};
+  for (int number = 1; number < NSIG; ++number) sigaction(number, nullptr, &actions[number]);
+  sigaltstack(nullptr, &stack);
+  const auto restore = c10::make_scope_exit([&] {
+    for (int number = 1; number < NSIG; ++number) {
+      struct sigaction now{};
+      sigaction(number, nullptr, &now);
+      if (now.sa_handler != actions[number].sa_handler)
+        sigaction(number, &actions[number], nullptr);
+    }
+    sigaltstack(&stack, nullptr);
+  });
+  void* library = load_plugin("ucx", DIST_C10D_UCX_LEFT_OUT_BECAUSE, RTLD_LOCAL);
+  return static_cast<const UcxPlugin*>(dlsym(library, kUcxPluginSymbol));
+}
+
+const UcxPlugin& plugin() {
+  static const UcxPlugin* const loaded = load_keeping_signals();
+  return *loaded;
+}
+
+/// Each member sends its rank to the next. Returns what went wrong, if anything did.
+std::string try_exchange(Network& network, const Bootstrap& bootstrap, const Deadline& deadline) {
+  int rank = bootstrap.rank();
+  const int size = bootstrap.size();
+  const int previous = (rank + size - 1) % size;
+  if (size == 1) return "";
+  int heard = -1;
+  Transfer send;
+  Transfer receive;
+  auto give_up = c10::make_scope_exit([&] { network.abandon(); });
+  network.post(receive.receiving({previous, Lane::Payload}, bytes_of(heard)));
+  network.post(send.sending({(rank + 1) % size, Lane::Payload}, bytes_of(rank)));
+  const Deadline limit(std::min(kLongestTrial, deadline.remaining() / 2),
+                       [&] { bootstrap.check_connected(); });
+  try {
+    if (!limit.poll_until([&] { return send.test() && receive.test() && heard == previous; })) {
+      return "a trial exchange did not end within " + describe(limit.timeout());
+    }
+  } catch (const Disconnected& lost) {
+    return c10::str("a trial exchange failed: ", lost.what());
+  }
+  give_up.release();
+  return "";
+}
+
+}  // namespace
+
+std::string probe_ucx() {
+  try {
+    plugin();
+    return "";
+  } catch (const Unavailable& error) {
+    return error.detail();
+  }
+}
+
+std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap, const Store& /*store*/,
+                                     std::shared_ptr<Doorbell> doorbell, const Deadline& deadline) {
+  const auto require_of_all = [&](const std::string& objection) {
+    const std::string first = bootstrap.vote(objection, deadline);
+    if (!first.empty()) throw Unavailable("ucx cannot join the members: ", first);
+  };
+  survive_broken_pipes();
+  // UCX may end the process if it runs out of descriptors as it starts.
+  constexpr int kToStart = 32;
+  reserve_descriptors(kToStart);
+  const UcxSettings settings{bootstrap.rank(), bootstrap.address(), std::move(doorbell),
+                             run_in_background};
+  std::unique_ptr<UcxPort> port;
+  std::string objection;
+  try {
+    // UCX starts a thread, which must inherit a mask that leaves signals to the program.
+    auto opened = call_abandonably(deadline, [settings] { return plugin().open(settings); });
+    if (!opened) throw StoreError("UCX did not start within ", describe(deadline.timeout()));
+    port = *std::move(opened);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    objection = error.what();
+  }
+  require_of_all(objection);
+  port->introduce(bootstrap.swap(port->address(), deadline));
+  require_of_all(try_exchange(*port, bootstrap, deadline));
+  return port;
+}
+
+}  // namespace dist_c10d
