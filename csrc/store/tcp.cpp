@@ -35,8 +35,9 @@ std::vector<Address> look_up(const Endpoint& server, const Deadline& deadline) {
     const auto found =
         call_abandonably(deadline, [server] { return Address::resolve(server.host, server.port); });
     if (found && !found->empty()) return *found;
-    if (!patience.lasts() && !std::exchange(has_warned, true))
+    if (!patience.lasts() && !std::exchange(has_warned, true)) {
       TORCH_WARN("dist_c10d: ", unknown, " yet; is its name right?");
+    }
     Deadline(kBetweenLookups).poll_until([&] { return !deadline.lasts(); });
   } while (deadline.lasts());
   throw StoreError(unknown, " within ", describe(deadline.timeout()));
@@ -88,7 +89,8 @@ Address wait_for_server(const Endpoint& server, const Deadline& deadline) {
   auto reached = addresses.end();
   std::string failure;
   const auto is_up = [&](const Address& address) {
-    const Deadline attempt(std::min(kLongestAttempt, deadline.remaining()));
+    const Deadline attempt(std::min(kLongestAttempt, deadline.remaining()),
+                           [&] { deadline.lasts(); });
     const Descriptor probe = connect_to(address, attempt);
     if (!probe) failure = system_error_text("");
     // While nothing listens, the kernel may pick the same port for our end, and connect it to
