@@ -1,137 +1,21 @@
-// Serves the shards that sharded_gpt2.py saved, with no Python:
-//
-//   dist-c10d launch -n 2 -- gpt2_server FOLDER [TOKENS]
-//
-// Rank 0 prints "ready", then reads prompts, each a line of token ids. It answers with up to TOKENS
-// lines "token ID" and then "done SUMMARY", or with "refused REASON". The server ends with its
-// input, or when any rank gets SIGTERM or SIGINT.
-#include <ATen/ops/tensor.h>
-#include <dist_c10d/dist_c10d.h>
-#include <poll.h>
-#include <unistd.h>
+// Serves the TorchScript shards that sharded_gpt2.py saved. server.h describes its use.
+#include "../server.h"
 
-#include <algorithm>
-#include <atomic>
-#include <csignal>
-#include <iomanip>
-#include <iostream>
-#include <sstream>
-#include <thread>
+#include <dist_c10d/load.h>
 
 namespace {
 
-namespace dist = dist_c10d;
-using namespace std::chrono_literals;
-using Tokens = std::vector<int64_t>;
-
-/// Turns a signal into `Aborted` on every rank, whether they are idle or in a collective.
-std::jthread abort_on_signal(const dist::ProcessGroup& tp) {
-  static std::atomic<bool> signalled = false;
-  for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { signalled = true; });
-  return std::jthread([tp](const std::stop_token& finished) {
-    while (!signalled && !finished.stop_requested()) std::this_thread::sleep_for(100ms);
-    if (signalled) tp.abort();
-  });
-}
-
-/// Gives nothing once the input has ended or the group has failed.
-std::optional<std::string> read_line(const dist::ProcessGroup& tp) {
-  std::string line;
-  while (!tp.error()) {
-    pollfd input{STDIN_FILENO, POLLIN};
-    if (poll(&input, 1, /*timeout=*/100) <= 0) continue;
-    char character = 0;
-    if (read(STDIN_FILENO, &character, 1) <= 0) break;
-    if (character == '\n') return line;
-    line += character;
-  }
-  return line.empty() ? std::nullopt : std::optional(line);
-}
-
-/// The next prompt that the model can take. An empty one means that there are no more.
-Tokens read_prompt(const torch::jit::Module& model, const dist::ProcessGroup& tp) {
-  const int64_t vocabulary = model.attr("vocabulary").toInt();
-  const int64_t context = model.attr("context").toInt();
-  while (const auto line = read_line(tp)) {
-    std::istringstream words(*line);
-    Tokens prompt;
-    int64_t token = 0;
-    bool valid = true;
-    while (valid && !(words >> std::ws).eof()) {
-      valid = words >> token && token >= 0 && token < vocabulary;
-      prompt.push_back(token);
-    }
-    if (valid && !prompt.empty() && std::ssize(prompt) < context) return prompt;
-    std::cout << "refused a prompt is 1 to " << context - 1 << " token ids, each from 0 to "
-              << vocabulary - 1 << '\n';
-  }
-  return {};
-}
-
-/// Decodes greedily. Every rank gets the same logits, so all pick the same token.
-void answer(torch::jit::Module& model, at::Tensor tokens, int64_t limit, std::ostream& out) {
-  limit = std::min(limit, model.attr("context").toInt() - tokens.numel());
+Shard load_shard(const std::string& stem) {
+  auto model = dist_c10d::load(stem + ".pt");
   const c10::IValue cache = model.run_method("new_cache");
-  std::vector<std::chrono::duration<double, std::milli>> steps;
-  for (int64_t cached = 0; std::ssize(steps) < limit;) {
-    const auto start = std::chrono::steady_clock::now();
-    const at::Tensor logits = model.forward({tokens, cache, cached}).toTensor();
-    cached += tokens.numel();
-    tokens = logits.argmax(0, /*keepdim=*/true);
-    steps.emplace_back(std::chrono::steady_clock::now() - start);
-
-    const auto token = tokens.item<int64_t>();
-    out << "token " << token << '\n';
-    if (token == model.attr("end_token").toInt()) break;
-  }
-  // The median leaves out the pass over the prompt, and TorchScript's first, profiling runs.
-  std::ranges::sort(steps);
-  out << "done " << steps.size() << " tokens, " << steps[steps.size() / 2].count()
-      << " ms per token\n";
-}
-
-void serve(const std::string& folder, int64_t limit) {
-  const c10::InferenceMode no_gradients;
-  const auto world = dist::init_process_group();
-  const auto tp = dist::new_group(world.ranks(), {.name = "tp"});
-  const std::jthread watcher = abort_on_signal(tp);
-  auto model = dist::load(folder + "/shard" + std::to_string(tp.rank()) + ".pt");
-  dist::barrier({.group = tp});
-
-  const bool leads = tp.rank() == 0;
-  std::ostream out(leads ? std::cout.rdbuf() : nullptr);
-  out << std::unitbuf << std::fixed << std::setprecision(2) << "ready\n";
-  while (true) {
-    std::optional<at::Tensor> request;
-    if (leads) request = at::tensor(read_prompt(model, tp));
-    // The others sleep here for as long as it takes, yet wake if a rank is lost.
-    const at::Tensor prompt = dist::share(request, 0, {.group = tp, .timeout = dist::kForever});
-    if (prompt.numel() == 0) return;
-    answer(model, prompt, limit, out);
-  }
+  return {.vocabulary = model.attr("vocabulary").toInt(),
+          .context = model.attr("context").toInt(),
+          .end_tokens = {model.attr("end_token").toInt()},
+          .next_logits = [model, cache](const at::Tensor& tokens, int64_t cached) mutable {
+            return model.forward({tokens, cache, cached}).toTensor();
+          }};
 }
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  const int64_t limit = argc == 3 ? std::strtoll(argv[2], nullptr, 10) : 32;
-  if (argc < 2 || argc > 3 || argv[1][0] == '-' || limit < 1) {
-    std::cerr << "usage: gpt2_server FOLDER [TOKENS], with TOKENS at least 1\n";
-    return 2;
-  }
-  std::cout << std::unitbuf;
-  try {
-    serve(argv[1], limit);
-  } catch (const std::exception& error) {
-    // TorchScript keeps only the text of an error, and puts it after a traceback.
-    const std::string text = error.what();
-    const size_t ours = text.rfind("[dist_c10d:");
-    const std::string cause =
-        ours == std::string::npos ? text : text.substr(ours, text.find('\n', ours) - ours);
-    if (!cause.starts_with("[dist_c10d:Aborted]")) {
-      std::cerr << "gpt2_server: " + cause + '\n';
-      return 1;
-    }
-  }
-  dist::destroy_process_group();
-}
+int main(int argc, char** argv) { return run_server("gpt2_server", load_shard, argc, argv); }

@@ -100,6 +100,7 @@ def at_1_mib(**times):
         ("overhead", [{SMALL: 0.9}, {SMALL: 0.3}], [False]),
         ("gloo", [{SMALL: 14, LARGE: 12}, {SMALL: 10, LARGE: 10}], [True, False]),
         ("demo", [{"ms per token": 11.5}, {"ms per token": 10}], [False]),
+        ("smollm", [{"ms per token": 10.6}, {"ms per token": 10}], [False]),
         ("waiting", [{"percent of a core": 0.5}], [True]),
     ],
 )

@@ -10,48 +10,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from demos import DEMO, PROMPT, as_line, greedy, read_answer
 from programs import ROOT, Lines, output_of, process_stat, run, started
 
 import dist_c10d as dist
+from support import processes
 
 transformers = pytest.importorskip("transformers", reason="the demo needs transformers")
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples/gpt2")
     patch.syspath_prepend(ROOT / "tools/bench")
     from sharded_gpt2 import save_shards
-    from strip_collectives import strip_collectives
+    from strip_collectives import collectives_left_out
 
-DEMO = [sys.executable, ROOT / "examples/gpt2/demo.py"]
 MODEL = "distilbert/distilgpt2"
-PROMPT = "Researchers at the university said the new telescope"
 TINY_CONTEXT = 4096
-
-
-def greedy(gpt2, prompt, count):
-    tokens = torch.tensor([prompt])
-    mask = torch.ones_like(tokens)
-    end = gpt2.config.eos_token_id
-    output = gpt2.generate(
-        tokens, attention_mask=mask, max_new_tokens=count, do_sample=False, pad_token_id=end
-    )
-    return output[0, len(prompt) :].tolist()
-
-
-def as_line(prompt):
-    return " ".join(map(str, prompt)) + "\n"
-
-
-def read_answer(lines):
-    """The tokens up to the next "done", whether or not the lines are labelled."""
-    tokens = []
-    for line in lines:
-        kind, *details = line.removeprefix("[0] ").split()
-        if kind == "done":
-            return tokens
-        if kind != "ready":
-            assert kind == "token", line
-            tokens.append(int(details[0]))
-    raise AssertionError("the server ended in the middle of an answer")
 
 
 def launch(folder, ranks, tokens):
@@ -239,11 +212,16 @@ def test_shards_for_another_number_of_ranks_are_refused(tiny_shards):
     assert "[dist_c10d:WrongShard]" in result.stderr
 
 
+def save_without_collectives(_rank, gpt2, folder):
+    with collectives_left_out():
+        save_shards(gpt2, 1, folder)
+
+
 def test_the_benchmarks_shards_lack_only_the_collectives(tiny, tmp_path):
-    save_shards(tiny, 1, tmp_path)
-    strip_collectives(tmp_path / "shard0.pt", tmp_path / "stripped.pt")
+    with processes.Job(1) as job:  # TorchScript would reuse the classes that it has compiled here.
+        job.start(0, save_without_collectives, tiny, tmp_path).result()
     # With one rank the collectives change nothing; and with no group here, any that stayed raises.
-    model, tokens = dist.jit.load(tmp_path / "stripped.pt"), torch.tensor([1, 2, 3])
+    model, tokens = dist.jit.load(tmp_path / "shard0.pt"), torch.tensor([1, 2, 3])
     with torch.no_grad():
         torch.testing.assert_close(
             model(tokens, model.new_cache(), 0),

@@ -48,7 +48,13 @@ def parse_arguments() -> argparse.Namespace:
         default=0.03,
         help="time spent on a figure; slow contenders get a multiple (default: %(default)s)",
     )
-    add("--model", default="distilbert/distilgpt2", help="the demo's (default: %(default)s)")
+    add("--model", default="distilbert/distilgpt2", help="the GPT-2 demo's (default: %(default)s)")
+    add(
+        "--packages",
+        type=Path,
+        metavar="FOLDER",
+        help="keep SmolLM2's packages here, which take minutes to compile, or reuse those here",
+    )
     add(
         "--json",
         type=Path,
@@ -139,7 +145,9 @@ def main() -> None:
     keep_two_cores()
     names = {name for measure in arguments.only for name in MEASURES[measure].contenders}
     with tempfile.TemporaryDirectory(prefix="dist-c10d-bench-") as scratch:
-        contenders = Contenders(arguments.sizes, arguments.seconds, arguments.model, Path(scratch))
+        contenders = Contenders(
+            arguments.sizes, arguments.seconds, arguments.model, Path(scratch), arguments.packages
+        )
         samples = run_rounds(contenders, names, arguments.rounds)
 
     medians = {name: median_figures(rounds) for name, rounds in samples.items()}

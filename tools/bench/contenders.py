@@ -1,5 +1,6 @@
 """How each contender is run, once. Times of collectives are in µs, keyed "all_reduce 4096"."""
 
+import importlib.util
 import json
 import math
 import os
@@ -17,10 +18,12 @@ from pathlib import Path
 Figures = dict[str, float]
 
 HERE = Path(__file__).parent
-DEADLINE_SECONDS = 600
+DEMO, STRIPPED_DEMO = HERE.parents[1] / "examples/demo.py", HERE / "strip_collectives.py"
+LLAMA = "HuggingFaceTB/SmolLM2-135M"
+DEADLINE_SECONDS = 1800
 WAIT_SECONDS = 10
 CROWDED_BYTES = 4096
-# "The best way to share a big job is"
+# To GPT-2, "The best way to share a big job is"
 PROMPT = "464 1266 835 284 2648 257 1263 1693 318\n"
 
 MPIRUN_OPTIONS = {
@@ -74,12 +77,30 @@ def mpi_version(flavor: str) -> str:
     return version.group() if version else "unknown"
 
 
+def save_shards(demo: Path, parent: Path, *options: str) -> Path:
+    """The folder of the shards that this form of the demo saves, unless it has already."""
+    folder = parent / demo.stem
+    if len(list(folder.glob("shard*"))) != 2:
+        output_of(sys.executable, demo, *options, "--shards", folder, "--tokens", 1)
+    return folder
+
+
+def time_per_token(replies: str) -> Figures:
+    _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
+    return {"ms per token": statistics.median(map(float, times))}
+
+
+def decode(server: str, shards: Path) -> Figures:
+    return time_per_token(output_of(*launcher(), server, shards, prompts=PROMPT * 6))
+
+
 @dataclass
 class Contenders:
     sizes: list[int]
     seconds: float
     model: str
     scratch: Path
+    packages: Path | None
 
     def by_name(self) -> dict[str, Callable[[], Figures]]:
         """In running order, which keeps those that are compared close in time."""
@@ -105,8 +126,11 @@ class Contenders:
             "gloo": lambda: self.ours("gloo", *all_reduce, "--seconds", str(gloo_seconds)),
             "crowded shm": lambda: self.ours("shm", *crowded, ranks=4),
             "crowded openmpi": lambda: self.mpi("openmpi", *crowded, ranks=4),
-            "demo": lambda: self.decode(self.shards),
-            "demo without collectives": lambda: self.decode(self.stripped_shards),
+            "demo": lambda: self.gpt2(DEMO),
+            "demo without collectives": lambda: self.gpt2(STRIPPED_DEMO),
+            "transformers": self.transformers,
+            "smollm": lambda: self.llama(DEMO),
+            "smollm without collectives": lambda: self.llama(STRIPPED_DEMO),
             "ddp": lambda: self.python("ddp", 20 * self.seconds, torch_backend="dist_c10d"),
             "ddp on stock gloo": lambda: self.python(
                 "ddp", 20 * self.seconds, torch_backend="gloo"
@@ -137,32 +161,30 @@ class Contenders:
     def python(self, task: str, seconds: float, torch_backend: str | None = None) -> Figures:
         command = [HERE / "python_rank.py", task, "--seconds", seconds, "--sizes", *self.sizes]
         if torch_backend:
-            command += ["--torch", torch_backend, f"file://{self.scratch / uuid.uuid4().hex}"]
+            command += ["--torch", torch_backend, self.new_store()]
         launch = launcher(pinned=task not in ("stock", "ddp"))
         # In some versions of torch, Gloo prints before it.
         *_, report = output_of(*launch, sys.executable, *command).splitlines()
         figures: Figures = json.loads(report)
         return figures
 
-    def decode(self, shards: Path) -> Figures:
-        replies = output_of(*launcher(), "gpt2_server", shards, prompts=PROMPT * 6)
-        _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
-        return {"ms per token": statistics.median(map(float, times))}
+    def gpt2(self, demo: Path) -> Figures:
+        return decode("gpt2_server", save_shards(demo, self.scratch, "--model", self.model))
+
+    def llama(self, demo: Path) -> Figures:
+        folder = self.packages or self.scratch / "packages"
+        return decode("llama_server", save_shards(demo, folder, "--package", "--model", LLAMA))
+
+    def transformers(self) -> Figures:
+        if not importlib.util.find_spec("accelerate"):
+            raise NotMeasured("transformers' tensor parallelism needs accelerate")
+        command = [HERE / "transformers_rank.py", LLAMA, self.new_store(), *PROMPT.split()]
+        return time_per_token(output_of(*launcher(pinned=False), sys.executable, *command))
 
     @cached_property
     def chain(self) -> Path:
         output_of(sys.executable, HERE / "package_chain.py", path := self.scratch / "chain.pt2")
         return path
 
-    @cached_property
-    def shards(self) -> Path:
-        folder = self.scratch / "shards"
-        demo = HERE.parents[1] / "examples/gpt2/demo.py"
-        output_of(sys.executable, demo, "--model", self.model, "--shards", folder, "--tokens", 1)
-        return folder
-
-    @cached_property
-    def stripped_shards(self) -> Path:
-        folder = self.scratch / "stripped"
-        output_of(sys.executable, HERE / "strip_collectives.py", self.shards, folder)
-        return folder
+    def new_store(self) -> str:
+        return f"file://{self.scratch / uuid.uuid4().hex}"

@@ -1,40 +1,38 @@
-"""Copies a folder of the demo's shards, with each collective replaced by its input.
+"""Runs the demo, with its arguments, on shards that have each collective replaced by its input.
 
-The copies do the same arithmetic and give nonsense, so their time is what sharding would cost if
+They do the same arithmetic and give nonsense, so their time is what sharding would cost if
 communication were free.
 """
 
-import argparse
+import runpy
+import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest import mock
 
-import torch
+from torch import Tensor
 
-import dist_c10d  # noqa: F401 - the shards hold its classes
 import dist_c10d as dist
 
-
-def strip_collectives(shard: Path, copy: Path) -> None:
-    model = dist.jit.load(shard)
-    graph = model.forward.graph
-    torch._C._jit_pass_inline(graph)
-    calls = [node for node in graph.nodes() if node.kind().startswith("dist_c10d::")]
-    if not calls:
-        raise ValueError(f"{shard} has no collective to leave out")
-    for call in calls:
-        call.output().replaceAllUsesWith(call.inputsAt(0))
-        call.destroy()
-    model.save(str(copy))
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shards", type=Path)
-    parser.add_argument("copies", type=Path)
-    arguments = parser.parse_args()
-    arguments.copies.mkdir(exist_ok=True)
-    for shard in arguments.shards.glob("shard*.pt"):
-        strip_collectives(shard, arguments.copies / shard.name)
+def keep(x: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return x
+
+
+def keep_part(x: Tensor, dim: int, group: dist.ProcessGroup, sizes: list[int]) -> Tensor:
+    return x
+
+
+def collectives_left_out() -> AbstractContextManager[object]:
+    """For whatever is exported meanwhile, or scripted for the first time."""
+    return mock.patch.multiple(
+        dist.functional, copy_to_group=keep, reduce_from_group=keep, gather_from_group=keep_part
+    )
 
 
 if __name__ == "__main__":
-    main()
+    sys.path.append(str(EXAMPLES))
+    with collectives_left_out():
+        runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")

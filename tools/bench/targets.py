@@ -198,6 +198,16 @@ def demo(whole: Rounds, stripped: Rounds) -> Iterator[Row]:
     yield ratio(measure, whole, stripped, "ms per token", "ms", 1.1)
 
 
+def smollm(whole: Rounds, stripped: Rounds) -> Iterator[Row]:
+    measure = "SmolLM2's time per token from packages over that with the collectives left out"
+    yield ratio(measure, whole, stripped, "ms per token", "ms", 1.05)
+
+
+def against_transformers(ours: Rounds, theirs: Rounds) -> Iterator[Row]:
+    measure = "SmolLM2's time per token from packages over transformers' own on stock Gloo"
+    yield ratio(measure, ours, theirs, "ms per token", "ms", None)
+
+
 def waiting(ours: Rounds) -> Iterator[Row]:
     percent = median_figures(ours)["percent of a core"]
     yield Row(
@@ -230,6 +240,8 @@ MEASURES = {
     "package": Measure(["package"], package_overhead),
     "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),
     "demo": Measure(["demo", "demo without collectives"], demo),
+    "smollm": Measure(["smollm", "smollm without collectives"], smollm),
+    "transformers": Measure(["smollm", "transformers"], against_transformers),
     "waiting": Measure(["waiting"], waiting),
     "ddp": Measure(["ddp", "ddp on stock gloo"], ddp),
 }

@@ -1,14 +1,27 @@
-"""Shards GPT-2 in this process, then has C++ processes continue your prompts."""
+"""Shards a language model in this process, then has C++ processes continue your prompts."""
 
 import argparse
 import contextlib
+import importlib
 import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Family(NamedTuple):
+    kind: str
+    """transformers' name for it, after which its folder here and its server are named."""
+    title: str
+    default_model: str
+    saving: str
+
+
+GPT2 = Family("gpt2", "GPT-2", "distilbert/distilgpt2", "Scripting")
+LLAMA = Family("llama", "Llama", "HuggingFaceTB/SmolLM2-135M", "Compiling, for minutes each,")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,9 +37,14 @@ def parse_arguments() -> argparse.Namespace:
     add("-n", "--ranks", type=int, default=2, help="how many processes serve (default: 2)")
     add("--tokens", type=int, default=32, help="the most tokens to add to a prompt (default: 32)")
     add(
+        "--package",
+        action="store_true",
+        help="serve a Llama from AOTInductor packages, instead of a GPT-2 from TorchScript",
+    )
+    add(
         "--model",
-        default="distilbert/distilgpt2",
-        help="a GPT-2 on the Hugging Face hub, or a folder (default: %(default)s)",
+        help=f"a name on the Hugging Face hub, or a folder (default: {GPT2.default_model}, or "
+        f"with --package {LLAMA.default_model})",
     )
     add("--shards", type=Path, metavar="FOLDER", help="keep the shards here")
     return parser.parse_args()
@@ -36,20 +54,20 @@ def say(progress: str) -> None:
     print(progress, file=sys.stderr)
 
 
-def shard(model: str, ranks: int, folder: Path) -> Any:
+def shard(family: Family, name: str, ranks: int, folder: Path) -> Any:
     """Saves the model's shards, and returns its tokenizer."""
-    say(f"Loading {model}")
+    say(f"Loading {name}")
     # These take seconds, which --help should not.
     import transformers
-    from sharded_gpt2 import save_shards
 
-    if (kind := transformers.AutoConfig.from_pretrained(model).model_type) != "gpt2":
-        raise ValueError(f"{model} is a {kind} model, not a GPT-2")
-    gpt2 = transformers.GPT2LMHeadModel.from_pretrained(model, dtype="float32")
-    say(f"Scripting {ranks} shards into {folder}")
+    sharder = importlib.import_module(f"{family.kind}.sharded_{family.kind}")
+    if (kind := transformers.AutoConfig.from_pretrained(name).model_type) != family.kind:
+        raise ValueError(f"{name} is a {kind} model, not a {family.title}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    say(f"{family.saving} {ranks} shards into {folder}")
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # It is our subject.
-    save_shards(gpt2, ranks, folder)
-    return transformers.AutoTokenizer.from_pretrained(model)
+    sharder.save_shards(model, ranks, folder)
+    return transformers.AutoTokenizer.from_pretrained(name)
 
 
 def print_answer(prompt: str, replies: Iterator[str], tokenizer: Any) -> None:
@@ -68,17 +86,7 @@ def print_answer(prompt: str, replies: Iterator[str], tokenizer: Any) -> None:
             prompt, unprinted = "", []
 
 
-def serve(prompts: Iterable[str], tokenizer: Any, folder: Path, ranks: int, tokens: int) -> int:
-    command = [
-        "dist-c10d",
-        "launch",
-        "-n",
-        str(ranks),
-        "--",
-        "gpt2_server",
-        str(folder),
-        str(tokens),
-    ]
+def serve(prompts: Iterable[str], tokenizer: Any, command: list[str]) -> int:
     say(f"Running {' '.join(command)}")
     pipe = subprocess.PIPE
     with (
@@ -96,14 +104,17 @@ def serve(prompts: Iterable[str], tokenizer: Any, folder: Path, ranks: int, toke
 
 def main() -> int:
     arguments = parse_arguments()
-    prompts = arguments.prompts
+    family = LLAMA if arguments.package else GPT2
+    prompts, ranks = arguments.prompts, arguments.ranks
     if prompts == ["-"]:
         prompts = (line.rstrip("\n") for line in sys.stdin)
-    with tempfile.TemporaryDirectory(prefix="gpt2-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=f"{family.kind}-") as scratch:
         folder = arguments.shards or Path(scratch)
+        server = [f"{family.kind}_server", str(folder), str(arguments.tokens)]
+        command = ["dist-c10d", "launch", "-n", str(ranks), "--", *server]
         try:
-            tokenizer = shard(arguments.model, arguments.ranks, folder)
-            return serve(prompts, tokenizer, folder, arguments.ranks, arguments.tokens)
+            tokenizer = shard(family, arguments.model or family.default_model, ranks, folder)
+            return serve(prompts, tokenizer, command)
         except (OSError, ValueError) as error:
             sys.exit(f"demo: {error}")
         except KeyboardInterrupt:
