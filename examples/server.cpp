@@ -13,6 +13,7 @@
 #include <iostream>
 #include <sstream>
 #include <thread>
+#include <utility>
 
 namespace {
 
@@ -20,28 +21,37 @@ namespace dist = dist_c10d;
 using namespace std::chrono_literals;
 using Tokens = std::vector<int64_t>;
 
-/// Turns a signal into `Aborted` on every rank, whether they are idle or in a collective.
-std::jthread abort_on_signal(const dist::ProcessGroup& tp) {
+/// What rank 0 keeps through the loss of another.
+struct Request {
+  Tokens prompt;
+  int64_t printed = 0;
+};
+
+/// Turns a signal into `Aborted` on every rank, whether they are idle or in a collective, and here
+/// also during a wait for a replacement.
+std::jthread abort_on_signal(const std::vector<dist::ProcessGroup>& groups) {
   static std::atomic<bool> signalled = false;
   for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int) { signalled = true; });
-  return std::jthread([tp](const std::stop_token& finished) {
-    while (!signalled && !finished.stop_requested()) std::this_thread::sleep_for(100ms);
-    if (signalled) tp.abort();
+  return std::jthread([groups](const std::stop_token& finished) {
+    for (; !finished.stop_requested(); std::this_thread::sleep_for(100ms)) {
+      if (signalled) std::ranges::for_each(groups, &dist::ProcessGroup::abort);
+    }
   });
 }
 
 /// Gives nothing once the input has ended or the group has failed.
 std::optional<std::string> read_line(const dist::ProcessGroup& tp) {
-  std::string line;
+  static std::string line;  // A failure may come in the middle of one.
   while (!tp.error()) {
     pollfd input{STDIN_FILENO, POLLIN};
     if (poll(&input, 1, /*timeout=*/100) <= 0) continue;
     char character = 0;
-    if (read(STDIN_FILENO, &character, 1) <= 0) break;
-    if (character == '\n') return line;
+    const bool has_ended = read(STDIN_FILENO, &character, 1) <= 0;
+    if (has_ended && line.empty()) break;
+    if (has_ended || character == '\n') return std::exchange(line, {});
     line += character;
   }
-  return line.empty() ? std::nullopt : std::optional(line);
+  return std::nullopt;
 }
 
 /// The next prompt that the model can take. An empty one means that there are no more.
@@ -62,8 +72,10 @@ Tokens read_prompt(const Shard& shard, const dist::ProcessGroup& tp) {
   return {};
 }
 
-/// Decodes greedily. Every rank gets the same logits, so all pick the same token.
-void answer(const Shard& shard, at::Tensor tokens, int64_t limit, std::ostream& out) {
+/// Decodes greedily. Every rank gets the same logits, so all pick the same token, and the
+/// same again when a replacement has to fill its cache.
+void answer(const Shard& shard, at::Tensor tokens, int64_t limit, int64_t& printed,
+            std::ostream& out) {
   limit = std::min(limit, shard.context - tokens.numel());
   std::vector<std::chrono::duration<double, std::milli>> steps;
   for (int64_t cached = 0; std::ssize(steps) < limit;) {
@@ -74,7 +86,10 @@ void answer(const Shard& shard, at::Tensor tokens, int64_t limit, std::ostream& 
     steps.emplace_back(std::chrono::steady_clock::now() - start);
 
     const auto token = tokens.item<int64_t>();
-    out << "token " << token << '\n';
+    if (std::ssize(steps) > printed) {
+      out << "token " << token << '\n';
+      ++printed;
+    }
     if (std::ranges::count(shard.end_tokens, token) > 0) break;
   }
   // The median leaves out the pass over the prompt, and TorchScript's first, profiling runs.
@@ -83,24 +98,59 @@ void answer(const Shard& shard, at::Tensor tokens, int64_t limit, std::ostream& 
       << " ms per token\n";
 }
 
+void answer_prompts(const Shard& shard, const dist::ProcessGroup& tp, int64_t limit,
+                    Request& request, std::ostream& out) {
+  for (;; request = {}) {
+    std::optional<at::Tensor> own;
+    if (tp.rank() == 0) {
+      if (request.prompt.empty()) request.prompt = read_prompt(shard, tp);
+      own = at::tensor(request.prompt);
+    }
+    // The others sleep here for as long as it takes, yet wake if a rank is lost.
+    const at::Tensor prompt = dist::share(own, 0, {.group = tp, .timeout = dist::kForever});
+    if (prompt.numel() == 0) return;
+    answer(shard, prompt, limit, request.printed, out);
+  }
+}
+
+/// TorchScript keeps only the text of an error, and puts it after a traceback.
+std::string cause_of(const std::exception& error) {
+  const std::string text = error.what();
+  const size_t ours = text.rfind("[dist_c10d:");
+  return ours == std::string::npos ? text : text.substr(ours, text.find('\n', ours) - ours);
+}
+
+bool may_be_replaced(const std::string& cause) {
+  const char* restarts = std::getenv("TORCHELASTIC_MAX_RESTARTS");
+  return restarts != nullptr && restarts != std::string("0") &&
+         cause.starts_with("[dist_c10d:PeerLost]") &&
+         cause.find("was not replaced") == std::string::npos;
+}
+
 void serve(ShardLoader load, const std::string& folder, int64_t limit) {
   const c10::InferenceMode no_gradients;
   const auto world = dist::init_process_group();
   const auto tp = dist::new_group(world.ranks(), {.name = "tp"});
-  const std::jthread watcher = abort_on_signal(tp);
+  const std::jthread watcher = abort_on_signal({world, tp});
   const Shard shard = load(folder + "/shard" + std::to_string(tp.rank()));
-  dist::barrier({.group = tp});
 
-  const bool leads = tp.rank() == 0;
-  std::ostream out(leads ? std::cout.rdbuf() : nullptr);
-  out << std::unitbuf << std::fixed << std::setprecision(2) << "ready\n";
-  while (true) {
-    std::optional<at::Tensor> request;
-    if (leads) request = at::tensor(read_prompt(shard, tp));
-    // The others sleep here for as long as it takes, yet wake if a rank is lost.
-    const at::Tensor prompt = dist::share(request, 0, {.group = tp, .timeout = dist::kForever});
-    if (prompt.numel() == 0) return;
-    answer(shard, prompt, limit, out);
+  std::ostream out(tp.rank() == 0 ? std::cout.rdbuf() : nullptr);
+  out << std::unitbuf << std::fixed << std::setprecision(2);
+  Request request;
+  for (bool has_lost_a_rank = false, was_ready = false;; has_lost_a_rank = true) {
+    try {
+      // These meet the first two calls of the replacement's.
+      if (has_lost_a_rank) {
+        world.rebuild();
+        tp.rebuild();
+      }
+      dist::barrier({.group = tp});
+      if (!std::exchange(was_ready, true)) out << "ready\n";
+      return answer_prompts(shard, tp, limit, request, out);
+    } catch (const std::exception& error) {
+      if (!may_be_replaced(cause_of(error))) throw;
+      std::cerr << "waiting for a replacement: " + cause_of(error) + '\n';
+    }
   }
 }
 
@@ -116,11 +166,7 @@ int run_server(const std::string& name, ShardLoader load, int argc, char** argv)
   try {
     serve(load, argv[1], limit);
   } catch (const std::exception& error) {
-    // TorchScript keeps only the text of an error, and puts it after a traceback.
-    const std::string text = error.what();
-    const size_t ours = text.rfind("[dist_c10d:");
-    const std::string cause =
-        ours == std::string::npos ? text : text.substr(ours, text.find('\n', ours) - ours);
+    const std::string cause = cause_of(error);
     if (!cause.starts_with("[dist_c10d:Aborted]")) {
       std::cerr << name + ": " + cause + '\n';
       return 1;

@@ -5,6 +5,10 @@
 // Rank 0 prints "ready", then reads prompts, each a line of token ids. It answers with up to TOKENS
 // lines "token ID" and then "done SUMMARY", or with "refused REASON". The server ends with its
 // input, or when any rank gets SIGTERM or SIGINT.
+//
+// With the launcher's --max-restarts, the survivors of a rank keep their shards and wait for its
+// replacement. The answer in progress then goes on, unless it was rank 0, whose successor prints
+// "ready" again.
 #pragma once
 
 #include <ATen/core/Tensor.h>

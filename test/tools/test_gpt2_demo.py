@@ -1,6 +1,7 @@
 """The demo: the real weights against transformers, and the server's manners on a tiny model."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from demos import DEMO, PROMPT, as_line, greedy, read_answer
-from programs import ROOT, Lines, output_of, process_stat, run, started
+from programs import ROOT, Lines, is_running, output_of, process_stat, run, started, wait_until
 
 import dist_c10d as dist
 from support import processes
@@ -20,6 +21,8 @@ transformers = pytest.importorskip("transformers", reason="the demo needs transf
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "examples/gpt2")
     patch.syspath_prepend(ROOT / "tools/bench")
+    patch.syspath_prepend(ROOT / "test/faults")
+    from namespaces import ADDRESSES, two_hosts
     from sharded_gpt2 import save_shards
     from strip_collectives import collectives_left_out
 
@@ -88,8 +91,8 @@ class Servers:
 
 
 @contextlib.contextmanager
-def serving(shards, tokens=8):
-    script = f'echo $$; exec gpt2_server "$0" {tokens}'
+def serving(shards, tokens=8, variables=""):
+    script = f'echo $$; {variables} exec gpt2_server "$0" {tokens}'
     with started("dist-c10d", "launch", "-n", 3, "--grace", 20, "sh", "-c", script, shards) as job:
         yield Servers(job)
 
@@ -204,6 +207,57 @@ def test_every_survivor_reports_a_lost_rank(tiny_shards, victim, busy):
             [report] = [line for line in errors.splitlines() if line.startswith(f"[{survivor}]")]
             assert "gpt2_server: [dist_c10d:PeerLost]" in report
             assert f"rank {victim} (pid {servers.pids[victim]}" in report
+
+
+def test_on_two_hosts_killed_ranks_are_replaced_and_answers_go_on(tiny, tiny_shards, monkeypatch):
+    tokens = 100
+    monkeypatch.syspath_prepend(ROOT / "test/faults")
+    with two_hosts() as hosts, contextlib.ExitStack() as stack:
+
+        def launch_beside(host):
+            place = ["--nnodes", 3, "--node-rank", host.rank, "--master-addr", ADDRESSES[0]]
+            launch = ["dist-c10d", "launch", "-n", 1, "--no-pin", "--max-restarts", 1, *place]
+            server = ["sh", "-c", f'echo $$ >&2; exec gpt2_server "$0" {tokens}', tiny_shards]
+            command = ["nsenter", "--net", "--target", host.pid, *launch, *server]
+            env = {"GLOO_SOCKET_IFNAME": None, "OMP_NUM_THREADS": 1}
+            return stack.enter_context(started(*command, env=env))
+
+        launchers = [launch_beside(host) for host in hosts]
+        pids = [int(launcher.stderr.readline().split()[1]) for launcher in launchers]
+        prompts, answers = launchers[0].stdin, Lines(launchers[0].stdout)
+        expected = greedy(tiny, [1, 2, 3], tokens)
+
+        print("1 2 3\n" * 2, end="1 2", file=prompts, flush=True)
+        first = [next(answers), next(answers)]
+        os.kill(pids[2], signal.SIGKILL)
+        assert read_answer(itertools.chain(first, answers)) == read_answer(answers) == expected
+
+        os.kill(pids[1], signal.SIGKILL)
+        wait_until(lambda: not is_running(pids[1]))
+        time.sleep(0.5)
+        print(" 3", file=prompts, flush=True)
+        assert read_answer(answers) == expected
+
+        os.kill(pids[0], signal.SIGKILL)
+        assert next(answers) == "[0] ready"
+        print("1 2 3", file=prompts, flush=True)
+        assert read_answer(answers) == expected
+        prompts.close()
+        assert [launcher.wait(30) for launcher in launchers] == [0] * 3
+        assert [launcher.stderr.read().count("starting it again") for launcher in launchers] == [
+            1
+        ] * 3
+
+
+def test_sigterm_ends_the_wait_for_a_replacement(tiny_shards):
+    with serving(tiny_shards, variables="TORCHELASTIC_MAX_RESTARTS=1") as servers:
+        os.kill(servers.pids[2], signal.SIGKILL)
+        errors = Lines(servers.launcher.stderr)
+        waiting = (line for line in errors if "waiting for a replacement" in line)
+        assert f"rank 2 (pid {servers.pids[2]}" in next(waiting) + next(waiting)
+        servers.launcher.terminate()
+        assert servers.launcher.wait(15) == 128 + signal.SIGKILL
+        assert not [line for line in errors if line.startswith(("[0]", "[1]"))]
 
 
 def test_shards_for_another_number_of_ranks_are_refused(tiny_shards):
