@@ -17,3 +17,10 @@ write_basic_package_version_file(${PACKAGE_DIR}/${config_dir}/dist_c10dConfigVer
                                  COMPATIBILITY AnyNewerVersion)
 configure_file(cmake/LibTorch.cmake ${PACKAGE_DIR}/${config_dir}/LibTorch.cmake COPYONLY)
 install(DIRECTORY ${PACKAGE_DIR}/${config_dir}/ DESTINATION ${config_dir})
+
+configure_file(cmake/dist_c10d.pc.in ${PACKAGE_DIR}/lib/pkgconfig/dist_c10d.pc @ONLY)
+install(FILES ${PACKAGE_DIR}/lib/pkgconfig/dist_c10d.pc DESTINATION lib/pkgconfig)
+# As sources, since a compiled module suits only one compiler and one MPI.
+install(DIRECTORY fortran DESTINATION share/dist_c10d)
+file(MAKE_DIRECTORY ${PACKAGE_DIR}/share/dist_c10d)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fortran ${PACKAGE_DIR}/share/dist_c10d/fortran SYMBOLIC)

@@ -88,6 +88,7 @@ add_library(dist_c10d_tensors OBJECT
   calls/split.cpp
   calls/stage.cpp
   calls/training.cpp
+  frontend/all_gather_start.cpp
   frontend/backend_names.cpp
   frontend/connect.cpp
   frontend/frontend.cpp
@@ -110,7 +111,9 @@ add_library(dist_c10d_tensors OBJECT
   group/work.cpp
   interop/adopt.cpp
   interop/c10d_registry.cpp
+  interop/c_api.cpp
   interop/completed_store.cpp
+  interop/data_parallel.cpp
   interop/torch_backend.cpp
   interop/torch_work.cpp
   ops/archive.cpp
@@ -175,7 +178,7 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
   set_property(SOURCE transport/gloo/stock_gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})
 endif()
 
-set_property(SOURCE calls/derivatives.cpp
+set_property(SOURCE calls/derivatives.cpp interop/data_parallel.cpp
              PROPERTY INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/calls/stand_ins)
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.

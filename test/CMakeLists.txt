@@ -2,6 +2,7 @@ add_subdirectory(cpp)
 add_subdirectory(cuda_double)
 add_subdirectory(fuzz)
 add_subdirectory(gpu)
+add_subdirectory(guest)
 add_subdirectory(interop)
 
 # The tests build this against an installed package. Here it only gives clang-tidy a command.

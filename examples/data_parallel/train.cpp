@@ -3,10 +3,9 @@
 //   dist-c10d launch -n 2 -- data_parallel_train [WEIGHTS_FILE]
 //
 // Any number of ranks that divides the batch reaches the same weights, up to rounding.
-#include <dist_c10d/errors.h>
+#include <dist_c10d/data_parallel.h>
 #include <dist_c10d/functional.h>
 #include <dist_c10d/setup.h>
-#include <dist_c10d/training.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
@@ -30,7 +29,7 @@ torch::nn::Sequential train(const dist::ProcessGroup& world) {
   torch::manual_seed(world.rank());
   torch::nn::Sequential model(torch::nn::Linear(2, 32), torch::nn::Tanh(),
                               torch::nn::Linear(32, 1));
-  dist::broadcast_parameters(model->parameters());
+  const dist::DataParallel parallel(*model);
   torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.05).momentum(0.9));
 
   torch::manual_seed(1234);  // From here on, all ranks draw the same batches.
@@ -40,8 +39,7 @@ torch::nn::Sequential train(const dist::ProcessGroup& world) {
     const auto loss = torch::mse_loss(model->forward(points), targets);
 
     optimizer.zero_grad();
-    loss.backward();
-    dist::average_gradients(model->parameters());
+    parallel.backward(loss);
     optimizer.step();
 
     if (step % 50 == 0) {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -64,6 +64,27 @@ def init_process_group(
     return eager_frontend.init_process_group(
         backend, init_method, timeout_ms, world_size, rank, store, group_name
     )
+
+
+def init_from_mpi(
+    comm: Any,
+    backend: str | None = None,
+    timeout: timedelta | None = None,
+    group_name: str = "world",
+) -> ProcessGroup:
+    """Creates the default group from the processes of an mpi4py communicator, with their ranks.
+
+    They all call it. It needs no address or variable, and uses `comm` only until it returns.
+    """
+    extension.init_from_all_gather(
+        comm.rank,
+        comm.size,
+        lambda own: b"".join(comm.allgather(own)),
+        backend or "",
+        to_milliseconds(timeout),
+        group_name,
+    )
+    return extension.new_handle(group_name or "world")
 
 
 def new_group(

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include "dist_c10d/all_gather_start.h"
 #include "dist_c10d/setup.h"
 #include "dist_c10d/torch_backend.h"
 #include "extension.h"
@@ -59,6 +60,20 @@ void init_on_store(const std::string& backend, const std::string& init_method, i
   init_process_group({backend, init_method, Duration(timeout_ms), size, rank, adopted, name});
 }
 
+void init_over(int64_t rank, int64_t size, const py::function& all_gather,
+               const std::string& backend, int64_t timeout_ms, const std::string& name) {
+  const auto in_python = [&](const void* own, void* all, size_t bytes) {
+    const py::gil_scoped_acquire gil;
+    const auto gathered =
+        all_gather(py::bytes(static_cast<const char*>(own), bytes)).cast<std::string>();
+    if (gathered.size() != bytes * size)
+      throw InvalidArgument("the communicator's allgather gave the wrong length");
+    gathered.copy(static_cast<char*>(all), gathered.size());
+  };
+  const py::gil_scoped_release released;
+  init_from_all_gather(rank, size, in_python, {backend, Duration(timeout_ms), name});
+}
+
 c10::intrusive_ptr<c10d::ProcessGroup> new_torch_group(
     const c10::intrusive_ptr<c10d::Backend>& backend, const std::vector<c10::Device>& devices,
     const StorePtr& store, std::optional<c10::Device> bound_device) {
@@ -88,6 +103,7 @@ void bind_interop(py::module_& module) {
   module.def("register_backend", register_factory);
   module.def("adopt", adopt_group);
   module.def("init_on_store", init_on_store);
+  module.def("init_from_all_gather", init_over);
   module.def("to_torch", [](const std::string& name) { return to_torch(name); }, WithoutGil());
   module.def("new_torch_backend", new_torch_backend, WithoutGil());
   module.def("new_torch_group", new_torch_group);

@@ -1,8 +1,6 @@
 """The "mpi" backend under Open MPI's mpirun. Each rank runs this file as a program."""
 
 import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,14 +10,8 @@ import torch
 import dist_c10d as dist
 from conformance.member import Backend, Promise
 from conformance.suite import conform
+from support import mpi
 from support.models import RowParallel, assert_is_the_whole_layer
-
-MPIRUN = shutil.which("mpirun.openmpi")
-ON_THIS_HOST_ONLY = {
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "OMPI_MCA_pml": "ob1",
-}
 
 
 def subgroups(rank):
@@ -48,18 +40,11 @@ def conformance(rank):
 
 @pytest.mark.parametrize("check", [subgroups, conformance])
 def test_under_mpirun(check):
-    if not MPIRUN or "mpi" not in dist.available_backends():
-        pytest.skip("needs Open MPI, and a build that found it")
-    command = [MPIRUN, "--allow-run-as-root", "--oversubscribe", "-n", "3"]
-    command += [sys.executable, __file__, check.__name__]
-    search_path = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    env = {**os.environ, **ON_THIS_HOST_ONLY, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as mpirun:
-        try:
-            output, _ = mpirun.communicate(timeout=110)
-        finally:
-            mpirun.terminate()  # which, unlike a kill, takes the ranks along
-    assert (mpirun.returncode, output.count("passed")) == (0, 3)
+    if "mpi" not in dist.available_backends():
+        pytest.skip("needs a build that found Open MPI")
+    env = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    output = mpi.run("openmpi", 3, sys.executable, __file__, check.__name__, env=env)
+    assert output.count("passed") == 3
 
 
 if __name__ == "__main__":

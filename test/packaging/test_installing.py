@@ -71,7 +71,7 @@ def test_only_what_the_public_headers_declare_is_exported():
     library = Path(dist.cmake_prefix_path, "lib", "libdist_c10d_core.so")
     symbols = run(f"nm --dynamic --defined-only --demangle '{library}'", ROOT).splitlines()
     names = [
-        re.search(r" (?:typeinfo (?:name )?for |vtable for )?dist_c10d::([\w:]+)", s)
+        re.search(r" (?:typeinfo (?:name )?for |vtable for )?(dist_c10d[:_][\w:]+)", s)
         for s in symbols
     ]
     assert len(names) > 100

@@ -1,7 +1,9 @@
-// Everything a program needs. interop.h, which pulls in c10d's headers, is included on its own.
+// Everything a program needs. interop.h and mpi.h, which pull in others' headers, are left out.
 #pragma once
 
+#include "dist_c10d/all_gather_start.h"
 #include "dist_c10d/collectives.h"
+#include "dist_c10d/data_parallel.h"
 #include "dist_c10d/errors.h"
 #include "dist_c10d/functional.h"
 #include "dist_c10d/load.h"

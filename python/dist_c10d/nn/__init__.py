@@ -1,5 +1,6 @@
 """Layers that work across the members of a group. They script, export and train."""
 
+from .sync_batch_norm import SyncBatchNorm
 from .tensor_parallel import (
     ColumnParallelLinear,
     RowParallelLinear,
@@ -10,6 +11,7 @@ from .tensor_parallel import (
 __all__ = [
     "ColumnParallelLinear",
     "RowParallelLinear",
+    "SyncBatchNorm",
     "VocabParallelEmbedding",
     "VocabParallelHead",
 ]

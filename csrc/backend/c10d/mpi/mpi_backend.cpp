@@ -21,6 +21,17 @@ void check(int status) {
   throw std::runtime_error(text.substr(0, length));
 }
 
+bool has_ended() {
+  int flag = 0;
+  MPI_Finalized(&flag);
+  return flag != 0;
+}
+
+/// Any other call of MPI's would end the process.
+void check_has_not_ended() {
+  if (has_ended()) throw dist_c10d::Unavailable("the program has called MPI_Finalize");
+}
+
 int to_count(int64_t count) {
   if (count > INT_MAX) throw dist_c10d::Unavailable("MPI cannot count to ", count);
   return static_cast<int>(count);
@@ -66,6 +77,8 @@ at::Tensor widened(const at::Tensor& tensor) {
 class MpiWork final : public c10d::Work {
  public:
   bool wait(std::chrono::milliseconds /*timeout*/) override {
+    if (request == MPI_REQUEST_NULL) return true;
+    check_has_not_ended();
     check(MPI_Wait(&request, &status_));
     return true;
   }
@@ -79,24 +92,26 @@ class MpiWork final : public c10d::Work {
 
 class MpiBackend final : public c10d::Backend {
  public:
-  MpiBackend(MPI_Comm comm, int rank, int size) : Backend(rank, size), comm_(comm) {}
+  MpiBackend(MPI_Comm comm, int rank, int size) : Backend(rank, size), own_comm_(comm) {}
 
   const std::string getBackendName() const override { return "mpi"; }
-  void shutdown() override { MPI_Comm_free(&comm_); }
+  void shutdown() override {
+    if (!has_ended()) MPI_Comm_free(&own_comm_);
+  }
 
   WorkPtr barrier(const c10d::BarrierOptions& /*opts*/) override {
-    return done(MPI_Barrier(comm_));
+    return done(MPI_Barrier(comm()));
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override {
     return done(
-        MPI_Bcast(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, opts.rootRank, comm_));
+        MPI_Bcast(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, opts.rootRank, comm()));
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
     const at::Tensor wide = widened(tensors[0]);
     check(MPI_Allreduce(MPI_IN_PLACE, data_of(wide), to_count(wide.numel()), datatype_of(wide),
-                        op_of(opts.reduceOp), comm_));
+                        op_of(opts.reduceOp), comm()));
     return store(wide, opts.reduceOp, tensors[0]);
   }
 
@@ -104,7 +119,7 @@ class MpiBackend final : public c10d::Backend {
     const at::Tensor wide = widened(tensors[0]);
     const at::Tensor result = at::empty_like(wide);
     check(MPI_Reduce(data_of(wide), data_of(result), to_count(wide.numel()), datatype_of(wide),
-                     op_of(opts.reduceOp), opts.rootRank, comm_));
+                     op_of(opts.reduceOp), opts.rootRank, comm()));
     return rank_ == opts.rootRank ? store(result, opts.reduceOp, tensors[0]) : done();
   }
 
@@ -113,7 +128,7 @@ class MpiBackend final : public c10d::Backend {
     const at::Tensor wide = widened(at::stack(inputs[0]));
     const at::Tensor result = at::empty_like(wide[0]);
     check(MPI_Reduce_scatter_block(data_of(wide), data_of(result), to_count(result.numel()),
-                                   datatype_of(wide), op_of(opts.reduceOp), comm_));
+                                   datatype_of(wide), op_of(opts.reduceOp), comm()));
     return store(result, opts.reduceOp, outputs[0]);
   }
 
@@ -121,7 +136,8 @@ class MpiBackend final : public c10d::Backend {
                     const c10d::AllgatherOptions& /*opts*/) override {
     const at::Tensor all = inputs[0].new_empty({size_, inputs[0].numel()});
     const int bytes = bytes_in(inputs[0]);
-    check(MPI_Allgather(data_of(inputs[0]), bytes, MPI_BYTE, data_of(all), bytes, MPI_BYTE, comm_));
+    check(
+        MPI_Allgather(data_of(inputs[0]), bytes, MPI_BYTE, data_of(all), bytes, MPI_BYTE, comm()));
     for (int rank = 0; rank < size_; ++rank) outputs[0][rank].copy_(all[rank].view_as(inputs[0]));
     return done();
   }
@@ -133,19 +149,19 @@ class MpiBackend final : public c10d::Backend {
     const Parts received(output, output_splits);
     return done(MPI_Alltoallv(data_of(input), sent.sizes.data(), sent.offsets.data(), MPI_BYTE,
                               data_of(output), received.sizes.data(), received.offsets.data(),
-                              MPI_BYTE, comm_));
+                              MPI_BYTE, comm()));
   }
 
   WorkPtr send(Tensors& tensors, int dst, int tag) override {
     auto work = c10::make_intrusive<MpiWork>();
-    check(MPI_Isend(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, dst, tag, comm_,
+    check(MPI_Isend(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, dst, tag, comm(),
                     &work->request));
     return work;
   }
 
   WorkPtr recv(Tensors& tensors, int src, int tag) override {
     auto work = c10::make_intrusive<MpiWork>();
-    check(MPI_Irecv(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, src, tag, comm_,
+    check(MPI_Irecv(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, src, tag, comm(),
                     &work->request));
     return work;
   }
@@ -180,16 +196,32 @@ class MpiBackend final : public c10d::Backend {
     return done();
   }
 
-  MPI_Comm comm_;
+  MPI_Comm comm() const {
+    check_has_not_ended();
+    return own_comm_;
+  }
+
+  MPI_Comm own_comm_;
 };
 
 void finalize(int exit_status, void* /*unused*/) {
   dist_c10d::embedding::prepare_for_exit();
   // MPI_Finalize waits for the others. After a failure, mpirun should end them instead.
-  if (exit_status == 0) MPI_Finalize();
+  if (exit_status == 0 && !has_ended()) MPI_Finalize();
+}
+
+/// The program's own MPI comes before this library's, and the two families agree on no handle.
+void check_is_our_mpi() {
+  std::string version(size_t{1} << 16, '\0');  // They differ on its greatest length, too.
+  int length = 0;
+  MPI_Get_library_version(version.data(), &length);
+  if (version.starts_with("Open MPI") == std::is_pointer_v<MPI_Comm>) return;
+  throw dist_c10d::Unavailable(
+      "the program's MPI is not the one that the mpi backend was built with");
 }
 
 void initialize() {
+  check_is_our_mpi();
   int is_initialized = 0;
   int level = MPI_THREAD_SINGLE;
   MPI_Initialized(&is_initialized);
@@ -207,6 +239,7 @@ void initialize() {
 dist_c10d::TorchGroup create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                              dist_c10d::Duration /*timeout*/) {
   static std::once_flag once;
+  check_has_not_ended();
   std::call_once(once, initialize);
   int own = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &own);
