@@ -7,5 +7,8 @@ target_link_libraries(gpt2_server PRIVATE text_server dist_c10d)
 add_executable(llama_server llama/server.cpp)
 target_link_libraries(llama_server PRIVATE text_server)
 
-add_executable(data_parallel_train data_parallel/train.cpp)
-target_link_libraries(data_parallel_train PRIVATE dist_c10d)
+add_tensor_program(data_parallel_train data_parallel/train.cpp dist_c10d)
+
+foreach(flavor IN LISTS MPI_FLAVORS)
+  add_tensor_program(simulate_${flavor} potential/simulate.cpp dist_c10d mpi::${flavor})
+endforeach()

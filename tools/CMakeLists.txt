@@ -34,35 +34,15 @@ if(NOT DIST_C10D_DEVELOPER)
   return()
 endif()
 
-# What bench/compare.py runs. FindMPI knows one MPI at a time, so each one's own compiler is used.
+# What bench/compare.py runs.
 add_custom_target(benchmarks ALL)
-add_executable(package_bench bench/package_bench.cpp)
-target_link_libraries(package_bench PRIVATE dist_c10d_core)
-add_dependencies(benchmarks package_bench)
-add_dependencies(benchmarks product gpt2_server llama_server)
-file(GLOB shared_headers bench/*.h cli/*.h cli/launch/cores.h)
-set(cli11_headers $<TARGET_PROPERTY:CLI11::CLI11,INTERFACE_INCLUDE_DIRECTORIES>)
-foreach(flavor openmpi mpich)
-  find_program(DIST_C10D_MPICXX_${flavor} mpicxx.${flavor})
-  if(DIST_C10D_MPICXX_${flavor} AND NOT DIST_C10D_SANITIZE)
-    set(program ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/mpi_bench_${flavor})
-    add_custom_command(
-      OUTPUT ${program}
-      COMMAND ${DIST_C10D_MPICXX_${flavor}} -std=c++20 -O2 -I. -DMPI_FLAVOR="${flavor}"
-              "-idirafter$<JOIN:${cli11_headers},;-idirafter>"
-              bench/mpi_bench.cpp $<TARGET_FILE:tools_common> -o ${program}
-      DEPENDS bench/mpi_bench.cpp ${shared_headers} tools_common
-      WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-      COMMAND_EXPAND_LISTS VERBATIM)
-    add_custom_target(build_mpi_bench_${flavor} DEPENDS ${program})
-    add_dependencies(benchmarks build_mpi_bench_${flavor})
-  endif()
+add_tensor_program(package_bench bench/package_bench.cpp dist_c10d_core)
+add_tensor_program(trainer_bench bench/trainer_bench.cpp dist_c10d_core)
+add_dependencies(benchmarks product gpt2_server llama_server package_bench trainer_bench)
+foreach(flavor IN LISTS MPI_FLAVORS)
+  add_executable(mpi_bench_${flavor} bench/mpi_bench.cpp)
+  target_link_libraries(mpi_bench_${flavor} PRIVATE tools_common mpi::${flavor})
+  target_compile_definitions(mpi_bench_${flavor} PRIVATE MPI_FLAVOR="${flavor}")
+  add_tensor_program(exchange_bench_${flavor} bench/exchange_bench.cpp dist_c10d_core mpi::${flavor})
+  add_dependencies(benchmarks mpi_bench_${flavor} exchange_bench_${flavor})
 endforeach()
-
-# Only so that clang-tidy has a command for it.
-find_package(MPI QUIET COMPONENTS CXX)
-if(MPI_CXX_FOUND)
-  add_library(mpi_bench_for_lint OBJECT EXCLUDE_FROM_ALL bench/mpi_bench.cpp)
-  target_link_libraries(mpi_bench_for_lint PRIVATE tools_common MPI::MPI_CXX)
-  target_compile_definitions(mpi_bench_for_lint PRIVATE MPI_FLAVOR="any")
-endif()

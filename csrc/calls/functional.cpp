@@ -56,7 +56,7 @@ Exchanged exchange(const Tensor& x, const Tensor& counts, const ProcessGroup& gr
   const auto [sent, received, as_tensor] =
       exchange_counts(counts, x.dim() == 0 ? -1 : x.size(0), group);
   return {run({.kind = Exchange, .split = cut(0, sent), .join = cut(0, received)}, x, group),
-          as_tensor.to(counts.device())};
+          counts.is_cpu() ? as_tensor : as_tensor.to(counts.device())};
 }
 
 Tensor copy_to_group(const Tensor& x, const ProcessGroup& group) {

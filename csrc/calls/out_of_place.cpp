@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
 
@@ -111,7 +112,22 @@ struct Jobs {
     return run(job, result, x, root);
   }
 
+  /// Views of the parts would take most of a small call's time.
+  Work all_to_all_of_rows() const {
+    const auto job = [](Stage& stage, const Tensor& result, const Tensor& x,
+                        at::IntArrayRef received, at::IntArrayRef sent) {
+      const at::IntArrayRef row = x.sizes().slice(1);
+      const size_t row_bytes = c10::multiply_integers(row) * x.itemsize();
+      stage.agree_on(row, x.scalar_type());
+      stage.all_to_all(Stage::split(stage.write(result), received, row_bytes),
+                       Stage::split(stage.read(x), sent, row_bytes));
+    };
+    return run(job, result, x, c10::asIntArrayRefUnchecked(shapes.received),
+               c10::asIntArrayRefUnchecked(shapes.sent));
+  }
+
   Work all_to_all() const {
+    if (shapes.split_dim == 0) return all_to_all_of_rows();
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs, int64_t dim) {
       at::DimVector row(inputs[0].sizes());
       row.erase(row.begin() + dim);

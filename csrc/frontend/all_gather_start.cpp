@@ -27,7 +27,8 @@ std::vector<T> gather(const AllGather& all_gather, const T& own, int64_t size) {
 }
 
 /// Returns rank 0's report once all have taken the step. If one fails, all throw.
-Report take_step(const AllGather& all_gather, int64_t size, const std::function<void(Report&)>& step) {
+Report take_step(const AllGather& all_gather, int64_t size,
+                 const std::function<void(Report&)>& step) {
   Report own;
   try {
     step(own);

@@ -65,26 +65,28 @@ def functional_call(traceable: _eager.Function) -> Callable[[Scriptable], Script
 
 def _with_doors(scriptable: Scriptable, name: str, in_graph: Callable[[Given], Any]) -> Scriptable:
     """`in_graph` takes the arguments by name, and may decline with NotImplemented."""
-    eager = _eager.bind(name, _outside_graphs(scriptable))
-    outside_graphs = _outside_graphs(eager)
     parameters = inspect.signature(scriptable).parameters
     names = tuple(parameters)
     required = tuple(n for n in names if parameters[n].default is inspect.Parameter.empty)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            return eager(*args, **kwargs)
+    def record(*args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args)), **kwargs}  # noqa: B905 - the rest have defaults
         fits = (
             len(given) == len(args) + len(kwargs)
             and all(key in names for key in given)
             and all(key in given for key in required)
         )
-        if fits and _handles.is_readable(given.get("group")):
-            result = in_graph(given)
-            if result is not NotImplemented:
-                return result
-        return outside_graphs(*args, **kwargs)
+        is_readable = fits and _handles.is_readable(given.get("group"))
+        return in_graph(given) if is_readable else NotImplemented
+
+    eager = _eager.bind(name, _outside_graphs(scriptable), record=record)
+    outside_graphs = _outside_graphs(eager)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_compiling():
+            return eager(*args, **kwargs)
+        result = record(*args, **kwargs)
+        return outside_graphs(*args, **kwargs) if result is NotImplemented else result
 
     return _standing_in_for(scriptable, call)
 

@@ -52,8 +52,13 @@ def parameters(name: str, owner: str = "") -> Iterator[Parameter]:
         )
 
 
-def bind(name: str, fallback: Function | None, owner: str = "") -> Function:
-    """The function of this name, or the method of the class `owner`."""
+def bind(
+    name: str, fallback: Function | None, owner: str = "", record: Function | None = None
+) -> Function:
+    """The function of this name, or the method of the class `owner`.
+
+    Under `make_fx`, a call goes first to `record`, which may decline it with NotImplemented.
+    """
     definition, listed = _definitions[owner, name], list(parameters(name, owner))
 
     def refuse(*_args: object, **_kwargs: object) -> NoReturn:
@@ -68,9 +73,20 @@ def bind(name: str, fallback: Function | None, owner: str = "") -> Function:
     if definition.is_collective:
         position = positions["self" if owner else "group"]
         fallback = _keeping_place(name.removeprefix("functional_"), position, fallback)
+    if record is not None:
+        fallback = _recording(record, fallback)
     return definition.make_function(
         [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed], fallback, has_op
     )
+
+
+def _recording(record: Function, otherwise: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        result = record(*args, **kwargs) if is_traced else NotImplemented
+        return otherwise(*args, **kwargs) if result is NotImplemented else result
+
+    return call
 
 
 def _naming_the_group(position: int, op: Function) -> Function:

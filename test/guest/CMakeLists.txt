@@ -1,6 +1,5 @@
 foreach(flavor IN LISTS MPI_FLAVORS)
-  add_executable(mpi_guest_${flavor} mpi_guest.cpp)
-  target_link_libraries(mpi_guest_${flavor} PRIVATE dist_c10d_core mpi::${flavor})
+  add_tensor_program(mpi_guest_${flavor} mpi_guest.cpp dist_c10d_core mpi::${flavor})
 endforeach()
 
 # The tests build it as a user would. This only gives the linter a command.

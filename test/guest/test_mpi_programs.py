@@ -55,7 +55,7 @@ def test_fortran_starts_two_partitions(tmp_path, flavor):
 
 
 def run_cpp(flavor, backend):
-    program = shutil.which(f"mpi_guest_{flavor}") or pytest.skip(f"needs mpicxx.{flavor}")
+    program = shutil.which(f"mpi_guest_{flavor}") or pytest.skip(f"needs mpicc.{flavor}")
     return sorted(mpi.run(flavor, 4, program, backend).splitlines())
 
 

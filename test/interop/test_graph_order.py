@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import warm_ranks
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dist_c10d as dist
 from support.models import recorded_calls
@@ -101,6 +102,7 @@ FORMS = {
     "export": lambda module, _: exported(module).module(),
     "strict export": lambda module, _: exported(module, strict=True).module(),
     "decomposed": lambda module, _: exported(module).run_decompositions().module(),
+    "make_fx": lambda module, _: make_fx(module, tracing_mode="fake")(input_of(0)),
     "inductor": lambda module, _: torch.compile(module, fullgraph=True),
     "package": lambda module, path: dist.load(dist.package(module, (input_of(0),), f"{path}.pt2")),
 }

@@ -23,6 +23,8 @@ LLAMA = "HuggingFaceTB/SmolLM2-135M"
 DEADLINE_SECONDS = 1800
 WAIT_SECONDS = 10
 CROWDED_BYTES = 4096
+# Of 64 bytes: as many as examples/potential sends, and as many as a real simulation might.
+EXCHANGED_ROWS = [8, 2048]
 # To GPT-2, "The best way to share a big job is"
 PROMPT = "464 1266 835 284 2648 257 1263 1693 318\n"
 
@@ -61,6 +63,17 @@ def launcher(ranks: int = 2, pinned: bool = True) -> list[object]:
     So it, and what is compared with it like for like, runs unpinned, as it would under torchrun.
     """
     return ["dist-c10d", "launch", "-n", ranks, "--no-label", *([] if pinned else ["--no-pin"])]
+
+
+def under_mpirun(flavor: str, name: str, ranks: int = 2) -> list[object]:
+    mpirun, program = f"mpirun.{flavor}", shutil.which(f"{name}_{flavor}")
+    if not program or not shutil.which(mpirun):
+        raise NotMeasured(f"it needs {mpirun}, and mpicc.{flavor} when CMake is run")
+    command = [mpirun, *MPIRUN_OPTIONS[flavor].split(), "-n", ranks]
+    if flavor == "openmpi":
+        # It goes by the machine's cores, and does not see that we have kept only two.
+        command += ["--mca", "mpi_yield_when_idle", int(ranks > len(os.sched_getaffinity(0)))]
+    return [*command, program]
 
 
 def fastest_forms(report: str) -> Figures:
@@ -135,6 +148,9 @@ class Contenders:
             "ddp on stock gloo": lambda: self.python(
                 "ddp", 20 * self.seconds, torch_backend="gloo"
             ),
+            "trainer": self.trainer,
+            "openmpi exchange": lambda: self.exchange("openmpi"),
+            "mpich exchange": lambda: self.exchange("mpich"),
             "waiting": lambda: self.python("waiting", WAIT_SECONDS),
         }
 
@@ -149,14 +165,19 @@ class Contenders:
         return self.sweep(*launch, "dist-c10d", "bench", "--backend", backend, options=options)
 
     def mpi(self, flavor: str, *options: str, ranks: int = 2) -> Figures:
-        mpirun, program = f"mpirun.{flavor}", shutil.which(f"mpi_bench_{flavor}")
-        if not program or not shutil.which(mpirun):
-            raise NotMeasured(f"it needs {mpirun}, and mpicxx.{flavor} when CMake is run")
-        command = [mpirun, *MPIRUN_OPTIONS[flavor].split(), "-n", ranks]
-        if flavor == "openmpi":
-            # It goes by the machine's cores, and does not see that we have kept only two.
-            command += ["--mca", "mpi_yield_when_idle", int(ranks > len(os.sched_getaffinity(0)))]
-        return self.sweep(*command, program, options=options)
+        return self.sweep(*under_mpirun(flavor, "mpi_bench", ranks), options=options)
+
+    def exchange(self, flavor: str) -> Figures:
+        """Keyed as "ours 512" and "MPI 512", by the bytes that go to the peer."""
+        figures: Figures = {}
+        for rows in EXCHANGED_ROWS:
+            times = json.loads(output_of(*under_mpirun(flavor, "exchange_bench"), rows))
+            figures |= {f"{name} {64 * rows}": time for name, time in times.items()}
+        return figures
+
+    def trainer(self) -> Figures:
+        report = json.loads(output_of(*launcher(pinned=False), "trainer_bench"))
+        return {"ms per step": report["step"] / 1e3}
 
     def python(self, task: str, seconds: float, torch_backend: str | None = None) -> Figures:
         command = [HERE / "python_rank.py", task, "--seconds", seconds, "--sizes", *self.sizes]

@@ -1,61 +1,29 @@
 // One rank of `package_bench FILE`, where FILE is from package_chain.py. Times its calls beside the
-// same calls from C++, batch by batch, and prints the medians in µs.
+// same calls from C++.
 #include <ATen/ops/full.h>
-#include <dist_c10d/collectives.h>
 #include <dist_c10d/functional.h>
 #include <dist_c10d/package.h>
-#include <dist_c10d/setup.h>
 
-#include <algorithm>
-#include <iostream>
+#include "in_turns.h"
 
-namespace {
-
-namespace dist = dist_c10d;
-
-constexpr int kBatches = 201;
-
-double microseconds(const std::function<at::Tensor()>& batch) {
-  dist::barrier();
-  const auto start = std::chrono::steady_clock::now();
-  const at::Tensor result = batch();
-  const std::chrono::duration<double, std::micro> elapsed =
-      std::chrono::steady_clock::now() - start;
-  TORCH_CHECK(result.eq(dist::get_world_size() - 1).all().item<bool>(), "the result was wrong");
-  return elapsed.count();
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
-}
-
-}  // namespace
-
-int main(int argc, char** argv) try {
+int main(int argc, char** argv) {
+  namespace dist = dist_c10d;
   TORCH_CHECK(argc == 2, "usage: package_bench FILE");
   const dist::ProcessGroup world = dist::init_process_group();
   const dist::Package package = dist::load_package(argv[1]);
   const int calls = std::stoi(package.metadata().at("calls"));
   const at::Tensor input = at::full({2}, world.rank(), at::kFloat);
 
-  std::vector<double> packaged;
-  std::vector<double> direct;
-  for (int batch = 0; batch < kBatches; ++batch) {
-    packaged.push_back(microseconds([&] { return package.run({input})[0]; }));
-    direct.push_back(microseconds([&] {
-      at::Tensor x = input;
-      for (int i = 0; i < calls; ++i)
-        x = dist::functional::all_reduce(x, dist::ReduceOp::Max, world);
-      return x;
-    }));
-  }
-  if (world.rank() == 0) {
-    std::cout << R"({"package": )" << median(packaged) / calls << R"(, "C++": )"
-              << median(direct) / calls << "}\n";
-  }
+  at::Tensor packaged;
+  at::Tensor direct;
+  const auto from_cpp = [&] {
+    direct = input;
+    for (int i = 0; i < calls; ++i)
+      direct = dist::functional::all_reduce(direct, dist::ReduceOp::Max, world);
+  };
+  dist::bench::time_in_turns(
+      {{"package", [&] { packaged = package.run({input})[0]; }}, {"C++", from_cpp}}, 201, calls);
+  const at::Tensor expected = at::full({2}, world.size() - 1, at::kFloat);
+  TORCH_CHECK(packaged.equal(expected) && direct.equal(expected), "a result was wrong");
   dist::destroy_process_group();
-} catch (const std::exception& error) {
-  std::cerr << error.what() << '\n';
-  return 1;
 }

@@ -223,6 +223,20 @@ def ddp(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     yield ratio(measure, ours, stock, "ms per step", "ms", None)
 
 
+def trainer(ours: Rounds, python: Rounds) -> Iterator[Row]:
+    measure = "time of that step from C++, with `DataParallel`, over DDP's on our backend"
+    yield ratio(measure, ours, python, "ms per step", "ms", None)
+
+
+def exchange(openmpi: Rounds, mpich: Rounds) -> Iterator[Row]:
+    ours = of_loop(openmpi, "ours")
+    theirs = paired(min, of_loop(openmpi, "MPI", "ours"), of_loop(mpich, "MPI", "ours"))
+    for key in ours[0]:
+        size = size_label(size_of(key))
+        measure = f"time of `functional.exchange` of {size} over the same with the faster MPI"
+        yield ratio(measure, ours, theirs, key, "µs", 1)
+
+
 MEASURES = {
     "script": Measure(["script", "stock gloo"], script_against_gloo),
     "mpi": Measure(
@@ -244,6 +258,8 @@ MEASURES = {
     "transformers": Measure(["smollm", "transformers"], against_transformers),
     "waiting": Measure(["waiting"], waiting),
     "ddp": Measure(["ddp", "ddp on stock gloo"], ddp),
+    "trainer": Measure(["trainer", "ddp"], trainer),
+    "exchange": Measure(["openmpi exchange", "mpich exchange"], exchange),
 }
 
 

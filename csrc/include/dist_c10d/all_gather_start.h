@@ -19,7 +19,8 @@ struct StartOptions {
 };
 
 /// Creates the default group, with no address, port or variable. Every process calls `all_gather`
-/// three times, on this thread and before this returns. Rank 0 serves the group's store, on a free port.
+/// three times, on this thread and before this returns. Rank 0 serves the group's store, on a free
+/// port.
 DIST_C10D_API ProcessGroup init_from_all_gather(int64_t rank, int64_t size,
                                                 const AllGather& all_gather,
                                                 const StartOptions& options = {});
