@@ -29,14 +29,17 @@ add_library(dist_c10d_plumbing OBJECT
   group/progress.cpp
   group/trace_file.cpp
   membership/bootstrap.cpp
+  membership/channel.cpp
   membership/deadlines.cpp
   membership/launcher.cpp
   membership/launches.cpp
   membership/link.cpp
   membership/monitor.cpp
   membership/notice.cpp
+  membership/overlay.cpp
   membership/roster.cpp
   membership/status.cpp
+  membership/topology.cpp
   membership/url.cpp
   membership/watch.cpp
   store/connection.cpp

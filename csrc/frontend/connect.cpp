@@ -38,11 +38,11 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
       connection.backends.gpu =
           make_nccl(spec, PrefixStore(hex(roster.id) + ".nccl", meeting), connection.members);
     }
-    // Rank 0 has a link to everyone, so all have read the roster.
+    // All are linked, so all have read the roster.
     if (spec.rank == 0) forget_roster(bounded, roster);
   };
   connection.job = roster.job();
-  connection.links = bootstrap.establish(connect_backends, deadline);
+  connection.overlay = bootstrap.establish(connect_backends, deadline);
   return connection;
 }
 

@@ -57,7 +57,7 @@ Group::Group(GroupSpec spec, Connection connection, std::shared_ptr<Hooks> hooks
       backends_(std::move(connection.backends)),
       id_(connection.id),
       watch_(std::make_shared<Watch>(std::move(connection.members), connection.rank,
-                                     std::move(connection.links))),
+                                     std::move(connection.overlay))),
       hooks_(std::move(hooks)),
       launches_(backends_.gpu ? std::make_shared<LaunchTracker>(watch_, backends_.gpu) : nullptr) {
   for (int member = 0; member < size(); ++member) group_ranks_[spec_.global_ranks[member]] = member;

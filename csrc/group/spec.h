@@ -6,7 +6,7 @@
 #include "backend/backend.h"
 #include "base/member.h"
 #include "dist_c10d/store.h"
-#include "membership/link.h"
+#include "membership/overlay.h"
 
 namespace dist_c10d {
 
@@ -52,7 +52,7 @@ struct Connection {
   int rank = 0;
   Members members;
   /// None for backends from others.
-  std::vector<Link> links;
+  std::unique_ptr<Overlay> overlay;
   uint64_t job = 0;
 };
 

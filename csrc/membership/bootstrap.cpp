@@ -2,6 +2,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <deque>
 #include <utility>
@@ -36,6 +37,14 @@ struct Listening {
   static void fields(auto& self, auto& visit) { visit(self.host, self.port); }
 };
 
+/// What one member has brought to an exchange.
+struct Contribution {
+  int rank = 0;
+  std::string frame;
+
+  static void fields(auto& self, auto& visit) { visit(self.rank, self.frame); }
+};
+
 Address unix_address(const RosterEntry& entry) {
   return Address::local("dist_c10d." + hex(entry.nonce));
 }
@@ -60,21 +69,28 @@ std::string address_for_members(const Store& store) {
 
 Bootstrap::Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
                      const std::string& backend, uint64_t job, const Deadline& deadline)
-    : rank_(rank), meeting_(store), links_(global_ranks.size()) {
+    : rank_(rank), meeting_(store) {
+  auto channel = std::make_unique<Channel>();
   RosterEntry entry = make_entry(rank, global_ranks, backend);
   entry.job = job;
+  entry.channel = channel->id();
   // Bound before the entry makes its name known, so that nobody else can take the name.
   local_listener_ = listen_for_members(unix_address(entry));
   roster_ = agree_on_roster(store, entry, global_ranks, deadline);
   meeting_ = PrefixStore(hex(roster_.id) + ".links", store);
+  std::vector<ChannelId> ids;
+  for (const RosterEntry& member : roster_.entries) ids.push_back(member.channel);
+  overlay_ = std::make_unique<Overlay>(std::move(channel), ids, Topology(roster_.host_ids()), rank);
 }
 
-std::vector<Link> Bootstrap::establish(c10::function_ref<void()> connect,
-                                       const Deadline& deadline) {
+std::unique_ptr<Overlay> Bootstrap::establish(c10::function_ref<void()> connect,
+                                              const Deadline& deadline) {
   try {
     make_links(deadline);
     connect();
     commit(deadline);
+    // The second time, the neighbours speak for their own neighbours too.
+    if (overlay_->topology().has_relays()) commit(deadline);
   } catch (const embedding::Interrupt&) {
     give_up({ErrorKind::Aborted, name_of(rank_) + " was interrupted"});
     throw;
@@ -89,10 +105,11 @@ std::vector<Link> Bootstrap::establish(c10::function_ref<void()> connect,
     give_up({ErrorKind::Unavailable, name_of(rank_) + " gave up: " + message_of(error)});
     throw;
   }
-  return std::move(links_);
+  channel().finish_linking();
+  return std::move(overlay_);
 }
 
-std::optional<Cause> Bootstrap::give_up(const Cause& cause) const {
+std::optional<Cause> Bootstrap::give_up(const Cause& cause) {
   const std::string own = encode(cause);
   std::optional<Cause> first;
   try {
@@ -103,7 +120,7 @@ std::optional<Cause> Bootstrap::give_up(const Cause& cause) const {
     return std::nullopt;
   }
   // Hanging up is what makes the others look.
-  for (const Link& link : links_) shutdown(link.socket().get(), SHUT_RDWR);
+  overlay_.reset();
   if (rank_ == 0) linger_for_readers(meeting_);
   return first;
 }
@@ -112,17 +129,14 @@ void Bootstrap::commit(const Deadline& deadline) {
   // Once this member has voted, the others may count on it. So only time ends its wait and, after
   // the others have had a moment, an interrupt.
   const Deadline limit(deadline.remaining());
-  std::vector<int> awaited;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank_) continue;
-    links_[peer].send("");
-    awaited.push_back(peer);
-  }
+  std::vector<int> awaited = overlay_->neighbours();
+  for (const int peer : awaited) send(peer, "");
   std::optional<int> lost;
   const auto have_all_voted = [&] {
+    take_in();
     std::erase_if(awaited, [&](int peer) {
-      if (links_[peer].try_receive()) return true;
-      if (links_[peer].state() == Link::State::Open) return false;
+      if (overlay_->take(peer)) return true;
+      if (!has_hung_up(peer)) return false;
       lost = peer;
       return true;
     });
@@ -139,9 +153,13 @@ void Bootstrap::commit(const Deadline& deadline) {
 }
 
 void Bootstrap::make_links(const Deadline& deadline) {
+  for (const int peer : overlay_->neighbours()) {
+    if (!channel().has_link(overlay_->id_of(peer))) unlinked_.insert(peer);
+  }
+  if (!roster_.is_on_one_host()) address_ = address_for_members(meeting_);
   Descriptor outward_listener;
-  if (!roster_.is_on_one_host()) {
-    address_ = address_for_members(meeting_);
+  const bool needs_tcp = !std::ranges::all_of(unlinked_, [&](int peer) { return is_near(peer); });
+  if (needs_tcp) {
     outward_listener = listen_for_members(Address::resolve(address_, 0).at(0));
     meeting_.set(std::to_string(rank_),
                  encode(Listening{address_, Address::of(outward_listener).port()}));
@@ -149,16 +167,16 @@ void Bootstrap::make_links(const Deadline& deadline) {
   connect_to_lower_ranks(deadline);
   accept_higher_ranks(outward_listener, deadline);
   local_listener_.close();
-  if (!outward_listener) return;
-  // Until all are linked, some may be looking it up.
   outward_listener.close();
+  for (const int peer : overlay_->neighbours())
+    channel().tolerate_silence(overlay_->id_of(peer), deadline.timeout());
+  // After this, all have read the roster, and none looks up an address.
   vote("", deadline);
-  meeting_.delete_key(std::to_string(rank_));
+  if (needs_tcp) meeting_.delete_key(std::to_string(rank_));
 }
 
 std::optional<Address> Bootstrap::address_of(int peer) const {
-  const RosterEntry& entry = roster_.entries[peer];
-  if (entry.host_id == roster_.entries[rank_].host_id) return unix_address(entry);
+  if (is_near(peer)) return unix_address(roster_.entries[peer]);
   if (!meeting_.check({std::to_string(peer)})) return std::nullopt;
   const auto [host, port] = decode<Listening>(meeting_.get(std::to_string(peer)));
   return Address::resolve(host, port).at(0);
@@ -170,10 +188,13 @@ bool Bootstrap::has_stopped_listening(int peer) const {
 }
 
 void Bootstrap::connect_to_lower_ranks(const Deadline& deadline) {
-  for (int peer = 0; peer < rank_; ++peer) {
+  while (!unlinked_.empty() && *unlinked_.begin() < rank_) {
+    const int peer = unlinked_.extract(unlinked_.begin()).value();
     std::optional<Address> address;
-    deadline.poll_until(
-        [&] { return (address = address_of(peer)) || has_stopped_listening(peer); });
+    deadline.poll_until([&] {
+      check_connected();
+      return (address = address_of(peer)).has_value();
+    });
     if (!address) throw_lost(peer);
     Descriptor socket;
     deadline.poll_until([&] {
@@ -182,19 +203,17 @@ void Bootstrap::connect_to_lower_ranks(const Deadline& deadline) {
     });
     if (!socket && errno == ECONNREFUSED) throw_lost(peer);
     if (!socket) throw StoreError(system_error_text("cannot connect to " + name_of(peer)));
-    links_[peer] = Link(std::move(socket));
-    links_[peer].send(encode(Greeting{roster_.secret, rank_}));
+    Link link(std::move(socket));
+    link.send(encode(Greeting{roster_.secret, rank_}));
+    channel().add_link(overlay_->id_of(peer), std::move(link));
   }
 }
 
 void Bootstrap::accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline) {
   std::deque<Link> callers;
   std::optional<int> gone;
-  for (int awaited = rank_ + 1; awaited < size();) {
-    if (links_[awaited].socket()) {
-      ++awaited;
-      continue;
-    }
+  while (!unlinked_.empty()) {
+    const int awaited = *unlinked_.begin();
     check_connected();
     if (!deadline.lasts()) {
       throw StoreError(name_of(awaited), " joined the rendezvous, but did not connect within ",
@@ -218,7 +237,7 @@ void Bootstrap::accept_higher_ranks(const Descriptor& outward_listener, const De
     }
     for (Link& caller : callers) admit(caller);
     std::erase_if(callers, [](const Link& caller) { return !caller.socket(); });
-    if (callers.size() > kMaxStrangers + size()) callers.pop_front();
+    if (callers.size() > kMaxStrangers + unlinked_.size()) callers.pop_front();
   }
 }
 
@@ -230,7 +249,7 @@ void Bootstrap::admit(Link& caller) {
   if (!frame || frame->size() != encode(Greeting{}).size()) return;
   if (!frame->starts_with(encode(roster_.secret))) return;
   const int peer = decode<Greeting>(*frame).rank;
-  if (peer > rank_ && peer < size() && !links_[peer].socket()) links_[peer] = std::move(link);
+  if (unlinked_.erase(peer) != 0) channel().add_link(overlay_->id_of(peer), std::move(link));
 }
 
 void Bootstrap::throw_lost(int peer) const {
@@ -238,30 +257,47 @@ void Bootstrap::throw_lost(int peer) const {
 }
 
 void Bootstrap::throw_late(int peer, const Deadline& deadline) const {
-  throw StoreError(name_of(peer), " did not finish creating the group within ",
-                   describe(deadline.timeout()));
+  const bool may_be_held_up = overlay_->topology().has_relays();
+  throw StoreError(name_of(peer), may_be_held_up ? ", or a member that it waits for," : "",
+                   " did not finish creating the group within ", describe(deadline.timeout()));
+}
+
+void Bootstrap::take_in() const {
+  Channel::read_links();
+  overlay_->collect();
 }
 
 void Bootstrap::check_connected() const {
-  for (int peer = 0; peer < size(); ++peer) {
-    pollfd watched{.fd = links_[peer].socket().get(), .events = POLLRDHUP};
-    if (poll(&watched, 1, 0) > 0) throw_lost(peer);
+  take_in();
+  for (const int peer : overlay_->neighbours()) {
+    if (has_hung_up(peer)) throw_lost(peer);
   }
 }
 
 std::string Bootstrap::receive(int peer, const Deadline& deadline) {
-  if (auto frame = links_[peer].receive(deadline)) return *std::move(frame);
-  if (links_[peer].state() != Link::State::Open) throw_lost(peer);
-  throw_late(peer, deadline);
+  std::optional<std::string> frame = overlay_->take(peer);
+  const auto is_settled = [&] {
+    take_in();
+    return (frame = overlay_->take(peer)) || has_hung_up(peer);
+  };
+  if (!frame && !deadline.poll_until(is_settled)) throw_late(peer, deadline);
+  if (!frame) throw_lost(peer);
+  return *std::move(frame);
 }
 
 std::vector<std::string> Bootstrap::swap(const std::string& own, const Deadline& deadline) {
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) links_[peer].send(own);
-  }
-  std::vector<std::string> all(size(), own);
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) all[peer] = receive(peer, deadline);
+  std::vector<std::string> all(size());
+  all[rank_] = own;
+  for (const auto& [tells, hears] : overlay_->topology().exchange(rank_)) {
+    std::vector<Contribution> known;
+    for (int member = 0; member < size(); ++member) {
+      if (!all[member].empty()) known.push_back({member, all[member]});
+    }
+    for (const int peer : tells) send(peer, encode(known));
+    for (const int peer : hears) {
+      for (auto& [member, frame] : decode<std::vector<Contribution>>(receive(peer, deadline)))
+        all.at(member) = std::move(frame);
+    }
   }
   return all;
 }

@@ -2,37 +2,44 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <set>
 #include <vector>
 
-#include "membership/link.h"
 #include "membership/notice.h"
+#include "membership/overlay.h"
 #include "membership/roster.h"
 
 namespace dist_c10d {
 
-/// A group's members, each with a link to every other: Unix sockets on one host, TCP between hosts.
-/// The listener is open only while the links are made, and admits only those who know its secret.
+/// Links a group's members to their neighbours, unless they are linked already: by Unix sockets on
+/// one host, and by TCP between hosts. The listener is open only while the links are made, and
+/// admits only those who know its secret.
 class Bootstrap {
  public:
   /// Blocks until the members have agreed on a roster. Throws `StoreError`.
   Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
             const std::string& backend, uint64_t job, const Deadline& deadline);
 
-  /// Makes the links, runs `connect`, and returns the links by group rank. If one living member
+  /// Makes the links, and runs `connect`. If one living member
   /// throws, all do, with the first cause. One that dies at the very end is left for the group to
   /// find, so that no death leaves some members with a group and others without.
-  std::vector<Link> establish(c10::function_ref<void()> connect, const Deadline& deadline);
+  std::unique_ptr<Overlay> establish(c10::function_ref<void()> connect, const Deadline& deadline);
 
   const Roster& roster() const { return roster_; }
   int rank() const { return rank_; }
-  int size() const { return static_cast<int>(links_.size()); }
+  int size() const { return static_cast<int>(roster_.entries.size()); }
   /// The numeric address at which the other members reach this host.
   const std::string& address() const { return address_; }
-  Link& link(int peer) { return links_[peer]; }
 
-  /// The peer's next frame. Throws `PeerLost` or `StoreError`.
+  /// To a neighbour. A descriptor can go along to one on this host.
+  void send(int peer, std::string frame, int attachment = -1) {
+    overlay_->send(peer, std::move(frame), attachment);
+  }
+  Descriptor take_attachment() { return overlay_->take_attachment(); }
+  bool is_same_user(int peer) const { return channel().is_same_user(overlay_->id_of(peer)); }
+  /// The neighbour's next frame. Throws `PeerLost` or `StoreError`.
   std::string receive(int peer, const Deadline& deadline);
-  /// Throws `PeerLost` if a member has hung up.
+  /// Throws `PeerLost` if a neighbour has hung up.
   void check_connected() const;
   /// Every member brings a frame. Returns them all, by group rank.
   std::vector<std::string> swap(const std::string& own, const Deadline& deadline);
@@ -40,7 +47,13 @@ class Bootstrap {
   std::string vote(const std::string& objection, const Deadline& deadline);
 
  private:
+  Channel& channel() const { return overlay_->channel(); }
+  void take_in() const;
+  bool has_hung_up(int peer) const { return overlay_->state(peer) != Link::State::Open; }
   void make_links(const Deadline& deadline);
+  bool is_near(int peer) const {
+    return roster_.entries[peer].host_id == roster_.entries[rank_].host_id;
+  }
   /// Nothing until a member on another host has published it.
   std::optional<Address> address_of(int peer) const;
   void connect_to_lower_ranks(const Deadline& deadline);
@@ -49,7 +62,7 @@ class Bootstrap {
   void admit(Link& caller);
   void commit(const Deadline& deadline);
   /// Leaves `cause` in the store, unless another member's is there. Returns that one.
-  std::optional<Cause> give_up(const Cause& cause) const;
+  std::optional<Cause> give_up(const Cause& cause);
   std::string name_of(int peer) const { return roster_.entries[peer].member.name(); }
   [[noreturn]] void throw_lost(int peer) const;
   [[noreturn]] void throw_late(int peer, const Deadline& deadline) const;
@@ -60,7 +73,9 @@ class Bootstrap {
   /// Open until the links are made, to show members on this host that this one is still there.
   Descriptor local_listener_;
   std::string address_ = "127.0.0.1";
-  std::vector<Link> links_;
+  std::unique_ptr<Overlay> overlay_;
+  /// The neighbours that still need a link.
+  std::set<int> unlinked_;
 };
 
 }  // namespace dist_c10d

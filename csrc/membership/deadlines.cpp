@@ -3,7 +3,6 @@
 
 #include "base/limits.h"
 #include "base/text.h"
-#include "base/wire.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
@@ -35,24 +34,28 @@ void Watch::cancel_alarm(uint64_t alarm) {
 
 void Watch::ask_peers(Clock::time_point now) {
   last_asked_ = now;
-  for (Peer& peer : peers_) {
-    if (!peer.link.socket() || peer.asked_at) continue;
-    peer.asked_at = now;
-    peer.link.send(encode(
-        Notice{.type = Notice::Type::WhereAreYou, .reached = reached_, .messages = peer.launched}));
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    Peer& other = peers_[peer];
+    if (!can_reach(peer) || other.asked_at) continue;
+    other.asked_at = now;
+    tell(peer,
+         {.type = Notice::Type::WhereAreYou, .reached = reached_, .messages = other.launched});
   }
 }
 
 bool Watch::have_all_answered() const {
-  return std::ranges::none_of(peers_,
-                              [](const Peer& peer) { return peer.asked_at && peer.link.socket(); });
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    if (peers_[peer].asked_at && can_reach(peer)) return false;
+  }
+  return true;
 }
 
 void Watch::call_the_roll(bool blames_the_mute) {
   std::unique_lock lock(mutex_);
   ask_peers(waking_time());
   news_.wait_for(lock, kWaitForAnswers, [&] { return have_all_answered(); });
-  for (Peer& peer : peers_) peer.is_blamed = peer.asked_at && (blames_the_mute || peer.is_blamed);
+  for (int peer = 0; peer < std::ssize(peers_); ++peer)
+    peers_[peer].is_blamed = is_mute(peer) && (blames_the_mute || peers_[peer].is_blamed);
 }
 
 std::vector<const Watch::Alarm*> Watch::time_waits(Clock::time_point now) {
@@ -98,7 +101,8 @@ std::optional<Cause> Watch::find_silence(const Alarm& alarm, Clock::time_point n
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     const Peer& other = peers_[peer];
     const bool is_awaited = alarm.awaited.peer == kAnyPeer || alarm.awaited.peer == peer;
-    if (!is_awaited || !other.is_connected() || now < other.asked_at.value_or(now) + timeout_)
+    if (!is_awaited || !other.is_connected() || now < other.asked_at.value_or(now) + timeout_ ||
+        !is_mute(peer))
       continue;
     return Cause{
         ErrorKind::Timeout,
@@ -114,7 +118,9 @@ Cause Watch::find_unreachable(Clock::time_point now) const {
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     const Peer& other = peers_[peer];
     if (now < other.asked_at.value_or(now) + kLongestRoundTrip) continue;
-    if (!awaits_acknowledgement(other.link.socket())) continue;
+    if (!can_reach(peer)) continue;
+    if (!overlay_->channel().awaits_acknowledgement(overlay_->id_of(overlay_->next_hop(peer))))
+      continue;
     cause.culprits.push_back(members_[peer].global_rank);
     names.push_back(members_[peer].name());
   }
@@ -137,7 +143,8 @@ Cause Watch::name_the_missing(const Alarm& alarm, Clock::time_point now) const {
   Cause cause{.kind = ErrorKind::Timeout};
   std::vector<std::string> findings;
   for (int peer = 0; peer < std::ssize(members_); ++peer) {
-    const Peer* state = peers_.empty() || peer == rank_ ? nullptr : &peers_[peer];
+    const Peer* state =
+        peers_.empty() || peer == rank_ || is_hidden(peer) ? nullptr : &peers_[peer];
     const bool mute = state && state->asked_at && state->state != Peer::State::Left;
     std::string finding;
     if (mute && (awaited_peer == kAnyPeer || awaited_peer == peer)) {

@@ -1,6 +1,4 @@
 // A watch's calls on GPU streams.
-#include <poll.h>
-
 #include <algorithm>
 
 #include "membership/watch.h"
@@ -37,15 +35,8 @@ bool Watch::is_in_doubt(uint64_t alarm) {
 }
 
 void Watch::catch_up() {
-  std::vector<pollfd> sockets;
-  {
-    const std::scoped_lock lock(reading_, mutex_);
-    for (const Peer& peer : peers_) sockets.push_back({peer.link.socket().get(), POLLIN});
-    if (poll(sockets.data(), sockets.size(), 0) == 0) return;
-  }
-  for (int peer = 0; peer < std::ssize(sockets); ++peer) {
-    if (sockets[peer].revents != 0) read_link(peer);
-  }
+  Channel::read_links();
+  read_notices();
 }
 
 void Watch::announce_refusal(int64_t number, const std::string& call) {

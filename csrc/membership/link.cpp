@@ -1,6 +1,6 @@
 #include "membership/link.h"
 
-#include <poll.h>
+#include <fcntl.h>
 
 #include <algorithm>
 #include <array>
@@ -14,31 +14,49 @@ namespace dist_c10d {
 namespace {
 
 constexpr size_t kLengthBytes = 8;
-constexpr size_t kMaxFrameBytes = size_t{1} << 20;
+// A frame may hold a network address for each member.
+constexpr size_t kMaxFrameBytes = size_t{64} << 20;
 
 struct alignas(cmsghdr) RoomForDescriptor {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
 };
 
-}  // namespace
-
-void Link::send(std::string_view frame, int attachment) {
-  outgoing_ += encode(std::string(frame));
-  iovec data{outgoing_.data(), outgoing_.size()};
+/// Returns what sendmsg does.
+ssize_t send_with(const Descriptor& socket, std::string& bytes, const Descriptor& attachment) {
+  iovec data{bytes.data(), bytes.size()};
   msghdr message{.msg_iov = &data, .msg_iovlen = 1};
   RoomForDescriptor room;
-  if (attachment >= 0) {
+  if (const int fd = attachment.get(); fd >= 0) {
     message.msg_control = room.bytes.data();
     message.msg_controllen = room.bytes.size();
     cmsghdr* control = CMSG_FIRSTHDR(&message);
     control->cmsg_len = CMSG_LEN(sizeof(int));
     control->cmsg_level = SOL_SOCKET;
     control->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(control), &attachment, sizeof(int));
+    std::memcpy(CMSG_DATA(control), &fd, sizeof(int));
   }
-  // A broken connection shows on the receiving side.
-  const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
-  if (sent > 0) outgoing_.erase(0, sent);
+  return sendmsg(socket.get(), &message, MSG_NOSIGNAL);
+}
+
+}  // namespace
+
+void Link::send(std::string_view frame, int attachment) {
+  Descriptor copy(attachment < 0 ? -1 : fcntl(attachment, F_DUPFD_CLOEXEC, 0));
+  outgoing_.push_back({encode(std::string(frame)), std::move(copy)});
+  flush();
+}
+
+bool Link::flush() {
+  while (!outgoing_.empty()) {
+    auto& [bytes, attachment] = outgoing_.front();
+    const ssize_t sent = send_with(socket_, bytes, attachment);
+    // A broken connection shows on the receiving side, but only one call is told why.
+    if (sent < 0 && errno == ETIMEDOUT) state_ = State::Silent;
+    if (sent < 0) return false;
+    attachment.close();
+    if (bytes.erase(0, sent).empty()) outgoing_.pop_front();
+  }
+  return true;
 }
 
 bool Link::fill(size_t size) {
@@ -74,13 +92,6 @@ std::optional<std::string> Link::try_receive() {
   if (length > kMaxFrameBytes) state_ = State::Closed;
   if (state_ != State::Open || !fill(kLengthBytes + length)) return std::nullopt;
   return std::exchange(incoming_, {}).substr(kLengthBytes);
-}
-
-std::optional<std::string> Link::receive(const Deadline& deadline) {
-  do {
-    if (auto frame = try_receive()) return frame;
-  } while (state_ == State::Open && wait_for(socket_, POLLIN, deadline));
-  return std::nullopt;
 }
 
 }  // namespace dist_c10d

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -8,7 +9,7 @@
 
 namespace dist_c10d {
 
-/// A connection between two members that carries short frames, each with its length in front.
+/// A connection between two processes that carries short frames, each with its length in front.
 class Link {
  public:
   enum class State : uint8_t { Open, Closed, Silent };
@@ -16,13 +17,13 @@ class Link {
   Link() = default;
   explicit Link(Descriptor socket) : socket_(std::move(socket)) {}
 
-  /// Never blocks: what the socket cannot take goes out with a later frame. A Unix socket can pass
-  /// a descriptor along.
+  /// Never blocks: what the socket cannot take waits for `flush`. A Unix socket can pass a
+  /// descriptor along.
   void send(std::string_view frame, int attachment = -1);
+  /// Returns whether all has gone out.
+  bool flush();
   /// The next frame, if all of it has come. An absurd length closes the link.
   std::optional<std::string> try_receive();
-  /// Nothing if the link ends or deadline runs out.
-  std::optional<std::string> receive(const Deadline& deadline);
   /// The descriptor that came last.
   Descriptor take_attachment() { return std::move(attachment_); }
 
@@ -31,15 +32,20 @@ class Link {
   const Descriptor& socket() const { return socket_; }
 
  private:
-  /// Reads until `incoming_` has `size` bytes, and no further, so that a frame which has not been
-  /// asked for keeps the socket readable.
+  struct Outgoing {
+    std::string bytes;
+    Descriptor attachment;
+  };
+
+  /// Reads until `incoming_` has `size` bytes, and no further, so that a descriptor comes with
+  /// its own frame.
   bool fill(size_t size);
 
   Descriptor socket_;
   Descriptor attachment_;
   State state_ = State::Open;
   std::string incoming_;
-  std::string outgoing_;
+  std::list<Outgoing> outgoing_;
 };
 
 }  // namespace dist_c10d

@@ -13,13 +13,12 @@
 namespace dist_c10d {
 namespace {
 
-// A link's key has a watch's id, which is never 0, in its upper half.
-constexpr uint64_t kWakeKey = 0;
-constexpr uint64_t kStatusKey = 1;
+enum class Source : uint8_t { Wake, Status, Links };
 
-void subscribe(const Descriptor& epoll, const Descriptor& source, uint64_t key) {
-  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = key}};
-  if (!epoll || !source || epoll_ctl(epoll.get(), EPOLL_CTL_ADD, source.get(), &event) != 0) {
+void subscribe(const Descriptor& epoll, const Descriptor& descriptor, Source source) {
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u32 = static_cast<uint32_t>(source)}};
+  if (!epoll || !descriptor ||
+      (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, descriptor.get(), &event) != 0 && errno != EEXIST)) {
     throw Unavailable(system_error_text("cannot watch the group's members"));
   }
 }
@@ -33,29 +32,23 @@ void Monitor::add(const std::shared_ptr<Watch>& watch) {
   if (!running_) {
     epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
     wake_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    subscribe(epoll_, wake_, kWakeKey);
+    subscribe(epoll_, wake_, Source::Wake);
     status_ = listen_for_status();
-    if (status_) subscribe(epoll_, status_, kStatusKey);
+    if (status_) subscribe(epoll_, status_, Source::Status);
     run_in_background([this] { run(); });
     running_ = true;
   }
   watches_.emplace(watch->id(), watch);
 }
 
-void Monitor::listen(const Watch& watch, int peer, const Descriptor& socket) {
+void Monitor::listen_to_links() {
   const std::lock_guard lock(mutex_);
-  subscribe(epoll_, socket, uint64_t{watch.id()} << 32 | static_cast<uint32_t>(peer));
+  subscribe(epoll_, Channel::news(), Source::Links);
 }
 
 void Monitor::remove(const Watch& watch) {
   const std::lock_guard lock(mutex_);
   if (watches_.erase(watch.id()) != 0 && watches_.empty()) eventfd_write(wake_.get(), 1);
-}
-
-std::shared_ptr<Watch> Monitor::find(uint32_t id) {
-  const std::lock_guard lock(mutex_);
-  const auto found = watches_.find(id);
-  return found == watches_.end() ? nullptr : found->second;
 }
 
 std::vector<std::shared_ptr<Watch>> Monitor::all() {
@@ -67,17 +60,16 @@ std::vector<std::shared_ptr<Watch>> Monitor::all() {
 }
 
 void Monitor::run() {
-  std::array<epoll_event, 64> events;
+  std::array<epoll_event, 3> events;
   std::vector<std::shared_ptr<Watch>> due;
   for (auto next_tick = Clock::now();; due.clear()) {
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), kWaitSlice.count());
     for (int i = 0; i < count; ++i) {
-      const uint64_t key = events[i].data.u64;
-      if (key == kStatusKey) answer_status(status_, all());
-      if (const auto watch = find(key >> 32)) watch->read_link(static_cast<int>(key & UINT32_MAX));
+      const auto source = static_cast<Source>(events[i].data.u32);
+      if (source == Source::Status) answer_status(status_, all());
+      if (source == Source::Links) Channel::read_links();
     }
 
-    const auto now = Clock::now();
     {
       const std::lock_guard lock(mutex_);
       if (watches_.empty()) {
@@ -87,9 +79,12 @@ void Monitor::run() {
         running_ = false;
         return;
       }
-      if (now < next_tick) continue;
       for (const auto& [id, watch] : watches_) due.push_back(watch);
     }
+    // With no event too, since other threads also read the links.
+    for (const auto& watch : due) watch->read_notices();
+    const auto now = Clock::now();
+    if (now < next_tick) continue;
     next_tick = now + kWaitSlice / 2;
     for (const auto& watch : due) watch->tick();
   }

@@ -11,7 +11,7 @@ namespace dist_c10d {
 
 class Watch;
 
-/// The process's one thread that reads every group's links and keeps its deadlines, so that calls
+/// The process's one thread that reads the links and keeps every group's deadlines, so that calls
 /// need neither a clock nor a system call. It runs while there is a group to watch.
 class Monitor {
  public:
@@ -19,12 +19,11 @@ class Monitor {
 
   void add(const std::shared_ptr<Watch>& watch);
   void remove(const Watch& watch);
-  /// Calls `watch.read_link(peer)` whenever the socket has news, until it is closed.
-  void listen(const Watch& watch, int peer, const Descriptor& socket);
+  /// For a watch that has been added, and has a channel.
+  void listen_to_links();
 
  private:
   void run();
-  std::shared_ptr<Watch> find(uint32_t id);
   std::vector<std::shared_ptr<Watch>> all();
 
   std::mutex mutex_;

@@ -56,6 +56,7 @@ struct Notice {
     WhereAreYou,  ///< The sender has waited long, and wants to know who is missing.
     HereIAm,      ///< `cause` has the members that the sender cannot reach, if any.
     Refusal,      ///< The sender would not make the collective `refused`, for `cause`.
+    Loss,         ///< The link to `lost` has ended: in silence, if `cause` is a timeout.
   };
 
   Type type = Type::Failure;
@@ -63,6 +64,7 @@ struct Notice {
   int64_t reached = 0;
   Cause cause;
   int64_t refused = 0;
+  int lost = 0;
   /// When it leaves: all that the sender has done, or will do, with the receiver.
   MessageCounts messages;
   /// In an answer: the sender's latest calls.
@@ -72,7 +74,7 @@ struct Notice {
   static Notice parse(std::string_view frame);
 
   static void fields(auto& self, auto& visit) {
-    visit(self.type, self.reached, self.cause, self.refused, self.messages, self.calls);
+    visit(self.type, self.reached, self.cause, self.refused, self.lost, self.messages, self.calls);
   }
 };
 

@@ -178,6 +178,13 @@ Members Roster::members() const {
   return members;
 }
 
+std::vector<uint64_t> Roster::host_ids() const {
+  std::vector<uint64_t> ids;
+  ids.reserve(entries.size());
+  for (const RosterEntry& entry : entries) ids.push_back(entry.host_id);
+  return ids;
+}
+
 uint64_t Roster::job() const {
   const auto member = std::ranges::find_if(entries, &RosterEntry::job);
   return member == entries.end() ? id : member->job;

@@ -13,6 +13,7 @@
 #include "base/member.h"
 #include "base/waiting.h"
 #include "dist_c10d/store.h"
+#include "membership/channel.h"
 
 namespace dist_c10d {
 
@@ -27,10 +28,11 @@ struct RosterEntry {
   std::vector<CpuQuota> quotas;
   /// The job that it belongs to already, or 0.
   uint64_t job = 0;
+  ChannelId channel;
 
   static void fields(auto& self, auto& visit) {
     visit(self.nonce, self.rank, self.size, self.backend, self.member, self.host_id, self.cores,
-          self.quotas, self.job);
+          self.quotas, self.job, self.channel);
   }
 };
 
@@ -44,6 +46,7 @@ struct Roster {
   std::string objection;
 
   Members members() const;
+  std::vector<uint64_t> host_ids() const;
   /// That of the members who have one, which the newcomers join. Else a new one.
   uint64_t job() const;
   bool is_on_one_host() const;

@@ -92,16 +92,20 @@ std::vector<CallState> Watch::latest_calls() const {
 
 std::string Watch::report(Clock::time_point asked) const {
   const std::lock_guard lock(mutex_);
-  const auto absence_of = [&](const Peer& peer) {
+  const auto absence_of = [&](int member) {
+    const Peer& peer = peers_[member];
     if (peer.has_died) return "exited";
     if (peer.state == Peer::State::Silent) return "is on a host that has gone silent";
     if (peer.state == Peer::State::Left) return peer.is_rejoining ? "is reconnecting" : "has left";
-    return peer.answered_at < asked ? "does not answer" : "";
+    if (peer.answered_at >= asked) return "";
+    return is_hidden(member) ? "cannot be asked, since its relay does not answer"
+                             : "does not answer";
   };
   std::vector<Position> positions(members_.size(), {"is not watched", INT64_MAX});
-  for (size_t member = 0; member < peers_.size(); ++member) {
+  for (int member = 0; member < std::ssize(peers_); ++member) {
     const Peer& peer = peers_[member];
-    positions[member] = {absence_of(peer), peer.reached, peer.calls, peer.answered_at};
+    positions[member] = {absence_of(member), is_hidden(member) ? INT64_MAX : peer.reached,
+                         peer.calls, peer.answered_at};
   }
   positions[rank_] = {is_rejoining_ ? "is reconnecting" : "", reached_, latest_calls(),
                       Clock::now()};

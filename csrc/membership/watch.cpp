@@ -24,9 +24,12 @@ uint32_t next_id() {
 
 }  // namespace
 
-Watch::Watch(Members members, int rank, std::vector<Link> links)
-    : members_(std::move(members)), rank_(rank), id_(next_id()) {
-  for (Link& link : links) peers_.push_back({.link = std::move(link)});
+Watch::Watch(Members members, int rank, std::unique_ptr<Overlay> overlay)
+    : members_(std::move(members)),
+      rank_(rank),
+      id_(next_id()),
+      overlay_(std::move(overlay)),
+      peers_(overlay_ ? members_.size() : 0) {
   alarms_.reserve(8);  // So that a blocking message allocates nothing, even when it has to wait.
 }
 
@@ -36,11 +39,7 @@ void Watch::start(Duration timeout, Listeners listeners, Label label) {
   listeners_ = std::move(listeners);
   label_ = std::move(label);
   Monitor::instance().add(shared_from_this());
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (peer == rank_) continue;
-    close_when_silent(peers_[peer].link.socket(), timeout);
-    Monitor::instance().listen(*this, peer, peers_[peer].link.socket());
-  }
+  if (overlay_) Monitor::instance().listen_to_links();
 }
 
 void Watch::begin_leaving() {
@@ -61,19 +60,38 @@ bool Watch::say_goodbye(bool is_rejoining) {
 void Watch::stop(Duration linger) {
   std::unique_lock lock(mutex_);
   if (is_rejoining_) tell_peers({.type = Notice::Type::Goodbye});
-  news_.wait_for(lock, linger,
-                 [&] { return std::ranges::count_if(peers_, &Peer::is_connected) <= 1; });
-  for (Peer& peer : peers_) peer.link = {};
+  news_.wait_for(lock, linger, [&] {
+    return std::ranges::none_of(all_ranks(static_cast<int>(peers_.size())), [&](int peer) {
+      return peers_[peer].is_connected() && can_reach(peer);
+    });
+  });
+  const std::unique_ptr<Overlay> hanging_up = std::move(overlay_);
   Monitor::instance().remove(*this);
+  lock.unlock();
+}
+
+bool Watch::can_reach(int peer) const {
+  return overlay_ && peer != rank_ && !peers_[peer].has_hung_up &&
+         !peers_[overlay_->next_hop(peer)].has_hung_up;
+}
+
+bool Watch::is_hidden(int peer) const {
+  if (!is_relayed(peer) || peers_[peer].has_hung_up) return false;
+  const Peer& relay = peers_[overlay_->next_hop(peer)];
+  return relay.has_hung_up || (relay.asked_at && peers_[peer].asked_at);
+}
+
+void Watch::tell(int peer, const Notice& notice) {
+  if (can_reach(peer)) overlay_->send(peer, encode(notice));
 }
 
 void Watch::tell_peers(Notice notice) {
   const bool is_goodbye =
       notice.type == Notice::Type::Goodbye || notice.type == Notice::Type::Rejoining;
   notice.reached = is_goodbye ? finished() : reached_.load();
-  for (Peer& peer : peers_) {
-    notice.messages = is_goodbye ? peer.finished : peer.launched;
-    if (peer.link.socket()) peer.link.send(encode(notice));
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    notice.messages = is_goodbye ? peers_[peer].finished : peers_[peer].launched;
+    tell(peer, notice);
   }
 }
 
@@ -90,6 +108,8 @@ Cause Watch::fail(Cause cause) {
   }
   cause_ = cause;
   failed_ = true;
+  // A link that was cut may take long to notice that it is whole again.
+  if (overlay_ && cause.kind == ErrorKind::Timeout) overlay_->channel().distrust_links();
   // Everyone passes the cause on, so that on each link it precedes whatever it leads to.
   if (!leaving_) tell_peers({.type = Notice::Type::Failure, .cause = cause});
   const auto on_failure = std::exchange(listeners_.on_failure, nullptr);
@@ -156,30 +176,41 @@ void Watch::check_alive(const std::vector<int>& global_ranks) const {
   }
 }
 
-void Watch::read_link(int peer) {
+void Watch::read_notices() {
   const std::lock_guard reading(reading_);
   std::unique_lock lock(mutex_);
-  Peer& sender = peers_[peer];
-  while (sender.link.socket()) {
-    const auto frame = sender.link.try_receive();
-    if (!frame) break;
-    // Takes effect before the next frame, so that nobody takes the peer's leaving for the cause.
-    if (auto cause = handle(peer, *frame)) {
-      lock.unlock();
-      fail(*std::move(cause));
-      lock.lock();
+  if (!overlay_) return;
+  has_unread_notices_ |= overlay_->collect();
+  if (!std::exchange(has_unread_notices_, false)) return;
+  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+    while (const auto frame = overlay_ ? overlay_->take(peer) : std::nullopt) {
+      // Takes effect before the next frame, so that nobody takes the peer's leaving for the cause.
+      if (auto cause = peers_[peer].has_hung_up ? std::nullopt : handle(peer, *frame)) {
+        lock.unlock();
+        fail(*std::move(cause));
+        lock.lock();
+      }
     }
-  }
-  if (sender.link.state() != Link::State::Open) {
-    const bool silent = sender.link.state() == Link::State::Silent;
-    sender.has_died = !silent && (sender.is_connected() || sender.is_rejoining);
-    if (sender.is_connected()) {
-      sender.state = silent ? Peer::State::Silent : Peer::State::Dead;
-      sender.lost_at = waking_time();
-    }
-    sender.link = {};
+    if (overlay_ && overlay_->state(peer) != Link::State::Open)
+      note_hang_up(peer, overlay_->state(peer) == Link::State::Silent);
   }
   news_.notify_all();
+}
+
+void Watch::note_hang_up(int peer, bool is_silent) {
+  Peer& lost = peers_[peer];
+  if (std::exchange(lost.has_hung_up, true) || !(lost.is_connected() || lost.is_rejoining)) return;
+  lost.has_died = !is_silent;
+  if (lost.is_connected()) {
+    lost.state = is_silent ? Peer::State::Silent : Peer::State::Dead;
+    lost.lost_at = waking_time();
+  }
+  if (!overlay_->topology().has_relays()) return;
+  // Everyone passes it on, since any relay may be gone too.
+  const Notice loss{.type = Notice::Type::Loss,
+                    .cause = {is_silent ? ErrorKind::Timeout : ErrorKind::PeerLost},
+                    .lost = peer};
+  for (const int neighbour : overlay_->neighbours()) tell(neighbour, loss);
 }
 
 std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
@@ -188,6 +219,12 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
     notice = Notice::parse(frame);
   } catch (const Error& error) {
     return Cause{ErrorKind::Mismatch, members_[peer].name() + " sent " + error.detail()};
+  }
+  if (notice.type == Notice::Type::Loss) {
+    // A neighbour's end shows on its own link, after its last words.
+    if (notice.lost >= 0 && notice.lost < std::ssize(peers_) && is_relayed(notice.lost))
+      note_hang_up(notice.lost, notice.cause.kind == ErrorKind::Timeout);
+    return std::nullopt;
   }
   Peer& sender = peers_[peer];
   if (sender.state != Peer::State::Left) {
@@ -201,6 +238,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
     case Notice::Type::Rejoining:
       sender.state = Peer::State::Left;
       sender.is_rejoining = notice.type == Notice::Type::Rejoining;
+      if (is_relayed(peer) && !sender.is_rejoining) note_hang_up(peer, /*is_silent=*/false);
       break;
     case Notice::Type::HereIAm:
       sender.asked_at.reset();
@@ -210,12 +248,13 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
       break;
     case Notice::Type::Refusal: note_refusal(notice.refused, peer, notice.cause.detail); break;
     case Notice::Type::WhereAreYou:
-      sender.link.send(encode(Notice{.type = Notice::Type::HereIAm,
-                                     .reached = reached_,
-                                     .cause = find_unreachable(waking_time()),
-                                     .messages = sender.launched,
-                                     .calls = latest_calls()}));
+      tell(peer, {.type = Notice::Type::HereIAm,
+                  .reached = reached_,
+                  .cause = find_unreachable(waking_time()),
+                  .messages = sender.launched,
+                  .calls = latest_calls()});
       break;
+    case Notice::Type::Loss: break;
   }
   if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);
   return std::nullopt;

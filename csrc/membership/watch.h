@@ -9,8 +9,8 @@
 #include <set>
 
 #include "base/member.h"
-#include "membership/link.h"
 #include "membership/notice.h"
+#include "membership/overlay.h"
 
 namespace dist_c10d {
 
@@ -26,8 +26,8 @@ struct Awaited {
 /// which every member comes to share.
 class Watch : public std::enable_shared_from_this<Watch> {
  public:
-  /// Backends from others have no `links`, and then only this member's own troubles are seen.
-  Watch(Members members, int rank, std::vector<Link> links);
+  /// Backends from others have no `overlay`, and then only this member's own troubles are seen.
+  Watch(Members members, int rank, std::unique_ptr<Overlay> overlay);
 
   /// They run on the thread that finds out, and must not block.
   struct Listeners {
@@ -42,8 +42,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
     std::string title;
   };
 
-  /// A host that is silent for `timeout` counts as lost, as does a member during a call that has no
-  /// limit.
+  /// During a call that has no limit, a member that is silent for `timeout` counts as lost.
   void start(Duration timeout, Listeners listeners, Label label = {});
   /// Tells the others that this member's collectives are over. Its failures are then its own
   /// affair.
@@ -51,7 +50,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Tells the others that this member has left, and makes later calls fail. Returns whether the
   /// group had failed before. With `is_rejoining`, the links go on showing who is gone for good.
   bool say_goodbye(bool is_rejoining);
-  /// Gives the others up to `linger` to leave as well, and closes the links.
+  /// Gives the others up to `linger` to leave as well, and hangs up.
   void stop(Duration linger);
 
   bool has_failed() const { return failed_.load(std::memory_order_acquire); }
@@ -118,7 +117,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
 
   // For the monitor.
   uint32_t id() const { return id_; }
-  void read_link(int peer);
+  void read_notices();
   void tick();
 
  private:
@@ -128,8 +127,9 @@ class Watch : public std::enable_shared_from_this<Watch> {
     bool is_connected() const { return state == State::Present || state == State::Leaving; }
     bool has_retired() const { return state == State::Leaving || state == State::Left; }
 
-    Link link;
     State state = State::Present;
+    /// Nothing more will come from it.
+    bool has_hung_up = false;
     bool is_rejoining = false;
     /// Its link ended without a last goodbye.
     bool has_died = false;
@@ -166,7 +166,14 @@ class Watch : public std::enable_shared_from_this<Watch> {
   };
 
   // These expect `mutex_` to be held.
+  bool is_relayed(int peer) const { return overlay_ && overlay_->next_hop(peer) != peer; }
+  bool can_reach(int peer) const;
+  /// Whether nothing is known of it, because its relay has hung up or does not answer.
+  bool is_hidden(int peer) const;
+  bool is_mute(int peer) const { return peers_[peer].asked_at && !is_hidden(peer); }
+  void tell(int peer, const Notice& notice);
   void tell_peers(Notice notice);
+  void note_hang_up(int peer, bool is_silent);
   /// Every collective up to this number is finished, on the GPU too.
   int64_t finished() const;
   std::optional<Cause> handle(int peer, std::string_view frame);
@@ -208,6 +215,9 @@ class Watch : public std::enable_shared_from_this<Watch> {
   Duration timeout_{};
   bool leaving_ = false;
   bool is_rejoining_ = false;
+  std::unique_ptr<Overlay> overlay_;  ///< Until `stop`.
+  /// The bootstrap may have collected some already.
+  bool has_unread_notices_ = true;
   std::vector<Peer> peers_;  ///< By group rank, or empty.
   std::vector<Alarm> alarms_;
   uint64_t last_alarm_ = 0;

@@ -78,8 +78,8 @@ void while_loading(const std::string& source, const std::function<void()>& load)
     throw_error(error.kind(), prefix + error.detail());
   } catch (const std::exception& error) {
     const std::string reason = message_of(error);
-    throw InvalidArgument(prefix,
-                          "it cannot be read as a model: ", reason.substr(0, reason.find("\nAt:")));
+    throw InvalidArgument(prefix, "it cannot be read as a TorchScript or .pt2 model: ",
+                          reason.substr(0, reason.find("\nAt:")));
   }
 }
 

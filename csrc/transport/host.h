@@ -1,7 +1,7 @@
 #pragma once
 
+#include "membership/placement.h"
 #include "membership/roster.h"
-#include "transport/placement.h"
 #include "transport/transport.h"
 
 namespace dist_c10d {
@@ -9,7 +9,7 @@ namespace dist_c10d {
 /// One member's host, among those of its group.
 struct Host {
   Host(const Roster& roster, int rank)
-      : placement(ids_in(roster)), number(placement.host_of(rank)) {
+      : placement(roster.host_ids()), number(placement.host_of(rank)) {
     Roster here;
     for (const int member : members()) here.entries.push_back(roster.entries[member]);
     // With a core to itself, a thread that yields uses as much of the quota as one that spins.
@@ -22,14 +22,6 @@ struct Host {
   int number;
   /// What its cores can afford.
   Polling polling = Polling::None;
-
- private:
-  static std::vector<uint64_t> ids_in(const Roster& roster) {
-    std::vector<uint64_t> ids;
-    ids.reserve(roster.entries.size());
-    for (const RosterEntry& entry : roster.entries) ids.push_back(entry.host_id);
-    return ids;
-  }
 };
 
 }  // namespace dist_c10d

@@ -12,19 +12,24 @@ namespace {
 
 constexpr Duration kTimeout{20'000};
 
-/// By rank, each member's links.
-std::vector<std::vector<Link>> link_all(int size) {
-  std::vector<std::vector<Link>> links(size);
-  for (auto& of_member : links) of_member.resize(size);
+/// By rank, the overlays of members on one host.
+std::vector<std::unique_ptr<Overlay>> link_all(int size) {
+  std::vector<std::unique_ptr<Channel>> channels;
+  std::vector<ChannelId> ids;
   for (int one = 0; one < size; ++one) {
+    ids.push_back(channels.emplace_back(std::make_unique<Channel>())->id());
     for (int other = 0; other < one; ++other) {
       std::array<int, 2> ends{};
       EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-      links[one][other] = Link(Descriptor(ends[0]));
-      links[other][one] = Link(Descriptor(ends[1]));
+      channels[one]->add_link(ids[other], Link(Descriptor(ends[0])));
+      channels[other]->add_link(ids[one], Link(Descriptor(ends[1])));
     }
   }
-  return links;
+  const Topology topology{std::vector<uint64_t>(size)};
+  std::vector<std::unique_ptr<Overlay>> overlays(size);
+  for (int rank = 0; rank < size; ++rank)
+    overlays[rank] = std::make_unique<Overlay>(std::move(channels[rank]), ids, topology, rank);
+  return overlays;
 }
 
 /// Three members that have entered collective 1. The last has finished it, and begun to leave.
@@ -34,10 +39,10 @@ class OneIsLeaving : public ::testing::Test {
   static constexpr int kLeaver = 2;
 
   void SetUp() override {
-    std::vector<std::vector<Link>> links = link_all(kSize);
+    auto overlays = link_all(kSize);
     for (int rank = 0; rank < kSize; ++rank) {
       watches.push_back(
-          std::make_shared<Watch>(Members{{0}, {1}, {2}}, rank, std::move(links[rank])));
+          std::make_shared<Watch>(Members{{0}, {1}, {2}}, rank, std::move(overlays[rank])));
       watches[rank]->start(kTimeout, {});
       watches[rank]->enter(1, kTimeout);
     }
@@ -83,9 +88,9 @@ TEST_F(OneIsLeaving, TheNextCollectiveFails) {
 // These watches are not started, so no monitor reads a notice first.
 
 TEST(Launches, OneThatFollowsARefusalIsInDoubtUntilAllHaveRefused) {
-  std::vector<std::vector<Link>> links = link_all(2);
-  Watch early(Members{{0}, {1}}, 0, std::move(links[0]));
-  Watch late(Members{{0}, {1}}, 1, std::move(links[1]));
+  auto overlays = link_all(2);
+  Watch early(Members{{0}, {1}}, 0, std::move(overlays[0]));
+  Watch late(Members{{0}, {1}}, 1, std::move(overlays[1]));
   const uint64_t before = early.begin_launch({.collective = 1}, {}, kTimeout);
   early.announce_refusal(2, "all_reduce");
   const uint64_t after = early.begin_launch({.collective = 3}, {}, kTimeout);
@@ -97,9 +102,9 @@ TEST(Launches, OneThatFollowsARefusalIsInDoubtUntilAllHaveRefused) {
 }
 
 TEST(Launches, OneThatEndsAfterAPeerGaveUpIsNotSound) {
-  std::vector<std::vector<Link>> links = link_all(2);
-  Watch survivor(Members{{0}, {1}}, 0, std::move(links[0]));
-  Watch quitter(Members{{0}, {1}}, 1, std::move(links[1]));
+  auto overlays = link_all(2);
+  Watch survivor(Members{{0}, {1}}, 0, std::move(overlays[0]));
+  Watch quitter(Members{{0}, {1}}, 1, std::move(overlays[1]));
   const uint64_t launch = survivor.begin_launch({.collective = 1}, {}, kTimeout);
   quitter.fail({ErrorKind::Aborted, "rank 1 gave up"});
   ASSERT_FALSE(survivor.has_failed());

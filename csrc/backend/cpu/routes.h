@@ -6,7 +6,7 @@
 
 #include <optional>
 
-#include "transport/placement.h"
+#include "membership/placement.h"
 
 namespace dist_c10d {
 

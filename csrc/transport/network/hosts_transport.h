@@ -1,9 +1,9 @@
 #pragma once
 
+#include "membership/placement.h"
 #include "transport/network/exchange.h"
 #include "transport/network/neighbours.h"
 #include "transport/network/network_transport.h"
-#include "transport/placement.h"
 
 namespace dist_c10d {
 

@@ -15,8 +15,8 @@ Descriptor share_memory(Bootstrap& bootstrap, const std::vector<int>& members, s
                         std::string& objection, const Deadline& deadline) {
   if (const int leader = members.front(); bootstrap.rank() != leader) {
     bootstrap.receive(leader, deadline);
-    if (!is_same_user(bootstrap.link(leader).socket())) objection = "it runs as another user";
-    return bootstrap.link(leader).take_attachment();
+    if (!bootstrap.is_same_user(leader)) objection = "it runs as another user";
+    return bootstrap.take_attachment();
   }
   Descriptor memory;
   try {
@@ -25,8 +25,7 @@ Descriptor share_memory(Bootstrap& bootstrap, const std::vector<int>& members, s
     objection = error.what();
   }
   for (const int peer : std::span(members).subspan(1)) {
-    Link& link = bootstrap.link(peer);
-    link.send("", is_same_user(link.socket()) ? memory.get() : -1);
+    bootstrap.send(peer, "", bootstrap.is_same_user(peer) ? memory.get() : -1);
   }
   return memory;
 }
