@@ -1,5 +1,6 @@
 #include "dist_c10d/data_parallel.h"
 
+#include <torch/csrc/distributed/c10d/logger.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
 #include "dist_c10d/interop.h"
@@ -16,6 +17,13 @@ std::shared_ptr<c10d::Reducer> make_reducer(const Args&... args) {
   } else {
     return std::make_shared<c10d::Reducer>(args..., std::vector<int64_t>());
   }
+}
+
+/// A reducer uses its logger, without looking if it has one, when the unused parameters change.
+std::shared_ptr<c10d::Reducer> with_logger(const std::shared_ptr<c10d::Reducer>& reducer) {
+  const auto owner = std::make_shared<c10d::Logger>(reducer);
+  reducer->set_logger(owner);
+  return {owner, reducer.get()};
 }
 
 }  // namespace
@@ -45,11 +53,12 @@ DataParallel::DataParallel(const Tensors& parameters, const Tensors& buffers,
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(
       trained, {static_cast<size_t>(small), static_cast<size_t>(options.bucket_bytes)}));
   std::ranges::reverse(buckets);
-  reducer_ = make_reducer(trained, buckets, to_torch(options.group),
-                          /*expect_sparse_gradients=*/std::vector<bool>(), options.bucket_bytes,
-                          options.find_unused_parameters, /*gradient_as_bucket_view=*/false,
-                          /*param_names=*/std::unordered_map<size_t, std::string>(), small,
-                          /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
+  reducer_ = with_logger(
+      make_reducer(trained, buckets, to_torch(options.group),
+                   /*expect_sparse_gradients=*/std::vector<bool>(), options.bucket_bytes,
+                   options.find_unused_parameters, /*gradient_as_bucket_view=*/false,
+                   /*param_names=*/std::unordered_map<size_t, std::string>(), small,
+                   /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false));
 }
 
 void DataParallel::backward(const at::Tensor& loss) const {
