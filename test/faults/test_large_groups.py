@@ -104,5 +104,5 @@ def test_32_ranks_on_4_hosts_make_100_groups_with_1024_descriptors():
     placement = hosts.placement_for("ucx", 32, [rank // 8 for rank in range(32)])
     with processes_of(32, placement=placement) as ranks:
         results = ranks.start(make_and_use).values(within=1100)
-        print([len(proc_files.descriptors(rank.pid)) for rank in ranks])
+        print("descriptors:", max(len(proc_files.descriptors(rank.pid)) for rank in ranks))
     assert results == [({31 * 32 // 2}, {"cpu:shm+ucx,cuda:nccl"})] * 32

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 
@@ -42,18 +43,28 @@ const UcxPlugin& plugin() {
   return *loaded;
 }
 
+/// The members before and after this one, in a ring that changes host at every turn, if it can.
+/// The leaders come together, since they need connections to each other anyway.
+std::pair<int, int> place_in_ring(const Bootstrap& bootstrap) {
+  const Placement placement(bootstrap.roster().host_ids());
+  const int size = bootstrap.size();
+  std::vector<int> ring = all_ranks(size);
+  std::ranges::stable_sort(ring, {}, [&](int member) { return placement.local_rank(member); });
+  const auto place = std::ranges::find(ring, bootstrap.rank()) - ring.begin();
+  return {ring[(place + size - 1) % size], ring[(place + 1) % size]};
+}
+
 /// Each member sends its rank to the next. Returns what went wrong, if anything did.
 std::string try_exchange(Network& network, const Bootstrap& bootstrap, const Deadline& deadline) {
   int rank = bootstrap.rank();
-  const int size = bootstrap.size();
-  const int previous = (rank + size - 1) % size;
-  if (size == 1) return "";
+  const auto [previous, next] = place_in_ring(bootstrap);
+  if (next == rank) return "";
   int heard = -1;
   Transfer send;
   Transfer receive;
   auto give_up = c10::make_scope_exit([&] { network.abandon(); });
   network.post(receive.receiving({previous, Lane::Payload}, bytes_of(heard)));
-  network.post(send.sending({(rank + 1) % size, Lane::Payload}, bytes_of(rank)));
+  network.post(send.sending({next, Lane::Payload}, bytes_of(rank)));
   const Deadline limit(std::min(kLongestTrial, deadline.remaining() / 2),
                        [&] { bootstrap.check_connected(); });
   try {

@@ -67,6 +67,8 @@ auto configure(const std::string& devices) {
   };
   prefer("NET_DEVICES", devices);
   prefer("TLS", "tcp,ib");
+  // The group's watch finds the dead, and this would take a descriptor in every group.
+  prefer("KEEPALIVE_INTERVAL", "inf");
   const auto prefer_for_tcp = [&](const std::string& name, const std::string& value) {
     if (!is_set_by_user("TCP_" + name)) prefer(name, value);  // As older versions spell it.
     prefer("TCP_" + name, value);
