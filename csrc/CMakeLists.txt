@@ -34,6 +34,7 @@ add_library(dist_c10d_plumbing OBJECT
   membership/launcher.cpp
   membership/launches.cpp
   membership/link.cpp
+  membership/linking.cpp
   membership/monitor.cpp
   membership/notice.cpp
   membership/overlay.cpp

@@ -50,6 +50,9 @@ class Bootstrap {
   Channel& channel() const { return overlay_->channel(); }
   void take_in() const;
   bool has_hung_up(int peer) const { return overlay_->state(peer) != Link::State::Open; }
+
+  // In linking.cpp.
+  void listen_locally(const RosterEntry& own);
   void make_links(const Deadline& deadline);
   bool is_near(int peer) const {
     return roster_.entries[peer].host_id == roster_.entries[rank_].host_id;
@@ -60,6 +63,7 @@ class Bootstrap {
   void accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline);
   bool has_stopped_listening(int peer) const;
   void admit(Link& caller);
+
   void commit(const Deadline& deadline);
   /// Leaves `cause` in the store, unless another member's is there. Returns that one.
   std::optional<Cause> give_up(const Cause& cause);

@@ -51,7 +51,8 @@ bool Link::flush() {
     auto& [bytes, attachment] = outgoing_.front();
     const ssize_t sent = send_with(socket_, bytes, attachment);
     // A broken connection shows on the receiving side, but only one call is told why.
-    if (sent < 0 && errno == ETIMEDOUT) state_ = State::Silent;
+    if (sent < 0 && (errno == ETIMEDOUT || errno == EHOSTUNREACH || errno == ENETUNREACH))
+      state_ = State::Silent;
     if (sent < 0) return false;
     attachment.close();
     if (bytes.erase(0, sent).empty()) outgoing_.pop_front();
