@@ -1,8 +1,8 @@
 """A small message-passing potential, for one rank's atoms: `python model.py FILE` saves it.
 
-FILE ends in .pt, or in .pt2 and is followed by the number of ranks. Each layer needs the features of
-the ghosts: neighbours that other ranks own. The backward pass of that exchange returns the forces on
-ghosts to their owners.
+FILE ends in .pt, or in .pt2 and is followed by the number of ranks. Each layer needs the features
+of the ghosts: neighbours that other ranks own. The backward pass of that exchange returns the
+forces on ghosts to their owners.
 """
 
 import math
@@ -49,8 +49,12 @@ class Potential(nn.Module):
         # Tied to the positions, so that every rank runs backward through every exchange.
         features = self.species + 0 * positions[:, :1]
         for layer in self.layers:
-            messages = self.with_ghosts(features, sent, counts).index_select(0, neighbours) * filters
-            features = features + layer(torch.zeros_like(features).index_add(0, centres, messages)).tanh()
+            messages = (
+                self.with_ghosts(features, sent, counts).index_select(0, neighbours) * filters
+            )
+            features = (
+                features + layer(torch.zeros_like(features).index_add(0, centres, messages)).tanh()
+            )
 
         energy = self.readout(features).sum() + (fading / distances**4).sum()
         gradient = torch.autograd.grad([energy], [positions])[0]

@@ -46,7 +46,9 @@ def test_values_gradients_and_running_statistics(layer, sizes, form):
         return train(parts[rank], batches.split(sizes, 1)[rank], weights.split(sizes, 1)[rank])
 
     seen = dist.run_local(on_rank, len(sizes))
-    assert_close([torch.cat(item) for item in zip(*seen, strict=True)], train(whole, batches, weights))
+    assert_close(
+        [torch.cat(item) for item in zip(*seen, strict=True)], train(whole, batches, weights)
+    )
     for part in parts:
         assert_close(dict(part.named_buffers()), dict(whole.named_buffers()))
     for name, parameter in whole.named_parameters():

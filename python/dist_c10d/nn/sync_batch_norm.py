@@ -27,7 +27,7 @@ class SyncBatchNorm(_BatchNorm):
 
     @classmethod
     def convert(cls, module: nn.Module, group: "str | ProcessGroup" = "world") -> nn.Module:
-        """Replaces each BatchNorm in the module with one that shares its tensors, and returns it."""
+        """Returns the module, with each BatchNorm replaced by one that shares its tensors."""
         if not isinstance(module, _BatchNorm):
             for name, child in module.named_children():
                 module.add_module(name, cls.convert(child, group))
