@@ -61,7 +61,7 @@ def test_creating_a_group_with_any_number_of_descriptors_left(backend):
             assert {o.kind for o in outcomes} <= {None, "StoreError", "Unavailable"}, outcomes
             failures.append(outcomes[1].message)
             ranks.run(dist.destroy_process_group, "tp")
-        assert "Too many open files" in failures[1]
+        assert "Too many open files" in failures[0]
         assert failures[-1] == ""
 
 
