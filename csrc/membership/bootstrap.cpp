@@ -2,6 +2,7 @@
 // linking.cpp makes the links.
 #include "membership/bootstrap.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -35,8 +36,8 @@ Bootstrap::Bootstrap(const Store& store, int rank, const std::vector<int>& globa
   listen_locally(entry);
   roster_ = agree_on_roster(store, entry, global_ranks, deadline);
   meeting_ = PrefixStore(hex(roster_.id) + ".links", store);
-  std::vector<ChannelId> ids;
-  for (const RosterEntry& member : roster_.entries) ids.push_back(member.channel);
+  std::vector<ChannelId> ids(roster_.entries.size());
+  std::ranges::transform(roster_.entries, ids.begin(), &RosterEntry::channel);
   overlay_ = std::make_unique<Overlay>(std::move(channel), ids, Topology(roster_.host_ids()), rank);
 }
 

@@ -102,8 +102,8 @@ std::pair<size_t, size_t> simulate_rendezvous(int size) {
   // The views escape the prefix's slash, so here it is part of the key.
   const std::string meeting = store.get("invitation") + "/";
   for (int rank = 1; rank < size - 1; ++rank) {
-    store.set(meeting + std::to_string(store.add(meeting + "arrivals", 1)),
-              encode(make_entry(rank, ranks, "auto")));
+    const int64_t place = store.add(meeting + "arrivals", 1);
+    store.set(meeting + std::to_string(place), encode(make_entry(rank, ranks, "auto")));
   }
   return {first.get(), last.get()};
 }
