@@ -16,21 +16,21 @@ at::Tensor unwrapped(at::Tensor tensor) {
   return tensor;
 }
 
-functional::Sizes values_of(const at::Tensor& on_cpu) {
+Counts values_of(const at::Tensor& on_cpu) {
   const auto values = on_cpu.accessor<const int64_t, 1>();
-  functional::Sizes sizes(values.size(0));
+  Counts sizes(values.size(0));
   for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = values[static_cast<int64_t>(i)];
   return sizes;
 }
 
-functional::Sizes checked(const Call& call, const at::Tensor& counts, int64_t rows) {
+Counts checked(const Call& call, const at::Tensor& counts, int64_t rows) {
   if (rows < 0) throw InvalidArgument("a tensor with no dimensions has no rows");
   if (counts.scalar_type() != at::kLong || counts.dim() != 1 || counts.size(0) != call.size()) {
     throw InvalidArgument("counts must be ", call.size(), " int64 numbers, not a ",
                           counts.scalar_type(), " tensor of shape ", counts.sizes());
   }
   Call(call.group(), "exchange", false).reads(counts);
-  functional::Sizes sent = values_of(counts.is_cpu() ? counts : counts.cpu());
+  Counts sent = values_of(counts.is_cpu() ? counts : counts.cpu());
   call.parts_of(rows, sent, "counts");
   return sent;
 }
@@ -46,7 +46,7 @@ ExchangeCounts exchange_counts(const at::Tensor& counts, int64_t rows, const Pro
   if (is_rehearsed(group))
     return {values_of(counts.cpu()), values_of(counts.cpu()), counts.clone()};
 
-  functional::Sizes sent;
+  Counts sent;
   at::Tensor swapped;
   collective("exchange", {.group = group}, [&](Call& call) {
     sent = checked(call, unwrapped(counts), rows);

@@ -4,9 +4,11 @@
 
 namespace dist_c10d {
 
+using Counts = c10::SmallVector<int64_t, 8>;
+
 struct ExchangeCounts {
-  functional::Sizes sent;
-  functional::Sizes received;
+  Counts sent;
+  Counts received;
   /// The same, as a tensor.
   at::Tensor received_tensor;
 };

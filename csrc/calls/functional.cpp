@@ -10,7 +10,7 @@ namespace {
 using at::Tensor;
 using enum FunctionalKind;
 
-Cut cut(int64_t dim, const Sizes& sizes = {}) { return {dim, {sizes.begin(), sizes.end()}}; }
+Cut cut(int64_t dim, at::IntArrayRef sizes = {}) { return {dim, {sizes.begin(), sizes.end()}}; }
 
 Tensor run(const FunctionalCall& call, const Tensor& x, const ProcessGroup& group) {
   return with_derivatives(out_of_place, call, x, group);

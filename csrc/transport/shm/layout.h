@@ -17,7 +17,9 @@ inline constexpr size_t kApart = 2 * kCacheLine;
 struct Slot {
   std::atomic<uint32_t> step;
   /// The distance between the parcels for successive receivers; 0 if all read the same bytes.
-  uint32_t stride;
+  uint32_t stride : 31;
+  /// The parcel is in the member's `Layout::bulk` instead.
+  uint32_t is_bulk : 1;
   Header header;
 
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -58,12 +60,18 @@ class Layout {
   /// Steps alternate between two slots. A member starts step n + 2 only after all have published
   /// n + 1, which they do only after reading n, so no slot is overwritten while it is read.
   Slot& slot(int member, uint32_t step) const {
-    const size_t index = swaps_slots() ? (member + step) % 2 : 2 * member + step % 2;
+    const size_t index = is_pair() ? (member + step) % 2 : 2 * member + step % 2;
     return at<Slot>(slots_ + index * slot_bytes_);
   }
   /// Two members swap one pair of slots, so that each writes the lines that it has just read and
   /// already holds. Between cores that share no cache, that doubles the bandwidth.
-  bool swaps_slots() const { return size_ == 2; }
+  bool is_pair() const { return size_ == 2; }
+  /// Their large parcels have areas apart, which they swap only after a step that used one. A small
+  /// step between two large ones would otherwise undo the swap.
+  bool is_bulk(size_t bytes) const { return is_pair() && bytes >= kLeastBulk; }
+  std::byte* bulk(int member, uint32_t swaps) const {
+    return reinterpret_cast<std::byte*>(&slot(member, swaps)) + kBulkOffset;
+  }
 
   Ring& ring(int from, int to) const { return at<Ring>(rings_ + pair(from, to) * sizeof(Ring)); }
   Frame& frame(int from, int to, uint64_t position) const {
@@ -79,6 +87,8 @@ class Layout {
   // Small enough to stay in a core's own cache between being written and being read.
   static constexpr size_t kLargestChunk = size_t{128} << 10;
   static constexpr size_t kPage = 4096;
+  static constexpr size_t kLeastBulk = size_t{8} << 10;
+  static constexpr size_t kBulkOffset = kLeastBulk + kPage;
 
   template <class T>
   T& at(size_t offset) const {
@@ -92,7 +102,8 @@ class Layout {
   size_t peers_ = std::max<size_t>(size_ - 1, 1);
   size_t parcel_bytes_ = std::min(kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t ring_bytes_ = std::min(2 * kLargestChunk, std::bit_floor(kBudget / peers_));
-  size_t slot_bytes_ = round_up(sizeof(Slot) + peers_ * parcel_bytes_, kPage);
+  size_t slot_bytes_ =
+      round_up((is_pair() ? kBulkOffset : sizeof(Slot)) + peers_ * parcel_bytes_, kPage);
   size_t flags_ = round_up(size_ * sizeof(Doorbell), kApart);
   size_t rings_ = start_ + round_up(flags_ + size_, kApart);
   size_t slots_ = round_up(rings_ + size_ * peers_ * sizeof(Ring), kPage);

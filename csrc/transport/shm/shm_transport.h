@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -80,7 +79,7 @@ class ShmTransport final : public Transport {
   }
 
   /// Copies into this step's slot.
-  void fill(std::byte* to, ConstBytes bytes);
+  void fill(std::byte* to, ConstBytes bytes) const;
   /// Returns how much of `bytes` went into it, or nothing if the ring is full. A loan goes whole.
   std::optional<size_t> write_frame(int peer, const Envelope& envelope, ConstBytes bytes,
                                     bool is_loan);
@@ -98,8 +97,11 @@ class ShmTransport final : public Transport {
   uint32_t step_ = 0;
   /// The members before this one have published the current step.
   int awaited_ = 0;
-  /// For the slots of even and of odd steps: whether its last large parcel came from the peer.
-  std::array<bool, 2> has_read_slot_{};
+  /// How often a pair has swapped its areas for bulk.
+  uint32_t swaps_ = 0;
+  bool has_sent_bulk_ = false;
+  /// Whether the area that is now this member's last held a parcel that it read.
+  bool has_read_bulk_ = false;
   std::vector<Cursor> outboxes_;
   std::vector<Cursor> inboxes_;
   Lender lender_;

@@ -1,6 +1,5 @@
 // In a step, each member publishes its parcels in a slot of its own, and reads the others' slots.
 #include <algorithm>
-#include <utility>
 
 #include "transport/shm/shm_transport.h"
 
@@ -18,23 +17,25 @@ void ShmTransport::post_step(std::span<Header> headers, std::span<Parcel> parcel
 
   Slot& slot = layout_.slot(rank_, ++step_);
   const size_t stride = all_read_the_same ? 0 : round_up(longest.size(), alignof(max_align_t));
+  has_sent_bulk_ = layout_.is_bulk(longest.size());
   if (!all_read_the_same) {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       fill(slot.payload() + Layout::lane(rank_, peer) * stride, parcels[peer].outgoing);
     }
   } else {
-    fill(slot.payload(), longest);
+    fill(has_sent_bulk_ ? layout_.bulk(rank_, swaps_) : slot.payload(), longest);
   }
   slot.stride = static_cast<uint32_t>(stride);
+  slot.is_bulk = has_sent_bulk_;
   if (!headers.empty()) slot.header = headers[rank_];
   slot.step.store(step_, std::memory_order_release);
   awaited_ = 0;
   ++moves_;
 }
 
-void ShmTransport::fill(std::byte* to, ConstBytes bytes) {
-  if (bytes.size() >= options_.uncached_from && !std::exchange(has_read_slot_[step_ % 2], false)) {
+void ShmTransport::fill(std::byte* to, ConstBytes bytes) const {
+  if (bytes.size() >= options_.uncached_from && !has_read_bulk_) {
     copy_uncached(bytes, to);
   } else {
     copy_bytes(bytes, to);
@@ -50,11 +51,13 @@ bool ShmTransport::test_step(std::span<Header> headers, std::span<Parcel> parcel
       return false;
     }
     Parcel& parcel = parcels[peer];
-    parcel.incoming = slot.payload() + Layout::lane(peer, rank_) * slot.stride;
+    parcel.incoming = slot.is_bulk ? layout_.bulk(peer, swaps_)
+                                   : slot.payload() + Layout::lane(peer, rank_) * slot.stride;
     prefetch_start({parcel.incoming, parcel.incoming_size});
     if (!headers.empty()) headers[peer] = slot.header;
-    if (layout_.swaps_slots() && parcel.incoming_size >= options_.uncached_from) {
-      has_read_slot_[(step_ + 1) % 2] = true;
+    if (has_sent_bulk_ || slot.is_bulk) {
+      has_read_bulk_ = slot.is_bulk;
+      ++swaps_;
     }
   }
   // Nobody can go on until all have published, so the bells can wait until now. By now our own
