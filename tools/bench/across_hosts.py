@@ -134,7 +134,32 @@ class Setting:
                 crowded=int(self.ranks > len(os.sched_getaffinity(0))),
             )
             command = [mpirun, *options.split(), "-n", str(self.ranks), program]
-            return fastest_forms(self.output_of([(0, [*command, *self.sweep_options()])]))
+            return fastest_forms(self.report_of([*command, *self.sweep_options()]))
+
+    def report_of(self, mpirun: list[str]) -> str:
+        """Ends the job once it has reported, since over TCP MPICH may hang in MPI_Finalize."""
+        command = [*self.cluster.hosts[0].prefix(), "timeout", str(DEADLINE_SECONDS), *mpirun]
+        with (
+            tempfile.TemporaryFile("w+") as log,
+            subprocess.Popen(
+                command,
+                env=os.environ | VARIABLES,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            ) as job,
+        ):
+            assert job.stdout
+            report = ""
+            for line in job.stdout:
+                report += line
+                if line == "}\n":
+                    job.terminate()
+                    job.communicate()
+                    return report
+            log.seek(0)
+            raise NotMeasured(f"{shlex.join(mpirun)} failed:\n{report}{log.read()}")
 
 
 def medians_of(runs: dict[str, Callable[[], Figures]], rounds: int) -> dict[str, Figures]:

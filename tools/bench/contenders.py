@@ -81,6 +81,8 @@ def fastest_forms(report: str) -> Figures:
     figures: Figures = {}
     for result in json.loads(report)["results"]:
         key = f"{result['collective']} {result['bytes']}"
+        if result["wrong"]:
+            raise NotMeasured(f"{key} gave wrong values")
         figures[key] = min(figures.get(key, math.inf), result["time_us"])
     return figures
 
