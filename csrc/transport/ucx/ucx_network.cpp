@@ -5,10 +5,10 @@
 
 #include <condition_variable>
 #include <mutex>
-#include <optional>
 #include <unordered_map>
 #include <utility>
 
+#include "transport/ucx/endpoints.h"
 #include "transport/ucx/plugin.h"
 #include "transport/ucx/worker.h"
 
@@ -23,14 +23,6 @@ constexpr auto kNap = 1ms;
 constexpr auto kLongestFlush = 1s;
 constexpr std::string_view kInterrupted = "interrupted";
 
-// A tag is the sender's rank above the label's own tag.
-constexpr int kSenderShift = 32;
-constexpr ucp_tag_t kLabelBits = (ucp_tag_t{1} << kSenderShift) - 1;
-
-ucp_tag_t tag_of(int sender, const Transfer::Label& label) {
-  return static_cast<ucp_tag_t>(sender) << kSenderShift | label.tag();
-}
-
 class UcxNetwork final : public UcxPort {
  public:
   explicit UcxNetwork(const UcxSettings& settings)
@@ -43,7 +35,7 @@ class UcxNetwork final : public UcxPort {
   ~UcxNetwork() override { stop(State::Abandoning); }
 
   const std::string& address() const override { return address_; }
-  void introduce(std::vector<std::string> addresses) override { addresses_ = std::move(addresses); }
+  void introduce(std::vector<std::string> addresses) override;
 
   void post(Transfer& transfer) override;
   bool is_polled() const override { return true; }
@@ -63,9 +55,12 @@ class UcxNetwork final : public UcxPort {
   };
 
   // These expect `mutex_` to be held.
-  ucs_status_ptr_t start_send(Pending& pending);
+  void start(Transfer& transfer);
+  ucs_status_ptr_t start_send(Pending& pending, ucp_ep_h endpoint) const;
   ucs_status_ptr_t start_receive(Pending& pending);
   void end(Transfer& transfer, ucs_status_t status);
+  /// Returns whether anything has moved.
+  bool advance();
   void wake_keeper();
   void shut_down();
 
@@ -75,13 +70,14 @@ class UcxNetwork final : public UcxPort {
   const int rank_;
   std::unique_ptr<Worker> worker_;
   const std::string address_;
-  std::vector<std::string> addresses_;
 
   std::mutex mutex_;
   std::condition_variable news_;
   State state_ = State::Open;
-  std::unordered_map<int, ucp_ep_h> endpoints_;
+  Endpoints endpoints_{worker_->get(), rank_};
   std::unordered_map<Transfer*, Pending> pending_;
+  /// The sends among those whose peers have yet to answer a greeting, in order.
+  std::vector<Transfer*> held_;
   /// Grows whenever a thread other than the keeper wants UCX.
   std::atomic<uint64_t> attention_ = 0;
   /// Until a transfer ends.
@@ -89,35 +85,40 @@ class UcxNetwork final : public UcxPort {
   bool is_keeper_on_descriptor_ = false;
 };
 
+void UcxNetwork::introduce(std::vector<std::string> addresses) {
+  const std::lock_guard lock(mutex_);
+  if (state_ != State::Open) return;
+  wake_keeper();
+  endpoints_.introduce(std::move(addresses));
+}
+
 void UcxNetwork::post(Transfer& transfer) {
   ++attention_;
   const std::lock_guard lock(mutex_);
   if (state_ != State::Open) return transfer.end(kInterrupted);
   wake_keeper();
-  Pending& pending = pending_[&transfer] = {this, &transfer};
-  void* const request = transfer.is_send ? start_send(pending) : start_receive(pending);
+  pending_[&transfer] = {this, &transfer};
+  start(transfer);
+}
+
+void UcxNetwork::start(Transfer& transfer) {
+  Pending& pending = pending_.at(&transfer);
+  void* request = nullptr;
+  if (transfer.is_send) {
+    const auto [endpoint, status] = endpoints_.reach(transfer.label.peer);
+    if (status == UCS_INPROGRESS) return held_.push_back(&transfer);
+    request = status == UCS_OK ? start_send(pending, endpoint) : UCS_STATUS_PTR(status);
+  } else {
+    request = start_receive(pending);
+  }
   if (!pending_.contains(&transfer)) return;  // Its callback has run already.
   if (!UCS_PTR_IS_PTR(request)) return end(transfer, UCS_PTR_STATUS(request));
   pending.request = request;
 }
 
-ucs_status_ptr_t UcxNetwork::start_send(Pending& pending) {
+ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, ucp_ep_h endpoint) const {
   const Transfer& transfer = *pending.transfer;
   const Transfer::Label& label = transfer.label;
-  ucp_ep_h& endpoint = endpoints_[label.peer];
-  if (endpoint == nullptr) {
-    // In this mode a peer's death fails the sends to it, and not the process.
-    const ucp_ep_params_t to{
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(addresses_[label.peer].data()),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {.cb = [](void*, ucp_ep_h, ucs_status_t) {}}};
-    if (const ucs_status_t status = ucp_ep_create(worker_->get(), &to, &endpoint)) {
-      endpoints_.erase(label.peer);
-      return UCS_STATUS_PTR(status);
-    }
-  }
   const ucp_request_param_t options{
       .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
       .cb = {.send =
@@ -129,7 +130,8 @@ ucs_status_ptr_t UcxNetwork::start_send(Pending& pending) {
       .user_data = &pending};
   const bool awaits_receive = label.lane == Lane::Partial || label.lane == Lane::Payload;
   return (awaits_receive ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
-      endpoint, transfer.bytes.data(), transfer.bytes.size(), tag_of(rank_, label), &options);
+      endpoint, transfer.bytes.data(), transfer.bytes.size(), tag_from(rank_, label.tag()),
+      &options);
 }
 
 ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
@@ -144,13 +146,13 @@ ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
                     void* data) {
                    const Pending& received = *static_cast<Pending*>(data);
                    int& peer = received.transfer->label.peer;
-                   if (status == UCS_OK) peer = static_cast<int>(info->sender_tag >> kSenderShift);
+                   if (status == UCS_OK) peer = sender_of(*info);
                    received.network->end(*received.transfer, status);
                    ucp_request_free(request);
                  }},
       .user_data = &pending};
   return ucp_tag_recv_nbx(worker_->get(), transfer.bytes.data(), transfer.bytes.size(),
-                          tag_of(label.peer, label),
+                          tag_from(label.peer, label.tag()),
                           label.peer == kAnyone ? kLabelBits : ~ucp_tag_t{0}, &options);
 }
 
@@ -161,10 +163,17 @@ void UcxNetwork::end(Transfer& transfer, ucs_status_t status) {
   doorbell().ring();
 }
 
+bool UcxNetwork::advance() {
+  if (ucp_worker_progress(worker_->get()) == 0) return false;
+  endpoints_.answer_greetings();
+  for (Transfer* transfer : std::exchange(held_, {})) start(*transfer);
+  return true;
+}
+
 bool UcxNetwork::progress() {
   ++attention_;
   const std::lock_guard lock(mutex_);
-  if (state_ != State::Open || ucp_worker_progress(worker_->get()) == 0) return false;
+  if (state_ != State::Open || !advance()) return false;
   wake_keeper();
   return true;
 }
@@ -184,8 +193,7 @@ void UcxNetwork::keep() {
   for (uint64_t seen = attention_; state_ == State::Open;) {
     if (!has_sleeper_ && std::exchange(seen, attention_) != attention_) {
       news_.wait_for(lock, kNap);
-    } else if (ucp_worker_progress(worker_->get()) == 0 &&
-               ucp_worker_arm(worker_->get()) == UCS_OK) {
+    } else if (!advance() && ucp_worker_arm(worker_->get()) == UCS_OK) {
       pollfd watched{.fd = worker_->descriptor(), .events = POLLIN};
       is_keeper_on_descriptor_ = true;
       lock.unlock();
@@ -213,7 +221,10 @@ void UcxNetwork::shut_down() {
   if (state_ == State::Flushing) finish(ucp_worker_flush_nbx(worker_->get(), &plain));
   const ucp_request_param_t by_force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
-  for (const auto& [peer, endpoint] : endpoints_) finish(ucp_ep_close_nbx(endpoint, &by_force));
+  for (const auto& [rank, peer] : endpoints_.peers()) {
+    if (peer.endpoint != nullptr) finish(ucp_ep_close_nbx(peer.endpoint, &by_force));
+  }
+  for (Transfer* transfer : held_) end(*transfer, UCS_ERR_CANCELED);
   for (const auto& [transfer, pending] : std::unordered_map(pending_)) {
     if (pending_.contains(transfer)) ucp_request_cancel(worker_->get(), pending.request);
   }
