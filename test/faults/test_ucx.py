@@ -1,12 +1,15 @@
 """When UCX is chosen, and what it may touch."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
+import time
 
 import proc_files
 import pytest
+import torch
 from remote_ranks import join, me, processes_of, total
 
 import dist_c10d as dist
@@ -92,3 +95,21 @@ def test_info_says_which_network_and_why(setting, verdict):
     env = os.environ | {"DIST_C10D_NETWORK": setting}
     report = subprocess.check_output(["dist-c10d", "info"], env=env, text=True, timeout=60)
     assert f"auto, between hosts: {verdict}" in report
+
+
+def test_groups_that_are_aborted_while_their_members_connect_end_no_process():
+    def abort_at_first_contact(delay):
+        group = dist.new_group(backend="ucx", name="brief")
+        # In the trial exchange, ranks 0 and 2 have not met, nor have 1 and 3.
+        peer, x = me.rank ^ 2, torch.ones(1 << 20)
+        with contextlib.suppress(RuntimeError):
+            (dist.isend if me.rank < peer else dist.irecv)(x, peer, group)
+        time.sleep(delay)
+        group.abort()
+        group.shutdown()
+
+    with processes_of(4) as ranks:
+        ranks.run(join, "shm")
+        for step in range(60):
+            ranks.run(abort_at_first_contact, step * 1e-4)
+        assert ranks.run(total) == [1111] * 4
