@@ -159,7 +159,11 @@ def exchange(x: Tensor, counts: Tensor, group: Any = None) -> Any:
     # The counts sent come back too, so that nothing asserts on them before the call has.
     room = counts.new_empty(2, members)
     both = _graph_ops.new_values(handle, "exchange", [room], [counts], {"rows": x.size(0)})[0]
-    sent, received = both[0].tolist(), both[1].tolist()
+    if members == 1:
+        # A lone count would take on the tracer's assumption that x has at least two rows.
+        sent = received = [x.size(0)]
+    else:
+        sent, received = both[0].tolist(), both[1].tolist()
     rows = _graph_ops.functional(handle, "exchange", x, split_sizes=sent, join_sizes=received)
     return rows, both[1].clone()
 

@@ -158,6 +158,18 @@ def test_sizes_may_be_known_only_at_run_time(ranks, fn, form, group):
     ranks.check(sizes_known_at_run_time, fn, form, group)
 
 
+def test_a_lone_member_may_exchange_fewer_than_two_rows():
+    def rows_received(_rank):
+        module = Holding(exchanged, dist.ProcessGroup("world"))
+        example = torch.ones(5, 2), torch.tensor([5])
+        any_rows = torch.export.ShapesCollection()
+        any_rows[example[0]] = {0: torch.export.Dim.AUTO}
+        model = torch.export.export(module, example, dynamic_shapes=any_rows).module()
+        return [len(model(torch.ones(rows, 2), torch.tensor([rows]))[0]) for rows in (0, 1, 3)]
+
+    assert dist.run_local(rows_received, 1) == [[0, 1, 3]]
+
+
 def pipeline(rank, form):
     torch.compiler.reset()
     ends = (1, None) if rank == 0 else (None, 0)
