@@ -243,6 +243,24 @@ def exchange(group=None):
     return x.item()
 
 
+def in_child(fn):
+    """What `fn` returns in a forked child, or the text of its error."""
+
+    def report():
+        signal.alarm(20)
+        try:
+            sender.send(fn())
+        except RuntimeError as error:
+            sender.send(str(error))
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=report)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    return receiver.recv()
+
+
 def state(group="world"):
     handle = dist.ProcessGroup(group)
     return handle.error(), handle.failed_ranks()

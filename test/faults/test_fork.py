@@ -1,35 +1,16 @@
 """A forked child has none of its parent's groups, and cannot harm them."""
 
-import multiprocessing
 import os
 import signal
 import time
 
 import pytest
 import torch
-from remote_ranks import group_of, join, me, on_both_backends, total
+from remote_ranks import group_of, in_child, join, me, on_both_backends, total
 
 import dist_c10d as dist
 
 pytestmark = on_both_backends
-
-
-def in_child(fn):
-    """What `fn` returns in a forked child, or the text of its error."""
-
-    def report():
-        signal.alarm(20)
-        try:
-            sender.send(fn())
-        except RuntimeError as error:
-            sender.send(str(error))
-
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=report)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
-    return receiver.recv()
 
 
 def test_a_child_that_uses_the_group_gets_a_clear_error(backend):
@@ -63,7 +44,7 @@ def test_a_child_cannot_wait_for_its_parents_work(backend):
 
 def test_children_can_form_a_job_of_their_own(backend, tmp_path):
     def own_job():
-        join(backend, init_method=f"file://{tmp_path}/store")
+        join("auto" if "ucx" in backend else backend, init_method=f"file://{tmp_path}/store")
         return total()
 
     with group_of(2, backend) as ranks:

@@ -56,7 +56,7 @@ def test_creating_a_group_with_any_number_of_descriptors_left(backend):
 
     with group_of(3, backend) as ranks:
         failures = []
-        for spare in range(16):
+        for spare in [*range(16), 64]:
             outcomes = [call.outcome() for call in ranks.start(create, spare)]
             assert {o.kind for o in outcomes} <= {None, "StoreError", "Unavailable"}, outcomes
             failures.append(outcomes[1].message)

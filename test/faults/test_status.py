@@ -38,6 +38,8 @@ def status_of(ranks):
 
 @on_both_backends
 def test_it_shows_who_is_waited_for_and_for_how_long(backend):
+    if "+" in backend:
+        pytest.skip("the command runs outside the ranks' namespaces; another test has two hosts")
     with group_of(3, backend) as ranks:
         ranks[1:].run(dist.new_group, [1, 2], name="pair")
         ranks.run(dist.barrier)

@@ -9,6 +9,7 @@ import random
 import socket
 
 import proc_files
+import pytest
 from remote_ranks import group_of, join, on_both_backends, processes_of, state, total
 
 import dist_c10d as dist
@@ -56,6 +57,8 @@ def visiting(targets):
 
 
 def test_a_running_job(backend):
+    if "+" in backend:
+        pytest.skip("its listeners are in namespaces, which this process cannot reach")
     with group_of(3, backend) as ranks, visiting(listeners(ranks)):
         assert ranks.run(total, count=100_000) == [111] * 3
         ranks.run(dist.new_group, name="later")

@@ -10,7 +10,7 @@ import time
 import proc_files
 import pytest
 import torch
-from remote_ranks import join, me, processes_of, total
+from remote_ranks import in_child, join, me, processes_of, total
 
 import dist_c10d as dist
 from support import hosts
@@ -95,6 +95,21 @@ def test_info_says_which_network_and_why(setting, verdict):
     env = os.environ | {"DIST_C10D_NETWORK": setting}
     report = subprocess.check_output(["dist-c10d", "info"], env=env, text=True, timeout=60)
     assert f"auto, between hosts: {verdict}" in report
+
+
+def test_a_forked_child_is_refused_it_and_auto_takes_gloo(tmp_path):
+    def own_job(backend):
+        join(backend, init_method=f"file://{tmp_path}/{backend}")
+        return dist.get_backend(), total()
+
+    with on_two_hosts() as ranks:
+        ranks.run(join, "ucx")
+        for refusal in ranks.run(lambda: in_child(lambda: own_job("ucx"))):
+            assert "[dist_c10d:Unavailable]" in refusal
+            assert "forked child" in refusal
+        results = ranks.run(lambda: in_child(lambda: own_job("auto")))
+        assert results == [("cpu:shm+gloo,cuda:nccl", 111)] * 3
+        assert ranks.run(total) == [111] * 3
 
 
 def test_groups_that_are_aborted_while_their_members_connect_end_no_process():

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <csignal>
 
 #include "base/background.h"
@@ -42,6 +43,9 @@ const UcxPlugin& plugin() {
   static const UcxPlugin* const loaded = load_keeping_signals();
   return *loaded;
 }
+
+/// The fork generation that started UCX, or -1. A child has its descriptors, but not its thread.
+std::atomic<int64_t> started_in = -1;
 
 /// The members before and after this one, in a ring that changes host at every turn, if it can.
 /// The leaders come together, since they need connections to each other anyway.
@@ -81,6 +85,8 @@ std::string try_exchange(Network& network, const Bootstrap& bootstrap, const Dea
 }  // namespace
 
 std::string probe_ucx() {
+  if (started_in >= 0 && started_in != fork_generation())
+    return "UCX cannot run in a forked child of a process that has used it";
   try {
     plugin();
     return "";
@@ -96,6 +102,7 @@ std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap, const Store& /*store*
     if (!first.empty()) throw Unavailable("ucx cannot join the members: ", first);
   };
   survive_broken_pipes();
+  started_in = fork_generation();
   // UCX may end the process if it runs out of descriptors as it starts.
   constexpr int kToStart = 32;
   reserve_descriptors(kToStart);
