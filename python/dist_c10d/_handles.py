@@ -6,8 +6,6 @@ as a TorchScript object, it would be an input instead, and no graph could break 
 
 from typing import Any, NamedTuple
 
-import torch
-
 from . import _eager
 from ._native import extension
 
@@ -44,7 +42,9 @@ def from_state(state: list[str]) -> Any:
 
 def _tracing_mode(_handle: object) -> str:
     """torch.export leaves a "real" object alone, and Dynamo a "fake" one that it cannot flatten."""
-    return "real" if torch._guards.CompileContext.try_get() is None else "fake"
+    from torch._dynamo.symbolic_convert import tls  # It takes a second, and both have imported it.
+
+    return "real" if getattr(tls, "current_tx", None) is None else "fake"
 
 
 def complete(handle_class: Any) -> None:
