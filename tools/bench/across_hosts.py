@@ -19,12 +19,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from compare import print_table, say
 from contenders import DEADLINE_SECONDS, HERE, Figures, NotMeasured, fastest_forms
 from delay_line import round_trip_us, two_hosts_apart
 from targets import KIB, MIB, Row, median_figures
 from virtual_hosts import INTERFACE, Cluster, address_of
+
+Process = subprocess.Popen[str]
 
 LARGE = ["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
 SIZES = [8, 64, 512, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB]
@@ -64,20 +67,23 @@ class Setting:
     def __str__(self) -> str:
         return f"{len(self.cluster.hosts)} × {self.each}"
 
+    def start(self, host: int, command: list[str], out: IO[str] | int, log: IO[str]) -> Process:
+        return subprocess.Popen(
+            [*self.cluster.hosts[host].prefix(), *command],
+            env=os.environ | VARIABLES,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=log,
+            text=True,
+        )
+
     def output_of(self, commands: list[tuple[int, list[str]]]) -> str:
         """Runs each on its host, and returns what the first printed."""
         with ExitStack() as stack:
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
-            processes: list[subprocess.Popen[str]] = []
+            processes: list[Process] = []
             for host, command in commands:
-                process = subprocess.Popen(
-                    [*self.cluster.hosts[host].prefix(), *command],
-                    env=os.environ | VARIABLES,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log if processes else subprocess.PIPE,
-                    stderr=log,
-                    text=True,
-                )
+                process = self.start(host, command, log if processes else subprocess.PIPE, log)
                 processes.append(stack.enter_context(process))
                 stack.callback(process.terminate)
             output, _ = processes[0].communicate(timeout=DEADLINE_SECONDS)
@@ -138,17 +144,10 @@ class Setting:
 
     def report_of(self, mpirun: list[str]) -> str:
         """Ends the job once it has reported, since over TCP MPICH may hang in MPI_Finalize."""
-        command = [*self.cluster.hosts[0].prefix(), "timeout", str(DEADLINE_SECONDS), *mpirun]
+        command = ["timeout", str(DEADLINE_SECONDS), *mpirun]
         with (
             tempfile.TemporaryFile("w+") as log,
-            subprocess.Popen(
-                command,
-                env=os.environ | VARIABLES,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            ) as job,
+            self.start(0, command, subprocess.PIPE, log) as job,
         ):
             assert job.stdout
             report = ""

@@ -78,8 +78,7 @@ auto configure(const std::string& devices) {
   prefer_for_tcp("RX_SEG_SIZE", "260k");
   // A blocking connect cannot be ended, and one that is refused fails an assertion in UCX 1.13.
   prefer_for_tcp("CONN_NB", "y");
-  // No zero-copy sends: UCX 1.13 completes one twice if its connection breaks, and ends the
-  // process.
+  // No zero-copy sends: if a connection breaks, UCX 1.13 completes one twice and aborts.
   prefer_for_tcp("MAX_IOV", "0");
   return std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)>(config, ucp_config_release);
 }
