@@ -147,7 +147,7 @@ Cause Watch::name_the_missing(const Alarm& alarm, Clock::time_point now) const {
         peers_.empty() || peer == rank_ || is_hidden(peer) ? nullptr : &peers_[peer];
     const bool mute = state && state->asked_at && state->state != Peer::State::Left;
     std::string finding;
-    if (mute && (awaited_peer == kAnyPeer || awaited_peer == peer)) {
+    if (mute) {  // Even if a message is awaited from another, which it may be holding up.
       finding = " does not answer";
     } else if (peer == awaited_peer) {
       finding = " has not made the matching call";

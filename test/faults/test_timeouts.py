@@ -81,6 +81,15 @@ def test_a_receive_names_its_silent_sender(backend):
         assert ranks[0].run(state) == ("Timeout", [2])
 
 
+def test_a_receive_names_the_stopped_rank_that_holds_up_its_sender(backend):
+    with group_of(3, backend) as ranks:
+        ranks[2].stop()
+        held_up = ranks[0].start(total)
+        call = ranks[1].start(lambda: dist.recv(torch.empty(4), 0, timeout_ms=300))
+        for each in (call, held_up):
+            each.fail_with("Timeout", ranks[2].label, "does not answer")
+
+
 def test_nothing_is_written_after_a_wait_has_expired(backend):
     with group_of(2, backend) as ranks:
         ranks[0].run(start_all_reduce)
