@@ -85,6 +85,10 @@ def _under_our_name(backend: Any, caller: Mapping[str, Any]) -> Any:
     )
 
 
+# torch 2.11's split_group deep-copies this. Given None, it asks the backend for its options.
+if not hasattr(extension.TorchBackend, "options"):
+    extension.TorchBackend.options = None
+
 torch.distributed.Backend.register_backend(
     "dist_c10d", _create_torch_backend, extended_api=True, devices=["cpu", "cuda"]
 )

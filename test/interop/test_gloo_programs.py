@@ -258,6 +258,7 @@ def monitor_without_patience(rank):
     c10d.barrier()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch allows it only on Gloo")
 def test_a_monitored_barrier_with_a_timeout_of_zero_does_not_wait():
     run(monitor_without_patience)
 
