@@ -5,16 +5,20 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from ._call_order import keep_in_order
+from . import _inductor
 from ._handles import Expected
 
 NAMESPACE = "dist_c10d_graph"
 
 _ops = getattr(torch.ops, NAMESPACE)
 
+# No pass of torch.compile or AOTInductor may drop, merge or reorder these.
 for _op in (_ops.functional.default, _ops.in_place.default, _ops.expect.default):
-    keep_in_order(_op)
+    torch.fx.node.has_side_effect(_op)
+    _register_effectful_op(_op, _EffectType.ORDERED)
+    _inductor.mend_before_lowering(_op)
 torch.library.register_fake(_ops.expect.default, lambda *_arguments: None)
 
 Sizes = Sequence[int] | None

@@ -10,7 +10,7 @@ from typing import IO, Any
 import torch
 import torch.utils._pytree as pytree
 
-from . import _graph_ops, _torchscript, jit
+from . import _graph_ops, _inductor, _torchscript, jit
 from ._native import extension
 
 
@@ -52,6 +52,7 @@ def package(
             module = torch.export.export(
                 module, example_inputs or (), kwargs, dynamic_shapes=dynamic_shapes
             )
+    _inductor.mend()  # Calls on bare names leave no op of ours that would.
     configs = {"aot_inductor.metadata": dict(metadata or {}), **(inductor_configs or {})}
     return aoti_compile_and_package(module, package_path=os.fspath(path), inductor_configs=configs)
 

@@ -24,6 +24,9 @@ WEIGHT = torch.arange(8.0).view(4, 2)
 # How C++ spells the types WrongShard and PeerLost.
 WRONG_SHARD, PEER_LOST = "ErrorOf<(dist_c10d::ErrorKind)2>", "ErrorOf<(dist_c10d::ErrorKind)5>"
 
+IS_OLD_TORCH = torch.__version__ < "2.14"
+if_decomposed_saves = pytest.mark.skipif(IS_OLD_TORCH, reason="torch cannot save an unused result")
+
 
 class Shard(torch.nn.Module):
     def __init__(self, rank):
@@ -71,10 +74,13 @@ def make_files(_rank, folder):
     for rank in range(2):
         program = torch.export.export(Shard(rank), (input_of(0),))
         torch.export.save(program, folder / f"program{rank}.pt2")
-        torch.export.save(program.run_decompositions(), folder / f"decomposed{rank}.pt2")
+        if not IS_OLD_TORCH:
+            torch.export.save(program.run_decompositions(), folder / f"decomposed{rank}.pt2")
     torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "package1.pt2"))
     dist.jit.script(RowParallel(1)).save(folder / "script.pt")
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    if IS_OLD_TORCH:  # Its Inductor looks the name up.
+        torch._C._distributed_c10d._register_process_group("tp", torch.distributed.group.WORLD)
     dist.package(OnNames(), (input_of(0),), folder / "names.pt2")
 
 
@@ -88,7 +94,7 @@ def folder(tmp_path_factory):
 
 ranks = warm_ranks.fixture(3, warm_ranks.initialise)
 
-KINDS = ["package", "program", "decomposed"]
+KINDS = ["package", "program", pytest.param("decomposed", marks=if_decomposed_saves)]
 
 
 def torch_load(path):
@@ -113,6 +119,12 @@ def outputs(model, rank):
     return [output.tolist() for output in model(input_of(rank))]
 
 
+def wrong_shard(kind, loader, *words):
+    if IS_OLD_TORCH and (kind, loader) == ("package", "torch"):  # It only prints the text.
+        return pytest.raises(RuntimeError, match="API call failed")
+    return raises("WrongShard", *words)
+
+
 def run_then_shrink(rank, folder, kind, loader):
     if regroup(rank, [0, 1]):
         model = LOADERS[loader](folder / f"{kind}{rank}.pt2")
@@ -121,7 +133,7 @@ def run_then_shrink(rank, folder, kind, loader):
         assert outputs(model, rank) == expected(rank)
     if rank == 0:
         dist.ProcessGroup("tp").shrink([1])
-        with raises("WrongShard", "rank 0 of 2", "rank 0 of 1"):
+        with wrong_shard(kind, loader, "rank 0 of 2", "rank 0 of 1"):
             outputs(model, rank)
 
 
@@ -143,7 +155,7 @@ MISUSES = {
 def misuse(rank, folder, kind, loader, files, wrong):
     if regroup(rank, range(len(files))) and rank in wrong:
         path = folder / f"{kind}{files[rank]}.pt2"
-        with raises("WrongShard", f"expects rank {files[rank]} of 2"):
+        with wrong_shard(kind, loader, f"expects rank {files[rank]} of 2"):
             dist.load(path) if loader == "ours" else outputs(torch_load(path), rank)
 
 
@@ -280,6 +292,7 @@ def test_torchs_own_ops_find_our_groups(folder, loader):
             assert rank.tensors() == [summed.tolist(), gathered.tolist()]
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="torch only prints the error's text")
 def test_an_error_from_torchs_own_ops_keeps_its_type(folder):
     with processes.Job(1) as job:
         (alone,) = on_cpp_ranks(job, "ours", [folder / "names.pt2"])
@@ -313,7 +326,7 @@ def inspect(path):
     [
         ("script.pt", "a TorchScript model"),
         ("program1.pt2", "an exported program"),
-        ("decomposed1.pt2", "an exported program"),
+        pytest.param("decomposed1.pt2", "an exported program", marks=if_decomposed_saves),
         ("package1.pt2", "an AOTInductor package"),
     ],
 )
