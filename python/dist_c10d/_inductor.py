@@ -1,4 +1,4 @@
-"""Mends the faults of Inductor, before torch 2.16, that would reorder calls or lose their errors."""
+"""Mends faults of Inductor, before torch 2.16, that would reorder calls or lose their errors."""
 
 import functools
 import sys
