@@ -64,6 +64,8 @@ class Transport {
     size_t step_bytes = 0;
     /// Whether the same bytes cost as much again for each member that they go to.
     bool pays_per_receiver = false;
+    /// From this size, two members save more by each reducing half than the extra steps cost.
+    size_t halved_bytes = 0;
     Polling polling = Polling::None;
   };
 

@@ -20,7 +20,10 @@ class MeteredTransport final : public Transport {
       : inner_(segment, rank, size, {}), rank_(rank), sent_(sent) {}
 
   Traits traits() const override {
-    return {.opening_bytes = 4096, .step_bytes = 32768, .pays_per_receiver = true};
+    return {.opening_bytes = 4096,
+            .step_bytes = 32768,
+            .pays_per_receiver = true,
+            .halved_bytes = 65536};
   }
   void post_step(std::span<Header> headers, std::span<Parcel> parcels) override {
     inner_.post_step(headers, meter(parcels));

@@ -50,6 +50,19 @@ def test_a_failed_trial_makes_auto_take_gloo_and_say_why_unless_ucx_is_forced(tm
         ranks.start(dist.new_group).fail_with("Unavailable", "trial exchange", "DIST_C10D_NETWORK")
 
 
+def test_two_members_get_the_same_bits_whether_or_not_each_reduces_half():
+    def is_right(count):
+        terms = torch.randn(2, count, generator=torch.Generator().manual_seed(count))
+        x = terms[me.rank].clone()
+        dist.all_reduce(x)
+        return torch.equal(x, terms[0] + terms[1])
+
+    with processes_of(2, placement=[0, 1]) as ranks:
+        ranks.run(join, "ucx")
+        for count in ((1 << 18) - 1, 1 << 18, (1 << 18) + 1, 3_000_001):
+            assert ranks.run(is_right, count) == [True] * 2
+
+
 def test_it_listens_only_on_the_jobs_interface():
     with on_two_hosts() as ranks:
         ranks[0].job.hosts[1].run(

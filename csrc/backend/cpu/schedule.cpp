@@ -46,10 +46,8 @@ void Schedule::begin(const Collective& call) {
 bool Schedule::gains_from_slices() const {
   if (total_ <= kLargestUnslicedBytes || size_ == 1) return false;
   switch (call_->primitive) {
-    // Two members send as much either way. Slices halve their arithmetic, but double the steps of
-    // a tensor that would fit in one.
-    case Primitive::AllReduce:
-      return size_ > 2 || !limits_.pays_per_receiver || total_ >= 2 * limits_.step_bytes;
+    // Two members send as much either way.
+    case Primitive::AllReduce: return size_ > 2 || total_ >= limits_.halved_bytes;
     case Primitive::Reduce: return size_ > 2;
     case Primitive::Broadcast: return size_ > 2 && limits_.pays_per_receiver;
     default: return false;

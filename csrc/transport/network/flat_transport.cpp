@@ -10,12 +10,15 @@ namespace {
 // large. The buffers' pages are touched only as they are used.
 constexpr size_t kOpeningBudget = size_t{256} << 10;
 constexpr size_t kStepBudget = size_t{32} << 20;
+// A polled network's steps cost less than adding tensors that overflow the core's cache.
+constexpr size_t kHalvedBytesIfPolled = size_t{1} << 20;
 
-Transport::Traits choose_traits(int size, Polling polling) {
+Transport::Traits choose_traits(const Network& network, int size, Polling polling) {
   const size_t opening_bytes = std::max<size_t>(std::bit_floor(kOpeningBudget / size), 1024);
   return {.opening_bytes = opening_bytes,
           .step_bytes = std::max(std::bit_floor(kStepBudget / size), opening_bytes),
           .pays_per_receiver = true,
+          .halved_bytes = network.is_polled() ? kHalvedBytesIfPolled : kStepBudget,
           .polling = polling};
 }
 
@@ -31,7 +34,7 @@ std::vector<int> peers_of(int rank, int size) {
 FlatTransport::FlatTransport(std::unique_ptr<Network> network, int rank, int size, Polling polling)
     : NetworkTransport(std::move(network), size),
       rank_(rank),
-      traits_(choose_traits(size, polling)),
+      traits_(choose_traits(this->network(), size, polling)),
       opening_(this->network(), peers_of(rank, size), sizeof(Header) + traits_.opening_bytes),
       outboxes_(std::make_unique_for_overwrite<std::byte[]>(
           size * (sizeof(Header) + traits_.opening_bytes))),
