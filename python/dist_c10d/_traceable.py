@@ -88,6 +88,7 @@ def _call(x: Tensor, name: str, group: Any, is_cut: bool = False, **arguments: A
         needs_place = _baked.offer_to_torch(handle.name) or is_cut
         handle = _baked.placed(handle, rank=needs_place, size=needs_place)
         return _ops.call(x, name, handle.name, handle.rank, handle.size, **arguments)
+    # torch 2.11 cannot trace bool() of a list of run-time sizes.
     is_uneven = (not arguments.get("split_sizes")) != (not arguments.get("join_sizes"))
     handle = _baked.placed(handle, rank=is_uneven, size=is_cut)
     return _graph_ops.functional(handle, name, x, **arguments)

@@ -69,9 +69,10 @@ def make_subgroups(rank):
         c10d.all_reduce(x, group=group)
         return x.item()
 
-    # In the other order, torch 2.11 would give the last rank another name for its half.
-    halves = c10d.split_group(split_ranks=[[0, 2], [1, 3]])
     without_last = c10d.new_group([0, 1, 2])
+    if torch.__version__ < "2.14":  # It names a split by how many groups each rank is in.
+        c10d.new_group([3])
+    halves = c10d.split_group(split_ranks=[[0, 2], [1, 3]])
     return total(halves), total(without_last) if rank < 3 else None
 
 
