@@ -66,8 +66,8 @@ class Layout {
   /// Two members swap one pair of slots, so that each writes the lines that it has just read and
   /// already holds. Between cores that share no cache, that doubles the bandwidth.
   bool is_pair() const { return size_ == 2; }
-  /// Their large parcels have areas apart, which they swap only after a step that used one. A small
-  /// step between two large ones would otherwise undo the swap.
+  /// Their parcels of several lines have areas apart, which they swap only after a step that used
+  /// one. A small step between two larger ones would otherwise undo the swap.
   bool is_bulk(size_t bytes) const { return is_pair() && bytes >= kLeastBulk; }
   std::byte* bulk(int member, uint32_t swaps) const {
     return reinterpret_cast<std::byte*>(&slot(member, swaps)) + kBulkOffset;
@@ -87,8 +87,8 @@ class Layout {
   // Small enough to stay in a core's own cache between being written and being read.
   static constexpr size_t kLargestChunk = size_t{128} << 10;
   static constexpr size_t kPage = 4096;
-  static constexpr size_t kLeastBulk = size_t{8} << 10;
-  static constexpr size_t kBulkOffset = kLeastBulk + kPage;
+  static constexpr size_t kLeastBulk = 2 * kCacheLine;
+  static constexpr size_t kBulkOffset = kPage;
 
   template <class T>
   T& at(size_t offset) const {
