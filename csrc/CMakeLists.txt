@@ -83,6 +83,7 @@ add_library(dist_c10d_tensors OBJECT
   calls/in_place.cpp
   calls/messages.cpp
   calls/multi_tensor.cpp
+  calls/new_tensor.cpp
   calls/out_of_place.cpp
   calls/overlap.cpp
   calls/packing.cpp
@@ -190,7 +191,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
       calls/messages calls/stage frontend/frontend frontend/transports group/cpu_runs group/progress
       transport/shm/messages transport/shm/steps)
-  list(APPEND hot_path calls/functional calls/functional_call calls/out_of_place calls/rehearsal)
+  list(APPEND hot_path calls/exchange_counts calls/functional calls/functional_call
+       calls/new_tensor calls/out_of_place calls/rehearsal)
   list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <thread>
 
 #include "base/bytes.h"
@@ -67,6 +68,8 @@ struct Collective {
   Blocks receives;
   /// Tensors whose shapes must agree too: for each, its extents and then `~dtype`.
   c10::IntArrayRef shapes;
+  /// What the tensors are, in words that must agree as well.
+  std::string_view label;
   /// The user's name for the call; for a refusal, the reason.
   const char* name = "";
   Duration timeout{};

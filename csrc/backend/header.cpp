@@ -31,21 +31,19 @@ std::string describe_sizes(const Collective& call) {
   }
 }
 
-std::string describe_shapes(c10::IntArrayRef shapes) {
+std::vector<std::string> describe_tensors(const Collective& call) {
   std::vector<std::string> tensors;
+  if (!call.label.empty()) tensors.emplace_back(call.label);
   std::vector<int64_t> extents;
-  for (const int64_t value : shapes) {
+  for (const int64_t value : call.shapes) {
     if (value >= 0) {
       extents.push_back(value);
-    } else if (~value == static_cast<int64_t>(c10::ScalarType::Undefined)) {
-      tensors.emplace_back(extents.begin(), extents.end());  // With no dtype, they spell a text.
-      extents.clear();
     } else {
       const auto dtype = static_cast<c10::ScalarType>(~value);
       tensors.push_back(c10::str(dtype, "[", join(std::exchange(extents, {})), "]"));
     }
   }
-  return join(tensors);
+  return tensors;
 }
 
 std::string describe_in_full(const Collective& call, const Members& members) {
@@ -61,7 +59,8 @@ std::string describe_in_full(const Collective& call, const Members& members) {
     text += c10::str(" to rank ", root);
   }
   text += " " + describe_sizes(call);
-  return call.shapes.empty() ? text : text + ", for " + describe_shapes(call.shapes);
+  const auto tensors = describe_tensors(call);
+  return tensors.empty() ? text : text + ", for " + join(tensors);
 }
 
 }  // namespace

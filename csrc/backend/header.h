@@ -18,7 +18,7 @@ inline Header make_header(const Collective& call, int rank) {
   header.signature = static_cast<uint64_t>(call.primitive) | static_cast<uint64_t>(call.op) << 8 |
                      static_cast<uint64_t>(call.dtype) << 16 |
                      static_cast<uint64_t>(call.root) << 32;
-  const uint64_t shapes = digest(call.shapes);
+  const uint64_t shapes = digest(call.shapes) + digest(call.label);
   const auto transfer = [&](uint64_t from, uint64_t to, uint64_t size) {
     return mix(shapes + (from << 16 | to) * 0x9e3779b97f4a7c15, size);
   };

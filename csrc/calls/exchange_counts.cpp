@@ -1,10 +1,10 @@
 #include "calls/exchange_counts.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/functorch/TensorWrapper.h>
 
 #include "base/text.h"
 #include "calls/call.h"
+#include "calls/new_tensor.h"
 
 namespace dist_c10d {
 namespace {
@@ -16,10 +16,11 @@ at::Tensor unwrapped(at::Tensor tensor) {
   return tensor;
 }
 
-Counts values_of(const at::Tensor& on_cpu) {
-  const auto values = on_cpu.accessor<const int64_t, 1>();
-  Counts sizes(values.size(0));
-  for (size_t i = 0; i < sizes.size(); ++i) sizes[i] = values[static_cast<int64_t>(i)];
+Counts values_of(const at::Tensor& counts) {
+  if (!counts.is_cpu()) return values_of(counts.cpu());
+  const auto values = counts.accessor<const int64_t, 1>();
+  Counts sizes;
+  for (int64_t i = 0; i < values.size(0); ++i) sizes.push_back(values[i]);
   return sizes;
 }
 
@@ -30,7 +31,7 @@ Counts checked(const Call& call, const at::Tensor& counts, int64_t rows) {
                           counts.scalar_type(), " tensor of shape ", counts.sizes());
   }
   Call(call.group(), "exchange", false).reads(counts);
-  Counts sent = values_of(counts.is_cpu() ? counts : counts.cpu());
+  Counts sent = values_of(counts);
   call.parts_of(rows, sent, "counts");
   return sent;
 }
@@ -43,21 +44,20 @@ ExchangeCounts exchange_counts(const at::Tensor& counts, int64_t rows, const Pro
                            c10::DispatchKey::FuncTorchDynamicLayerBackMode}));
   if (group.is_inert())
     throw InvalidArgument("exchange: this process is no member of ", quote(group.name()));
-  if (is_rehearsed(group))
-    return {values_of(counts.cpu()), values_of(counts.cpu()), counts.clone()};
+  if (is_rehearsed(group)) return {values_of(counts), values_of(counts), counts.clone()};
 
   Counts sent;
   at::Tensor swapped;
   collective("exchange", {.group = group}, [&](Call& call) {
     sent = checked(call, unwrapped(counts), rows);
-    swapped = at::detail::empty_cpu({call.size()}, at::kLong);
+    swapped = new_cpu_tensor({call.size()}, at::kLong);
     std::ranges::copy(sent, swapped.mutable_data_ptr<int64_t>());
     if (const auto device = call.group().control_device(); !device.is_cpu())
       swapped = swapped.to(device);
     call.writes(swapped);
     call.reads_on_cpu();
     const auto job = [](Stage& stage, const at::Tensor& swapped) {
-      stage.agree_on("the counts of an exchange");
+      stage.label("its counts");
       const Block counts = stage.update(swapped);
       stage.all_to_all(counts, counts);
       stage.synchronize();
@@ -65,7 +65,7 @@ ExchangeCounts exchange_counts(const at::Tensor& counts, int64_t rows, const Pro
     return call.run(job, swapped);
   });
   if (!swapped.is_cpu()) swapped = swapped.cpu();
-  return {std::move(sent), values_of(swapped), swapped};
+  return {std::move(sent), values_of(swapped), std::move(swapped)};
 }
 
 }  // namespace dist_c10d

@@ -53,10 +53,9 @@ Tensor send_recv(const Tensor& x, std::optional<Rank> dst, std::optional<Rank> s
 }
 
 Exchanged exchange(const Tensor& x, const Tensor& counts, const ProcessGroup& group) {
-  const auto [sent, received, as_tensor] =
-      exchange_counts(counts, x.dim() == 0 ? -1 : x.size(0), group);
+  auto [sent, received, as_tensor] = exchange_counts(counts, x.dim() == 0 ? -1 : x.size(0), group);
   return {run({.kind = Exchange, .split = cut(0, sent), .join = cut(0, received)}, x, group),
-          counts.is_cpu() ? as_tensor : as_tensor.to(counts.device())};
+          counts.is_cpu() ? std::move(as_tensor) : as_tensor.to(counts.device())};
 }
 
 Tensor copy_to_group(const Tensor& x, const ProcessGroup& group) {

@@ -40,7 +40,10 @@ constexpr auto kTraits = std::to_array<FunctionalTraits>({
 });
 
 /// What depends on sizes that are known only at run time becomes an assertion in the graph.
-bool holds(const c10::SymBool& condition) { return condition.expect_true(__FILE__, __LINE__); }
+bool holds(const c10::SymBool& condition) {
+  return condition.is_heap_allocated() ? condition.expect_true(__FILE__, __LINE__)
+                                       : condition.as_bool_unchecked();
+}
 
 int64_t checked_dim(c10::SymIntArrayRef shape, int64_t batch_dims, int64_t dim) {
   const int64_t dims = std::ssize(shape) - batch_dims;

@@ -6,7 +6,6 @@
 
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "dist_c10d/process_group.h"
 
@@ -51,7 +50,7 @@ using Parts = c10::SmallVector<c10::SymInt, 8>;
 /// A division of one dimension among the members. With no sizes, the parts are equal.
 struct Cut {
   int64_t dim = 0;
-  std::vector<c10::SymInt> sizes;
+  Parts sizes;
 };
 
 /// A member's group rank, and the group's size. A graph that is for any member has the rank -1.

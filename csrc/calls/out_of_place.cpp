@@ -1,12 +1,12 @@
 #include "calls/out_of_place.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
 
 #include "calls/call.h"
+#include "calls/new_tensor.h"
 #include "dist_c10d/messages.h"
 #include "frontend/frontend.h"
 
@@ -18,8 +18,7 @@ using enum FunctionalKind;
 
 Tensor allocate(c10::SymIntArrayRef shape, const Tensor& like) {
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
-  // The dispatcher would take a good part of a small call's time.
-  if (like.is_cpu()) return at::detail::empty_cpu(sizes, like.scalar_type());
+  if (like.is_cpu()) return new_cpu_tensor(sizes, like.scalar_type());
   return at::empty(sizes, like.options());
 }
 
@@ -48,8 +47,7 @@ struct Jobs {
   template <class Job, class... Args>
   Work run(Job /*job*/, const Args&... args) const {
     const auto job = [](Stage& stage, std::string_view batching, const Args&... args) {
-      if (!batching.empty()) [[unlikely]]
-        stage.agree_on(batching);
+      stage.label(batching);
       Job()(stage, args...);
     };
     return call.run(job, std::string_view(batching), args...);

@@ -70,12 +70,9 @@ void Stage::agree_on(at::IntArrayRef sizes, at::ScalarType dtype) {
 }
 
 Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
-  Blocks parts;
-  size_t offset = 0;
-  for (const int64_t count : counts) {
-    parts.push_back(whole.part(offset, count * unit));
-    offset += count * unit;
-  }
+  Blocks parts(counts.size());
+  for (size_t i = 0, offset = 0; i < counts.size(); offset += parts[i++].size())
+    parts[i] = whole.part(offset, counts[i] * unit);
   return parts;
 }
 
@@ -88,6 +85,7 @@ Collective& Stage::begin(Primitive primitive, const Block& typical, int root) {
   collective.root = root;
   collective.sends.assign(size_, Block());
   collective.receives.assign(size_, Block());
+  collective.label = label_;
   collective.name = call_.name;
   collective.timeout = call_.timeout;
   collective.waiter = waiter_;

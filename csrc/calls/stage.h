@@ -97,10 +97,8 @@ class Stage : public Staging {
   /// Makes it a `Mismatch` unless all members give the same shapes, in the same order.
   void agree_on(at::IntArrayRef sizes, at::ScalarType dtype);
   void agree_on(const at::Tensor& tensor) { agree_on(tensor.sizes(), tensor.scalar_type()); }
-  /// The same for a text.
-  void agree_on(std::string_view words) {
-    agree_on(std::vector<int64_t>(words.begin(), words.end()), at::ScalarType::Undefined);
-  }
+  /// The same for words that say what the tensors are. They must outlive this.
+  void label(std::string_view words) { label_ = words; }
 
   /// Runs `fn` after all that came before it, unseen by autograd. It may name more primitives.
   void then(std::function<void()> fn);
@@ -156,6 +154,7 @@ class Stage : public Staging {
   int rank_;
   int size_;
   c10::SmallVector<int64_t, 16> shapes_;
+  std::string_view label_;
 
   /// Most jobs are one primitive, which costs no allocation. On a GPU it holds each in turn.
   Collective first_;

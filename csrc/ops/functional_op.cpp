@@ -30,8 +30,8 @@ Tensor kernel(std::string_view group, int64_t rank, int64_t size, std::string_vi
                             .op = parse_reduce_op(op),
                             .src = embedding::either_rank("src", src, group_src),
                             .dst = embedding::either_rank("dst", dst, group_dst),
-                            .split = {split_dim, or_empty(split_sizes).vec()},
-                            .join = {join_dim, or_empty(join_sizes).vec()},
+                            .split = {split_dim, Parts(or_empty(split_sizes))},
+                            .join = {join_dim, Parts(or_empty(join_sizes))},
                             .batch_dims = batch_dims,
                             .batching = std::string(batching)};
   return with_handle(group, rank, size,

@@ -150,8 +150,8 @@ Tensor graph_call(const Tensor& x, std::string_view name, std::string_view group
   const FunctionalCall call{.kind = functional_kind_named(name),
                             .op = parse_reduce_op(op),
                             .src = group_rank(root),
-                            .split = {split_dim, split_sizes.vec()},
-                            .join = {join_dim, join_sizes.vec()}};
+                            .split = {split_dim, Parts(split_sizes)},
+                            .join = {join_dim, Parts(join_sizes)}};
   if (const auto live = Frontend::current().resolve(std::string(group));
       live && global_root >= 0 && !is_symbolic(x)) {
     try {

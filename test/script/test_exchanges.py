@@ -140,6 +140,32 @@ def test_rows_of_different_shapes_are_a_mismatch():
     dist.run_local(exchange, 2)
 
 
+def test_counts_are_not_paired_with_an_all_to_all_of_as_many_integers():
+    def exchange(rank):
+        ones = torch.tensor([1, 1])
+        with raises("Mismatch", "called exchange", "for its counts"):
+            functional.exchange(ones, ones) if rank else dist.all_to_all_single(ones + 0, ones)
+
+    dist.run_local(exchange, 2)
+
+
+def test_a_pair_may_mix_small_and_large_parcels_in_any_order():
+    # On shared memory, the size of each decides where it goes, and where the next ones do.
+    sizes = [0, 1, 32, 33, 127, 128, 129, 4096, 8192, 200_000]
+    rounds = torch.tensor(random.Random(0).choices(sizes, k=600)).view(-1, 2).tolist()
+
+    def sent(rank, number):
+        return (torch.arange(rounds[number][rank]) * (rank + 3) + number).byte()
+
+    def exchange(rank):
+        for number, lengths in enumerate(rounds):
+            counts = torch.tensor([rank, 1 - rank]) * lengths[rank]
+            rows, _ = functional.exchange(sent(rank, number), counts)
+            assert rows.equal(sent(1 - rank, number))
+
+    dist.run_local(exchange, 2, "shm")
+
+
 def send_what_requires_grad(rank, call):
     peer, x, inbox = 1 - rank, torch.ones(1, requires_grad=True) * 2, torch.empty(1)
 

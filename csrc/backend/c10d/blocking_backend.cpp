@@ -12,9 +12,10 @@ namespace {
 /// A copy that refers to nothing of the caller's.
 struct OwnedCollective {
   explicit OwnedCollective(const Collective& original)
-      : call(original), name(original.name), shapes(original.shapes.vec()) {
+      : call(original), name(original.name), label(original.label), shapes(original.shapes.vec()) {
     call.name = name.c_str();
     call.shapes = shapes;
+    call.label = label;
     std::map<const at::Tensor*, const at::Tensor*> copies = {{nullptr, nullptr}};
     for (Blocks* blocks : {&call.sends, &call.receives}) {
       for (Block& block : *blocks) {
@@ -27,6 +28,7 @@ struct OwnedCollective {
 
   Collective call;
   std::string name;
+  std::string label;
   std::vector<int64_t> shapes;
   std::forward_list<at::Tensor> tensors;
 };
