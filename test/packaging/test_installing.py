@@ -43,22 +43,33 @@ def test_a_downstream_program_that_only_loads_gets_the_classes(tmp_path):
     assert "shm" in run("prefix/bin/dist-c10d info", tmp_path)
 
 
-def test_it_configures_offline_without_python_and_says_what_is_left_out(tmp_path):
-    # CMake only looks at these, so they stand for a CUDA libtorch that has no nccl.h beside it.
+def configure_for_a_cuda_libtorch(folder, *files_beside_it):
+    """CMake only looks at the files, so empty ones will do."""
     for name in [
-        "include/torch/csrc/distributed/c10d/Backend.hpp",
-        "include/torch/headeronly/version.h",
-        "lib/libtorch_cpu.so",
-        "lib/libtorch_cuda.so",
+        "torch/include/torch/csrc/distributed/c10d/Backend.hpp",
+        "torch/include/torch/headeronly/version.h",
+        "torch/lib/libtorch_cpu.so",
+        "torch/lib/libtorch_cuda.so",
+        *files_beside_it,
     ]:
-        path = tmp_path / "libtorch" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    output = run(
-        f"cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/libtorch\" "
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return run(
+        f"CUDA_HOME=$PWD/toolkit cmake -S '{ROOT}' -B build -DCMAKE_PREFIX_PATH=\"$PWD/torch\" "
         "-DFETCHCONTENT_FULLY_DISCONNECTED=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON",
-        tmp_path,
+        folder,
     )
+
+
+def test_it_links_torchs_cuda_runtime_and_not_a_newer_toolkits(tmp_path):
+    torchs = "nvidia/cuda_runtime/lib/libcudart.so.12"
+    configure_for_a_cuda_libtorch(tmp_path, torchs, "toolkit/lib64/libcudart.so.13")
+    cache = (tmp_path / "build" / "CMakeCache.txt").read_text()
+    assert f"DIST_C10D_CUDART:FILEPATH={tmp_path / torchs}\n" in cache
+
+
+def test_it_configures_offline_without_python_and_says_what_is_left_out(tmp_path):
+    output = configure_for_a_cuda_libtorch(tmp_path)
     assert "leaving the dist-c10d command and the benchmarks out" in output
     assert "leaving NCCL out: libtorch's nccl.h was not found" in output
     assert "Python_EXECUTABLE" not in (tmp_path / "build" / "CMakeCache.txt").read_text()

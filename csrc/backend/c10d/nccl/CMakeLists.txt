@@ -16,7 +16,8 @@ find_path(DIST_C10D_CUDA_CRT_DIR crt/host_defines.h
 # cuda_fp16.h needs this one, which torch brings only from 2.16.
 find_path(DIST_C10D_CCCL_DIR nv/target HINTS ${wheel_includes} ${toolkit_includes}
           PATH_SUFFIXES cccl)
-find_library(DIST_C10D_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart
+# Like the headers, torch's own comes before a toolkit's, which may be of another major version.
+find_library(DIST_C10D_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart NAMES_PER_DIR
              HINTS ${wheel_libraries} ${torch_lib} $ENV{CUDA_HOME}/lib64 /usr/local/cuda/lib64)
 
 if(NOT DIST_C10D_NCCL)
