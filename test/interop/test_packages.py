@@ -25,6 +25,7 @@ WEIGHT = torch.arange(8.0).view(4, 2)
 WRONG_SHARD, PEER_LOST = "ErrorOf<(dist_c10d::ErrorKind)2>", "ErrorOf<(dist_c10d::ErrorKind)5>"
 
 IS_OLD_TORCH = torch.__version__ < "2.14"
+ONLY_PRINTS_ERRORS = torch.__version__ < "2.13"
 if_decomposed_saves = pytest.mark.skipif(IS_OLD_TORCH, reason="torch cannot save an unused result")
 
 
@@ -98,6 +99,8 @@ KINDS = ["package", "program", pytest.param("decomposed", marks=if_decomposed_sa
 
 
 def torch_load(path):
+    import torch._inductor.codecache  # The loader of torch 2.10 forgets to.
+
     is_package = path.name.startswith("package")
     return (
         torch._inductor.aoti_load_package(path) if is_package else torch.export.load(path).module()
@@ -120,7 +123,7 @@ def outputs(model, rank):
 
 
 def wrong_shard(kind, loader, *words):
-    if IS_OLD_TORCH and (kind, loader) == ("package", "torch"):  # It only prints the text.
+    if ONLY_PRINTS_ERRORS and (kind, loader) == ("package", "torch"):
         return pytest.raises(RuntimeError, match="API call failed")
     return raises("WrongShard", *words)
 
@@ -292,7 +295,7 @@ def test_torchs_own_ops_find_our_groups(folder, loader):
             assert rank.tensors() == [summed.tolist(), gathered.tolist()]
 
 
-@pytest.mark.skipif(IS_OLD_TORCH, reason="torch only prints the error's text")
+@pytest.mark.skipif(ONLY_PRINTS_ERRORS, reason="torch only prints the error's text")
 def test_an_error_from_torchs_own_ops_keeps_its_type(folder):
     with processes.Job(1) as job:
         (alone,) = on_cpp_ranks(job, "ours", [folder / "names.pt2"])
