@@ -40,6 +40,7 @@ constexpr auto kTraits = std::to_array<FunctionalTraits>({
 });
 
 /// What depends on sizes that are known only at run time becomes an assertion in the graph.
+/// Plain sizes are spared the call into libtorch.
 bool holds(const c10::SymBool& condition) {
   return condition.is_heap_allocated() ? condition.expect_true(__FILE__, __LINE__)
                                        : condition.as_bool_unchecked();

@@ -71,8 +71,11 @@ void Stage::agree_on(at::IntArrayRef sizes, at::ScalarType dtype) {
 
 Blocks Stage::split(const Block& whole, at::IntArrayRef counts, size_t unit) {
   Blocks parts(counts.size());
-  for (size_t i = 0, offset = 0; i < counts.size(); offset += parts[i++].size())
-    parts[i] = whole.part(offset, counts[i] * unit);
+  size_t offset = 0;
+  for (size_t member = 0; member < counts.size(); ++member) {
+    parts[member] = whole.part(offset, counts[member] * unit);
+    offset += parts[member].size();
+  }
   return parts;
 }
 
