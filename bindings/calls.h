@@ -33,7 +33,8 @@ inline std::vector<Work> start_batch(const std::vector<Message>& messages, Durat
   std::vector<P2POp> ops;
   for (const Message& message : messages) {
     if (message.op != "isend" && message.op != "irecv") {
-      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", message.op);
+      throw InvalidArgument("a message of a batch is an isend or an irecv, not ",
+                            quote(message.op));
     }
     if (message.group.name() != group.name()) {
       throw InvalidArgument("the messages of a batch must be on one group");

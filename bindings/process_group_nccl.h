@@ -1,8 +1,6 @@
 // The classic NCCL classes. They exist in every build, so that files which hold them load.
 #pragma once
 
-#include <iomanip>
-
 #include "bindings/arguments.h"
 #include "dist_c10d/setup.h"
 
@@ -17,8 +15,8 @@ inline void check_is_nccl(const ProcessGroup& group) {
     return;
   }
   if (!backend.ends_with("nccl")) {
-    throw InvalidArgument("a ProcessGroupNCCL names ", std::quoted(group.name()),
-                          ", whose backend is ", backend);
+    throw InvalidArgument("a ProcessGroupNCCL names ", quote(group.name()), ", whose backend is ",
+                          backend);
   }
 }
 

@@ -1,5 +1,5 @@
-# Defines CLI11::CLI11 and nlohmann_json::nlohmann_json, without which the core still builds. Neither
-# is on PyPI from its makers, so one that is not installed is downloaded, unless the build is offline.
+# Defines nlohmann_json::nlohmann_json, and CLI11::CLI11, which only the command needs. Neither is on
+# PyPI from its makers, so one that is not installed is downloaded, unless the build is offline.
 include(FetchContent)
 if(POLICY CMP0135)
   cmake_policy(SET CMP0135 NEW)
@@ -28,3 +28,8 @@ provide_headers(CLI11 2.1.2 https://github.com/CLIUtils/CLI11/archive/v2.7.2.tar
                 46eef3101da70852ec7af026e09d485ccee81813331c8c6052d39344443b83da)
 provide_headers(nlohmann_json 3.10 https://github.com/nlohmann/json/archive/v3.12.0.tar.gz
                 4b92eb0c06d10683f7447ce9406cb97cd4b453be18d7279320f7b2f025c10187)
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  message(FATAL_ERROR "dist_c10d needs nlohmann/json 3.10 or later. Install it (in Debian, "
+                      "nlohmann-json3-dev; in conda-forge, nlohmann_json), or add its prefix to "
+                      "CMAKE_PREFIX_PATH.")
+endif()

@@ -7,144 +7,36 @@ add_library(dist_c10d_includes INTERFACE)
 target_include_directories(dist_c10d_includes INTERFACE include)
 target_link_libraries(dist_c10d_includes INTERFACE dist_c10d::torch Threads::Threads ${CMAKE_DL_LIBS})
 
+# Every source here, but those of the libraries that are loaded on demand.
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.cpp */*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "^transport/ucx/|/kernel_")
+list(APPEND sources backend/c10d/nccl/connect.cpp transport/ucx/connect.cpp)
+
 # The parts that need no tensor, and so compile in a second or two.
-add_library(dist_c10d_plumbing OBJECT
-  backend/cpu/chain.cpp
-  backend/cpu/hosts_schedule.cpp
-  backend/cpu/mailbox.cpp
-  backend/cpu/reduce.cpp
-  backend/cpu/relay.cpp
-  backend/cpu/schedule.cpp
-  backend/header.cpp
-  base/background.cpp
-  base/cores.cpp
-  base/descriptor.cpp
-  base/errors.cpp
-  base/plugin.cpp
-  base/process.cpp
-  base/socket.cpp
-  base/text.cpp
-  base/types.cpp
-  base/waiting.cpp
-  group/progress.cpp
-  group/trace_file.cpp
-  membership/bootstrap.cpp
-  membership/channel.cpp
-  membership/deadlines.cpp
-  membership/launcher.cpp
-  membership/launches.cpp
-  membership/link.cpp
-  membership/linking.cpp
-  membership/monitor.cpp
-  membership/notice.cpp
-  membership/overlay.cpp
-  membership/roster.cpp
-  membership/status.cpp
-  membership/topology.cpp
-  membership/url.cpp
-  membership/watch.cpp
-  store/connection.cpp
-  store/forwarder.cpp
-  store/interfaces.cpp
-  store/last_job.cpp
-  store/key_file.cpp
-  store/rank_list.cpp
-  transport/network/flat_transport.cpp
-  transport/network/hosts_transport.cpp
-  transport/network/network_transport.cpp
-  transport/shm/connect.cpp
-  transport/shm/loan.cpp
-  transport/shm/messages.cpp
-  transport/shm/segment.cpp
-  transport/shm/steps.cpp
-  transport/shm/uncached_copy.cpp
-  transport/ucx/connect.cpp)
+set(plumbing base/ membership/ backend/cpu/ backend/header group/progress group/trace_file
+    store/connection store/forwarder store/interfaces store/key_file store/last_job store/rank_list
+    transport/network/ transport/shm/ transport/ucx/)
+list(JOIN plumbing "|" is_plumbing)
+set(plumbing ${sources})
+list(FILTER plumbing INCLUDE REGEX "^(${is_plumbing})")
+list(REMOVE_ITEM sources ${plumbing})
+
+add_library(dist_c10d_plumbing OBJECT ${plumbing})
 target_include_directories(dist_c10d_plumbing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes PRIVATE torch_fmt)
 
-add_library(dist_c10d_tensors OBJECT
-  backend/c10d/adapter.cpp
-  backend/c10d/blocking_backend.cpp
-  backend/c10d/communicator.cpp
-  backend/c10d/communicators.cpp
-  backend/c10d/foreign_errors.cpp
-  backend/c10d/nccl/connect.cpp
-  backend/c10d/operands.cpp
-  backend/c10d/translate.cpp
-  backend/plugins.cpp
-  backend/streams.cpp
-  calls/call.cpp
-  calls/classic.cpp
-  calls/coalesced.cpp
-  calls/derivatives.cpp
-  calls/exchange_counts.cpp
-  calls/functional.cpp
-  calls/functional_call.cpp
-  calls/in_place.cpp
-  calls/messages.cpp
-  calls/multi_tensor.cpp
-  calls/new_tensor.cpp
-  calls/out_of_place.cpp
-  calls/overlap.cpp
-  calls/packing.cpp
-  calls/rehearsal.cpp
-  calls/share.cpp
-  calls/sparse.cpp
-  calls/split.cpp
-  calls/stage.cpp
-  calls/training.cpp
-  frontend/all_gather_start.cpp
-  frontend/backend_names.cpp
-  frontend/connect.cpp
-  frontend/frontend.cpp
-  frontend/init.cpp
-  frontend/lifetime.cpp
-  frontend/merge.cpp
-  frontend/pickled_state.cpp
-  frontend/process_group.cpp
-  frontend/recovery.cpp
-  frontend/run_local.cpp
-  frontend/subgroup.cpp
-  frontend/transports.cpp
-  group/cpu_call.cpp
-  group/cpu_runs.cpp
-  group/gpu_runs.cpp
-  group/group.cpp
-  group/hooks.cpp
-  group/launch_tracker.cpp
-  group/launched_call.cpp
-  group/work.cpp
-  interop/adopt.cpp
-  interop/c10d_registry.cpp
-  interop/c_api.cpp
-  interop/completed_store.cpp
-  interop/data_parallel.cpp
-  interop/torch_backend.cpp
-  interop/torch_work.cpp
-  ops/archive.cpp
-  ops/expect_op.cpp
-  ops/functional_op.cpp
-  ops/in_place_op.cpp
-  ops/lowering.cpp
-  ops/package.cpp
-  ops/saved_file.cpp
-  store/c10d_store.cpp
-  store/file_store.cpp
-  store/store.cpp
-  store/tcp.cpp
-  transport/gloo/connect.cpp
-  transport/gloo/gloo_network.cpp
-  transport/gloo/stock_gloo.cpp)
+add_library(dist_c10d_tensors OBJECT ${sources})
 target_include_directories(dist_c10d_tensors PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dist_c10d_tensors PUBLIC dist_c10d_includes)
+target_link_libraries(dist_c10d_tensors PUBLIC dist_c10d_includes PRIVATE nlohmann_json::nlohmann_json)
 target_precompile_headers(dist_c10d_tensors PRIVATE <ATen/ATen.h> <torch/custom_class.h>)
 
-if(TARGET nlohmann_json::nlohmann_json)
-  target_sources(dist_c10d_tensors PRIVATE ops/graph_handles.cpp)
-  target_link_libraries(dist_c10d_tensors PRIVATE nlohmann_json::nlohmann_json)
-else()
-  target_sources(dist_c10d_tensors PRIVATE ops/graph_handles_unread.cpp)
-endif()
+# Most of a file's time goes to libtorch's templates, so each layer is compiled as one file. CMake
+# leaves out those that have options of their own.
+set_target_properties(dist_c10d_tensors PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  string(REGEX MATCH "^[a-z]+" layer ${source})
+  set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${layer})
+endforeach()
 
 # Everything but TorchScript.
 add_library(dist_c10d_core SHARED)
@@ -182,9 +74,6 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
   endforeach()
   set_property(SOURCE transport/gloo/stock_gloo.cpp PROPERTY INCLUDE_DIRECTORIES ${stand_ins})
 endif()
-
-set_property(SOURCE calls/derivatives.cpp interop/data_parallel.cpp
-             PROPERTY INCLUDE_DIRECTORIES ${CMAKE_CURRENT_SOURCE_DIR}/calls/stand_ins)
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)

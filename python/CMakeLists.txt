@@ -25,9 +25,9 @@ add_extension(python_extension _C dist_c10d_core
   extension/objects.cpp)
 add_extension(python_torchscript _C_torchscript dist_c10d extension/torchscript.cpp)
 
-# These compile sooner so, and no collective passes through them.
-set_property(SOURCE extension/files.cpp extension/future.cpp extension/interop.cpp extension/module.cpp
-             PROPERTY COMPILE_OPTIONS -O1)
+# Most of a file's time goes to libtorch's headers, so they are read once for all but the largest.
+set_target_properties(python_extension PROPERTIES UNITY_BUILD ON)
+set_property(SOURCE extension/definitions.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 configure_file(dist_c10d/_build_info.py.in ${PACKAGE_DIR}/_build_info.py)
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/dist_c10d

@@ -6,6 +6,7 @@ pytest puts this folder on sys.path, which is what makes `support` importable.
 import faulthandler
 import math
 import os
+import secrets
 import signal
 import sys
 
@@ -27,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # So that no test reads or makes the key in the home folder.
+    os.environ["DIST_C10D_KEY"] = secrets.token_hex(16)
     config.addinivalue_line("markers", "deadline(seconds): fail the test once it has run this long")
     config.addinivalue_line("markers", "on_request: run the test only with --on-request")
     config.addinivalue_line("markers", "gpu: needs a GPU, or the double in its place")

@@ -1,6 +1,6 @@
-if(NOT TARGET CLI11::CLI11 OR NOT TARGET nlohmann_json::nlohmann_json)
+if(NOT TARGET CLI11::CLI11)
   message(STATUS "dist_c10d: leaving the dist-c10d command and the benchmarks out: they need CLI11 "
-                 "and nlohmann_json (in Debian, libcli11-dev and nlohmann-json3-dev)")
+                 "(in Debian, libcli11-dev)")
   return()
 endif()
 

@@ -28,7 +28,7 @@ def write_database(build: Path, clang: Path) -> list[str]:
     commands = {
         entry["file"]: {**entry, "command": DROPPED.sub("", entry["command"])}
         for entry in reversed(json.loads((build / "compile_commands.json").read_text()))
-        if not Path(entry["file"]).is_relative_to(build)
+        if not Path(entry["file"]).is_relative_to(build) or "/Unity/" in entry["file"]
     }
     header = build / "tidy" / "tensors.pch"
     header.parent.mkdir(exist_ok=True)
@@ -58,6 +58,8 @@ def main() -> int:
 
     def is_clean(file: str) -> bool:
         command = [arguments.clang_tidy, "--quiet", "-p", str(build / "tidy"), file]
+        if "/Unity/" in file:  # CMake made it, of sources that it includes.
+            command.append("--checks=-bugprone-suspicious-include")
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             print(result.stdout + result.stderr, end="", flush=True)

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "base/text.h"
+
 namespace dist_c10d {
 
 std::string_view to_string(ErrorKind kind) {
@@ -12,7 +14,8 @@ std::string_view to_string(ErrorKind kind) {
 }
 
 Error::Error(ErrorKind kind, std::string detail)
-    : c10::DistError(c10::str("[dist_c10d:", to_string(kind), "] ", detail), nullptr),
+    : c10::DistError(c10::str("[dist_c10d:", to_string(kind), "] ", printable(detail, "\n\t")),
+                     nullptr),
       kind_(kind),
       detail_(std::move(detail)) {}
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "base/text.h"
+
 namespace dist_c10d {
 
 /// A member of a group, as errors name it.
@@ -14,7 +16,7 @@ struct Member {
 
   std::string name() const {
     const std::string rank = "rank " + std::to_string(global_rank);
-    return pid == 0 ? rank : rank + " (pid " + std::to_string(pid) + " on " + host + ")";
+    return pid == 0 ? rank : rank + " (pid " + std::to_string(pid) + " on " + printable(host) + ")";
   }
 
   static void fields(auto& self, auto& visit) { visit(self.global_rank, self.pid, self.host); }

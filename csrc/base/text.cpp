@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <iomanip>
 
 namespace dist_c10d {
 
@@ -23,17 +24,47 @@ std::string lowercase(std::string_view text) {
   return lower;
 }
 
-std::string quote(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    if (static_cast<unsigned char>(c) < ' ') {
-      quoted += fmt::format("\\u{:04x}", c);
+std::string printable(std::string_view text, std::string_view kept) {
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto code = [&] { return static_cast<unsigned char>(text[i]); };
+    // Terminals also obey U+0080 to U+009F, which take two bytes.
+    const bool is_wide = code() == 0xc2 && i + 1 < text.size() && (text[i + 1] & 0xe0) == 0x80;
+    i += is_wide;
+    if (is_wide || ((code() < ' ' || code() == 0x7f) && kept.find(text[i]) == kept.npos)) {
+      shown += fmt::format("\\u{:04x}", code());
     } else {
-      if (c == '"' || c == '\\') quoted += '\\';
-      quoted += c;
+      shown += text[i];
     }
   }
-  return quoted + '"';
+  return shown;
+}
+
+std::string quote(std::string_view text) {
+  std::ostringstream quoted;
+  quoted << std::quoted(text);
+  return printable(quoted.str());
+}
+
+std::string describe_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kMostRuns = 16;
+  std::vector<std::string> runs;
+  size_t first = 0;
+  for (size_t last = 0; first < ranks.size() && runs.size() < kMostRuns; last = first = last + 1) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    if (last == first + 1) last = first;  // Two are no shorter as a range.
+    runs.push_back(last == first ? std::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+  }
+  const size_t rest = ranks.size() - first;
+  return join(runs) + (rest == 0 ? "" : fmt::format(" and {} more", rest));
+}
+
+std::string expand_home(const std::string& path) {
+  if (path != "~" && !path.starts_with("~/")) return path;
+  const auto home = environment("HOME");
+  if (!home) throw InvalidArgument("the path ", quote(path), " starts with ~, but HOME is not set");
+  return *home + path.substr(1);
 }
 
 std::string hex(uint64_t value) { return fmt::format("{:016x}", value); }

@@ -14,12 +14,17 @@ namespace dist_c10d {
 
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
-/// In double quotes, with control characters escaped, which also makes it a JSON string.
-std::string quote(std::string_view text);
+/// With the control characters escaped, but for those in `kept`.
+std::string printable(std::string_view text, std::string_view kept = {});
+/// Ascending ranks, as in "0, 1, 4-9". It names the first few runs, and counts the rest.
+std::string describe_ranks(const std::vector<int>& ranks);
 std::string hex(uint64_t value);
 std::vector<std::string_view> split(std::string_view text, char separator);
 /// A whole decimal number, with or without white space around it.
 std::optional<int64_t> parse_integer(std::string_view text);
+
+/// The path with the home folder in place of a leading `~`, which a shell leaves in quotes.
+std::string expand_home(const std::string& path);
 
 /// An environment variable, trimmed. An empty one counts as unset.
 std::optional<std::string> environment(const char* name);

@@ -105,7 +105,7 @@ Connection begin_job(GroupSpec& spec, const Store& store, const std::string& mee
 }
 
 Connection meet_at_origin(GroupSpec& spec, const Deadline& deadline) {
-  const auto [store, meeting, goes_with_rank_0] = *spec.origin;
+  const auto [store, meeting, goes_with_rank_0, credentials] = *spec.origin;
   return goes_with_rank_0 ? join_rank_0(spec, *store.connection().endpoint(), meeting, deadline)
                           : begin_job(spec, store, meeting, deadline);
 }

@@ -10,6 +10,8 @@
 
 namespace dist_c10d {
 
+struct Credentials;
+
 enum class Role : uint8_t {
   Plain,
   /// It answers to "world" too.
@@ -24,6 +26,8 @@ struct Origin {
   std::string meeting;
   /// Another member serves the store, whose replacement would serve a new one at that address.
   bool goes_with_rank_0 = false;
+  /// What this member showed there.
+  std::shared_ptr<const Credentials> credentials;
 };
 
 /// All that is needed to connect a group, and to connect it again.
@@ -44,6 +48,8 @@ struct GroupSpec {
   uint64_t job = 0;
   /// For a default group that has all the ranks that it began with.
   std::optional<Origin> origin;
+  /// What the job's members show each other. Null if our rendezvous has not been needed.
+  std::shared_ptr<const Credentials> credentials;
 };
 
 struct Connection {
@@ -54,6 +60,8 @@ struct Connection {
   /// None for backends from others.
   std::unique_ptr<Overlay> overlay;
   uint64_t job = 0;
+  /// With a secret that only these members have. Null for backends from others.
+  std::shared_ptr<const Credentials> credentials;
 };
 
 }  // namespace dist_c10d

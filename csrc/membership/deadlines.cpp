@@ -29,7 +29,14 @@ std::vector<Watch::Alarm>::iterator Watch::find_alarm(uint64_t id) {
 void Watch::cancel_alarm(uint64_t alarm) {
   const std::lock_guard lock(mutex_);
   const auto found = find_alarm(alarm);
-  if (found != alarms_.end() && found->id == alarm) alarms_.erase(found);
+  if (found != alarms_.end() && found->id == alarm && found->is_set) unset(*found);
+}
+
+void Watch::unset(Alarm& alarm) {
+  alarm = {.id = alarm.id, .is_set = false};
+  if (2 * ++unset_alarms_ < alarms_.size()) return;
+  std::erase_if(alarms_, [](const Alarm& other) { return !other.is_set; });
+  unset_alarms_ = 0;
 }
 
 void Watch::ask_peers(Clock::time_point now) {
@@ -69,6 +76,7 @@ std::vector<const Watch::Alarm*> Watch::time_waits(Clock::time_point now) {
     waits.push_back(&running_);
   }
   for (Alarm& alarm : alarms_) {
+    if (!alarm.is_set) continue;
     alarm.since = alarm.since.value_or(now);
     waits.push_back(&alarm);
   }

@@ -22,7 +22,7 @@ std::optional<Cause> Watch::end_launch(uint64_t alarm) {
   if (!doom && launch->awaited.peer != kAnyPeer && !peers_.empty()) {
     peers_[launch->awaited.peer].finished = *launch->launched;
   }
-  alarms_.erase(launch);
+  unset(*launch);
   lock.unlock();
   return doom ? std::optional(fail(*std::move(doom))) : std::nullopt;
 }

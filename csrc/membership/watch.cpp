@@ -57,6 +57,19 @@ bool Watch::say_goodbye(bool is_rejoining) {
   return failed_.exchange(true);
 }
 
+void Watch::withdraw() {
+  const std::lock_guard lock(mutex_);
+  tell_peers({.type = Notice::Type::Goodbye, .cause = {ErrorKind::PeerLost, "withdrawn"}});
+}
+
+void Watch::check_none_withdrew(const std::vector<int>& global_ranks) const {
+  const std::lock_guard lock(mutex_);
+  for (size_t peer = 0; peer < peers_.size(); ++peer) {
+    if (peers_[peer].has_withdrawn && std::ranges::count(global_ranks, members_[peer].global_rank))
+      throw PeerLost(members_[peer].name(), " destroyed the group while it was reconnecting");
+  }
+}
+
 void Watch::stop(Duration linger) {
   std::unique_lock lock(mutex_);
   if (is_rejoining_) tell_peers({.type = Notice::Type::Goodbye});
@@ -238,6 +251,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
     case Notice::Type::Rejoining:
       sender.state = Peer::State::Left;
       sender.is_rejoining = notice.type == Notice::Type::Rejoining;
+      sender.has_withdrawn |= !notice.cause.detail.empty();
       if (is_relayed(peer) && !sender.is_rejoining) note_hang_up(peer, /*is_silent=*/false);
       break;
     case Notice::Type::HereIAm:

@@ -50,6 +50,10 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Tells the others that this member has left, and makes later calls fail. Returns whether the
   /// group had failed before. With `is_rejoining`, the links go on showing who is gone for good.
   bool say_goodbye(bool is_rejoining);
+  /// Tells the others that this member has given up a reconnection, and wants no replacement.
+  void withdraw();
+  /// Throws `PeerLost` if one of these global ranks has done that.
+  void check_none_withdrew(const std::vector<int>& global_ranks) const;
   /// Gives the others up to `linger` to leave as well, and hangs up.
   void stop(Duration linger);
 
@@ -131,6 +135,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
     /// Nothing more will come from it.
     bool has_hung_up = false;
     bool is_rejoining = false;
+    bool has_withdrawn = false;
     /// Its link ended without a last goodbye.
     bool has_died = false;
     bool is_blamed = false;
@@ -156,6 +161,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
     std::optional<MessageCounts> launched;
     /// When the monitor first saw it, which spares calls the clock.
     std::optional<Clock::time_point> since;
+    bool is_set = true;
   };
 
   /// A collective that some members have refused.
@@ -191,6 +197,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   Cause find_unreachable(Clock::time_point now) const;
   Cause name_the_missing(const Alarm& alarm, Clock::time_point now) const;
   std::vector<Alarm>::iterator find_alarm(uint64_t id);
+  void unset(Alarm& alarm);
   void note_refusal(int64_t number, int member, const std::string& detail);
   /// Why a launch can never finish well, if that is known.
   std::optional<Cause> find_doom(const Alarm& launch) const;
@@ -219,7 +226,9 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// The bootstrap may have collected some already.
   bool has_unread_notices_ = true;
   std::vector<Peer> peers_;  ///< By group rank, or empty.
+  /// By id. Those that are no longer set stay until they are half, so that each costs the same.
   std::vector<Alarm> alarms_;
+  size_t unset_alarms_ = 0;
   uint64_t last_alarm_ = 0;
   std::map<int64_t, Refusal> refusals_;
   Alarm running_;  ///< For the collective in progress, from when the monitor first saw it.

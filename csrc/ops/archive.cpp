@@ -7,7 +7,6 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include <algorithm>
-#include <iomanip>
 
 #include "dist_c10d/errors.h"
 
@@ -85,7 +84,7 @@ std::vector<std::string> verified_records(const std::shared_ptr<File>& file) {
     while (const size_t size = reader.next(chunk.data()))
       checksum = crc32_fast(chunk.data(), size, checksum);
     if (checksum != expected)
-      throw InvalidArgument("it is damaged: ", std::quoted(record), " does not match its checksum");
+      throw InvalidArgument("it is damaged: ", quote(record), " does not match its checksum");
   }
   return names;
 }

@@ -172,7 +172,7 @@ Tensors run(std::string_view group, int64_t rank, int64_t size, std::string_view
 }
 
 // These two need few of the arguments, so they take them boxed.
-enum Position : uint8_t { Group, Name = 3, TensorList, Written };
+enum Position : uint8_t { GroupName, Name = 3, TensorList, Written };
 
 void shapes_only(const c10::OperatorHandle& /*op*/, c10::Stack* stack) {
   const Tensors tensors = stack->at(TensorList).toTensorVector();
@@ -189,7 +189,7 @@ void under_autograd(const c10::OperatorHandle& op, c10::Stack* stack) {
     std::ranges::for_each(at::TensorList(tensors).slice(0, written), check_has_no_derivative);
   } catch (const Error& error) {
     if (is_message || is_symbolic(tensors[0])) throw;
-    embedding::refuse_collective(name.c_str(), stack->at(Group).toStringRef(), error);
+    embedding::refuse_collective(name.c_str(), stack->at(GroupName).toStringRef(), error);
   }
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   if (is_message && written < std::ssize(tensors)) warn_of_cut_gradient(tensors.back());

@@ -5,7 +5,6 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include <filesystem>
-#include <iomanip>
 
 #include "dist_c10d/setup.h"
 #include "ops/archive.h"
@@ -14,7 +13,7 @@
 namespace dist_c10d {
 namespace {
 
-using enum SavedFile::Kind;
+using Kind = SavedFile::Kind;
 
 std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
     const std::string& path, std::optional<std::string_view> contents) {
@@ -31,9 +30,9 @@ std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
 
 std::string_view to_string(SavedFile::Kind kind) {
   switch (kind) {
-    case TorchScript: return "a TorchScript model";
-    case ExportedProgram: return "an exported program";
-    case Package: return "an AOTInductor package";
+    case Kind::TorchScript: return "a TorchScript model";
+    case Kind::ExportedProgram: return "an exported program";
+    case Kind::Package: return "an AOTInductor package";
     default: return "no saved model";
   }
 }
@@ -44,11 +43,11 @@ SavedFile examine(const std::string& source, std::optional<std::string_view> con
   const auto has = [&](std::string_view prefix) {
     return std::ranges::any_of(records, [&](const auto& name) { return name.starts_with(prefix); });
   };
-  if (has("constants.pkl")) return {TorchScript};
+  if (has("constants.pkl")) return {Kind::TorchScript};
   const bool is_package = has("data/aotinductor/");
-  if (!is_package && !has("models/")) return {Other};
+  if (!is_package && !has("models/")) return {Kind::Other};
 
-  SavedFile saved{is_package ? Package : ExportedProgram};
+  SavedFile saved{is_package ? Kind::Package : Kind::ExportedProgram};
   caffe2::serialize::PyTorchStreamReader archive(file);
   for (const std::string& name : records) {
     if (!name.starts_with(is_package ? "data/aotinductor/model/" : "models/model.") ||
@@ -71,7 +70,7 @@ ProcessGroup bind_to_live_group(const ProcessGroup& handle,
 }
 
 void while_loading(const std::string& source, const std::function<void()>& load) {
-  const std::string prefix = c10::str("loading ", std::quoted(source), ": ");
+  const std::string prefix = c10::str("loading ", quote(source), ": ");
   try {
     load();
   } catch (const Error& error) {

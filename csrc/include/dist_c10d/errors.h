@@ -63,6 +63,10 @@ using StoreError = ErrorOf<ErrorKind::StoreError>;
 /// The exception's text, without the stack trace that libtorch appends.
 DIST_C10D_API std::string message_of(const std::exception& error);
 
+/// A user's text as messages show it: in double quotes, with control characters escaped, which also
+/// makes it a JSON string.
+DIST_C10D_API std::string quote(std::string_view text);
+
 /// Throws the exception type that belongs to `kind`.
 [[noreturn]] DIST_C10D_API void throw_error(ErrorKind kind, const std::string& detail);
 
