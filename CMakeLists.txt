@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(dist_c10d VERSION 0.2.0 LANGUAGES CXX)
+project(dist_c10d VERSION 0.3.0 LANGUAGES CXX)
 
 option(DIST_C10D_PYTHON "Build the Python package" OFF)
 option(DIST_C10D_NCCL "Build the NCCL backend, if libtorch has CUDA" ON)

@@ -15,11 +15,25 @@ inline Named<int64_t> to_dict(const GroupStats& stats) {
           {"moving_ns", stats.moving.count()}};
 }
 
+/// With the live group's rank and size, where the handle expects none.
+inline std::string represent(Handle handle) {
+  ProcessGroup shown = handle;
+  try {
+    if (!handle.is_inert())
+      shown = {handle.name(), handle.rank(), handle.size(), handle.shard_set()};
+  } catch (
+      const Error&) {  // NOLINT(bugprone-empty-catch): no live group is the one that it expects.
+  }
+  return "<dist_c10d.ProcessGroup " + to_string(shown) + ">";
+}
+
 void bind_handle(const auto& group) {
   group
-      .initializer(
-          "__init__(str name, int rank=-1, int size=-1) -> NoneType",
-          [](Text name, int64_t rank, int64_t size) { return ProcessGroup(name, rank, size); })
+      .initializer("__init__(str name, int rank=-1, int size=-1, int shard_set=0) -> NoneType",
+                   [](Text name, int64_t rank, int64_t size, int64_t shard_set) {
+                     return ProcessGroup(name, rank, size, shard_set);
+                   })
+      .method("__repr__() -> str", &represent)
       .method("__getstate__() -> str[]", [](Handle self) { return self.state(); })
       .unpickler("__setstate__(str[] state) -> NoneType", &ProcessGroup::from_state)
       .method("name() -> str", [](Handle self) { return self.name(); })

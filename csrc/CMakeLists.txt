@@ -13,7 +13,7 @@ list(FILTER sources EXCLUDE REGEX "^transport/ucx/|/kernel_")
 list(APPEND sources backend/c10d/nccl/connect.cpp transport/ucx/connect.cpp)
 
 # The parts that need no tensor, and so compile in a second or two.
-set(plumbing base/ membership/ backend/cpu/ backend/header group/progress group/trace_file
+set(plumbing base/ membership/ backend/cpu/ backend/header group/callback_queue group/progress group/trace_file
     store/connection store/forwarder store/interfaces store/key_file store/last_job store/rank_list
     transport/network/ transport/shm/ transport/ucx/)
 list(JOIN plumbing "|" is_plumbing)
@@ -81,7 +81,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
       calls/messages calls/stage frontend/frontend frontend/transports group/cpu_runs group/progress
       transport/shm/messages transport/shm/steps)
   list(APPEND hot_path calls/exchange_counts calls/functional calls/functional_call
-       calls/new_tensor calls/out_of_place calls/rehearsal)
+       backend/cpu/outbox calls/new_tensor calls/out_of_place calls/rehearsal)
   list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)

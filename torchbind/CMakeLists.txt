@@ -2,6 +2,7 @@ add_library(dist_c10d_torchbind OBJECT
   binder.cpp
   library.cpp
   load.cpp
+  rename.cpp
   tracing.cpp)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})

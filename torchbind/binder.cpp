@@ -1,5 +1,6 @@
 #include "torchbind/binder.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
@@ -45,6 +46,28 @@ c10::FunctionSchema parse_schema(const std::string& text) {
   return torch::jit::parseSchema(expand_schema(text));
 }
 
+bool is_being_exported() {
+  using namespace c10::impl;
+  return tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) ||
+         TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY);
+}
+
+/// torch.export would run the function, and keep its numbers as constants that nothing checks.
+Boxed refusing_export(const c10::FunctionSchema& schema, Boxed boxed) {
+  const c10::TypePtr result = schema.returns()[0].type();
+  const auto is_number = [](const c10::TypePtr& type) { return *type == *c10::IntType::get(); };
+  const bool gives_numbers =
+      is_number(result) || std::ranges::any_of(result->containedTypes(), is_number);
+  if (!gives_numbers || schema.name() == "__len__") return boxed;
+  return [name = schema.name(), boxed = std::move(boxed)](Stack& stack) {
+    if (is_being_exported()) {
+      throw InvalidArgument("a graph cannot check what TorchScript's ", name,
+                            " gives; use the functions of dist_c10d, such as get_rank");
+    }
+    boxed(stack);
+  };
+}
+
 }  // namespace
 
 const ClassBinder& ClassBinder::add(const std::string& schema, Boxed boxed) const {
@@ -54,7 +77,8 @@ const ClassBinder& ClassBinder::add(const std::string& schema, Boxed boxed) cons
   arguments.emplace(arguments.begin(), "self", type);
   auto method = std::make_unique<torch::jit::BuiltinOpFunction>(
       kClassPrefix + name_ + "." + without_self.name(),
-      without_self.cloneWithArguments(std::move(arguments)), std::move(boxed));
+      without_self.cloneWithArguments(std::move(arguments)),
+      refusing_export(without_self, std::move(boxed)));
   type->addMethod(method.get());
   torch::registerCustomClassMethod(std::move(method));
   return *this;
@@ -77,7 +101,9 @@ const ClassBinder& ClassBinder::function(const std::string& schema, Boxed boxed)
 
 void define_op(const std::string& schema, Boxed boxed, bool is_traced) {
   const std::string qualified = "dist_c10d::" + schema;
-  if (is_traced) boxed = with_tracing(parse_schema(qualified), std::move(boxed));
+  const c10::FunctionSchema parsed = parse_schema(qualified);
+  boxed = refusing_export(parsed, std::move(boxed));
+  if (is_traced) boxed = with_tracing(parsed, std::move(boxed));
   // The optimiser must assume that such an op reads and writes anything. Registered the default
   // way, with its writes declared, a call is dropped if nothing reads them.
   torch::jit::registerOperator(torch::jit::Operator(expand_schema(qualified), std::move(boxed),

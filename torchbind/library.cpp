@@ -37,6 +37,9 @@ bool register_everything() {
       ClassBinder::declare<Store>("Store"), ClassBinder::declare<FileStore>("FileStore"),
       ClassBinder::declare<HashStore>("HashStore"),
       ClassBinder::declare<PrefixStore>("PrefixStore"), ClassBinder::declare<TCPStore>("TCPStore")};
+  // A wait writes the call's tensors. The optimiser knows that only of an object that may hold one.
+  c10::getCustomClassType<c10::intrusive_ptr<Bound<Work>>>()->unsafeChangeAttributeType(
+      "capsule", c10::UnionType::create({c10::CapsuleType::get(), c10::TensorType::get()}));
   bindings::bind_work(work);
   bindings::bind_stores(stores);
   bindings::bind_process_group(group);

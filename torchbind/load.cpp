@@ -65,7 +65,8 @@ void embedding::load_examined(const std::string& source,
 torch::jit::Module load(const std::string& path, const LoadOptions& options) {
   torch::jit::Module module;
   embedding::load_checked(path, std::nullopt, options.groups,
-                          [&] { module = torch::jit::load(path, options.device); });
+                          [&] { module = torch::jit::load(expand_home(path), options.device); });
+  rename_bare_groups(module, options.groups);
   return module;
 }
 
@@ -74,7 +75,8 @@ SavedFile inspect(const std::string& path) {
   while_loading(path, [&] {
     saved = examine(path);
     if (is_pt2(saved.kind)) return;
-    for (const auto& holder : collect_handles([&] { torch::jit::load(path, c10::kCPU); }))
+    for (const auto& holder :
+         collect_handles([&] { torch::jit::load(expand_home(path), c10::kCPU); }))
       saved.groups.push_back(holder->value);
   });
   return saved;

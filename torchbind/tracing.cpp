@@ -41,6 +41,45 @@ jit::Value* run_and_record(const c10::FunctionSchema& schema, const Boxed& boxed
   return add_node(*state->graph, schema.name(), inputs, schema.returns()[0].type());
 }
 
+/// Whether Python may have taken a number from one of the trace's tensors so far, which the tracer
+/// does not record. `tolist` and `numpy` leave a `resolve_neg`. `item` needs a single element.
+bool may_have_read_a_tensor(jit::Graph& graph) {
+  std::unordered_set<const jit::Value*> from_data;
+  const auto may_have_been_read = [&](const jit::Value* value) {
+    from_data.insert(value);
+    const auto tensor = value->type()->cast<c10::TensorType>();
+    return tensor && tensor->numel() == 1 &&
+           (!value->hasUses() || !at::isFloatingType(tensor->scalarType().value_or(at::kLong)));
+  };
+  if (std::ranges::any_of(graph.inputs(), may_have_been_read)) return true;
+  for (const jit::Node* node : graph.nodes()) {
+    const auto is_from_data = [&](const jit::Value* value) { return from_data.contains(value); };
+    // Sizes that follow from shapes are checked against those when the trace runs.
+    if (node->kind() == jit::aten::size || std::ranges::none_of(node->inputs(), is_from_data))
+      continue;
+    if (node->kind() == jit::aten::resolve_neg ||
+        std::ranges::any_of(node->outputs(), may_have_been_read))
+      return true;
+  }
+  return false;
+}
+
+/// A gather's sizes are left out: each member checks its own against its input.
+void check_splits_are_constants(const c10::FunctionSchema& schema,
+                                at::ArrayRef<c10::IValue> arguments) {
+  const bool scatters = schema.name().ends_with("reduce_scatter");
+  for (const char* name : {"input_split_sizes", "output_split_sizes", scatters ? "sizes" : ""}) {
+    const auto position = schema.argumentIndexWithName(name);
+    if (!position || arguments[*position].isNone() || arguments[*position].toListRef().empty())
+      continue;
+    if (!may_have_read_a_tensor(*jit::tracer::getTracingState()->graph)) return;
+    throw InvalidArgument(
+        "torch.jit.trace would keep the ", name, " of ", schema.name(),
+        " as constants, but they may have been read from a tensor; script the code "
+        "that makes the call, or use functional.exchange");
+  }
+}
+
 void trace_call(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& stack) {
   const auto arguments = jit::last(stack, schema.arguments().size());
   const c10::TypePtr result_type = schema.returns()[0].type();
@@ -51,6 +90,7 @@ void trace_call(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& st
     throw InvalidArgument("torch.jit.trace cannot record an asynchronous ", schema.name(),
                           "; script the code instead");
   }
+  check_splits_are_constants(schema, arguments);
   jit::Value* result = run_and_record(schema, boxed, stack);
   if (stack.back().isTensor() || stack.back().isTuple())
     jit::tracer::getTracingState()->setValue(stack.back(), result);

@@ -70,6 +70,10 @@ struct Collective {
   c10::IntArrayRef shapes;
   /// What the tensors are, in words that must agree as well.
   std::string_view label;
+  /// That of the caller's handle.
+  int64_t shard_set = 0;
+  /// On the root of a broadcast or a scatter: its tensor needs a gradient, which none will send.
+  bool needs_gradient = false;
   /// The user's name for the call; for a refusal, the reason.
   const char* name = "";
   Duration timeout{};
@@ -86,6 +90,8 @@ struct Message {
   int64_t tag = 0;
   c10::ScalarType dtype = c10::ScalarType::Byte;
   Block block;
+  /// The sender's tensor needs a gradient, which none will send. A receive learns it as it ends.
+  bool needs_gradient = false;
 
   /// Set when it ends badly.
   std::exception_ptr failure;
@@ -130,6 +136,8 @@ class CpuBackend : public Backend {
   virtual bool advance_collective() = 0;
   /// Whether some member has yet to reach it.
   virtual bool awaits_members() const { return false; }
+  /// The root's `needs_gradient` in the collective that has just ended, if that is known.
+  virtual bool root_needed_gradient() const { return false; }
 
   // Messages keep the order in which they were posted. Those that end are added to `ended`.
   virtual void post(Message& message, Messages& ended) = 0;

@@ -1,6 +1,7 @@
 #include "backend/header.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/text.h"
@@ -8,6 +9,9 @@
 
 namespace dist_c10d {
 namespace {
+
+constexpr std::string_view kRefused = "refused ";
+constexpr std::string_view kCalled = "called ";
 
 std::vector<size_t> counts(const Blocks& blocks, c10::ScalarType dtype) {
   std::vector<size_t> elements;
@@ -48,8 +52,9 @@ std::vector<std::string> describe_tensors(const Collective& call) {
 
 std::string describe_in_full(const Collective& call, const Members& members) {
   std::string text(call.name);
-  if (call.primitive == Primitive::Refusal) return "refused " + text;
-  text = "called " + text;
+  if (call.primitive == Primitive::Refusal) return c10::str(kRefused, text);
+  text = c10::str(call.shard_set == 0 ? "" : c10::str("with shard set ", call.shard_set, " "),
+                  kCalled, text);
   if (call.primitive == Primitive::Barrier) return text;
   if (is_reduction(call.primitive)) text += c10::str(" ", to_string(call.op));
   const int root = members[call.root].global_rank;
@@ -89,13 +94,20 @@ void throw_mismatch(std::string_view descriptions, const Members& members) {
   }
   std::vector<std::string> statements;
   statements.reserve(camps.size());
+  std::set<std::string_view> shard_sets;
   for (auto& [description, names] : camps) {
+    if (!description.starts_with(kRefused))
+      shard_sets.insert(description.substr(0, description.find(kCalled)));
     constexpr size_t kMostNames = 4;
     if (const size_t count = names.size(); count > kMostNames + 1) {
       names.resize(kMostNames);
       names.back() += c10::str(" and ", count - kMostNames, " more");
     }
     statements.push_back(c10::str(join(names), " ", description));
+  }
+  if (shard_sets.size() > 1) {
+    throw WrongShard("the ranks hold shards of different models or plans: ",
+                     join(statements, "; "));
   }
   throw Mismatch("the ranks disagree: ", join(statements, "; "));
 }

@@ -12,6 +12,8 @@ inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr size_t kMaxStoreKeyBytes = 4096;
 // libtorch's TCPStore drops a connection that sends more than 8 MiB at once.
 inline constexpr size_t kMaxStoreValueBytes = size_t{7} << 20;
+// Likewise for a key of more than 8 KiB, to which it may add prefixes of its own.
+inline constexpr size_t kMaxTcpStoreKeyBytes = 7680;
 
 inline constexpr std::chrono::minutes kStandardTimeout{10};
 // Stands for "no limit" wherever a number is needed, and overflows no clock.

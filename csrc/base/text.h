@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "dist_c10d/errors.h"
+#include "dist_c10d/types.h"
 
 namespace dist_c10d {
 
@@ -22,9 +23,6 @@ std::string hex(uint64_t value);
 std::vector<std::string_view> split(std::string_view text, char separator);
 /// A whole decimal number, with or without white space around it.
 std::optional<int64_t> parse_integer(std::string_view text);
-
-/// The path with the home folder in place of a leading `~`, which a shell leaves in quotes.
-std::string expand_home(const std::string& path);
 
 /// An environment variable, trimmed. An empty one counts as unset.
 std::optional<std::string> environment(const char* name);

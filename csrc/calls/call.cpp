@@ -1,6 +1,5 @@
 #include "calls/call.h"
 
-#include <c10/core/GradMode.h>
 #include <cxxabi.h>
 
 #include <algorithm>
@@ -78,7 +77,7 @@ std::string describe_current_exception() {
 void check_has_no_derivative(const at::Tensor& written) {
   // Most tensors have never met autograd, which is quicker to ask.
   if (written.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
-      ((written.requires_grad() && c10::GradMode::is_enabled() && !written.is_leaf()) ||
+      ((needs_gradient(written) && !has_only_marks(written) && !written.is_leaf()) ||
        written._fw_grad(/*level=*/0).defined())) {
     throw InvalidArgument(
         "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
@@ -86,8 +85,14 @@ void check_has_no_derivative(const at::Tensor& written) {
   }
 }
 
+void wait_for_collectives(const ProcessGroup& handle, const at::Tensor& input) {
+  if (const auto group = handle.is_inert() ? nullptr : Frontend::current().resolve(handle.name()))
+    group->wait_for_collectives(input.device());
+}
+
 void Call::begin(const ProcessGroup& handle, Duration timeout) {
   group_.check_expected(handle);
+  extras_.shard_set = handle.shard_set();
   info_.timeout = timeout == kDefaultTimeout ? group_.spec().timeout : resolve_timeout(timeout, {});
 }
 
@@ -114,7 +119,23 @@ int64_t Call::add(const at::Tensor& tensor) {
   return bytes;
 }
 
-void Call::reads(const at::Tensor& tensor) { bytes_read_ += add(tensor); }
+void Call::reads(const at::Tensor& tensor) {
+  bytes_read_ += add(tensor);
+  if (needs_gradient(tensor)) sources_.push_back(&tensor);
+}
+
+void Call::moves_one_way() {
+  sources_.erase(
+      std::remove_if(sources_.begin(), sources_.end(), std::mem_fn(&at::Tensor::is_leaf)),
+      sources_.end());
+  extras_.needs_gradient = !sources_.empty();
+  extras_.marks_what_it_receives = !written_.empty() && c10::GradMode::is_enabled();
+  if (extras_.needs_gradient && !group_.has_own_backend(info_.device)) {
+    TORCH_WARN_ONCE(
+        "dist_c10d: no gradient comes back for a tensor that an in-place call sends, and this "
+        "backend cannot tell the receiver so. Use dist_c10d.functional, or send tensor.detach()");
+  }
+}
 
 void Call::reads_and_returns(const at::Tensor& tensor) {
   reads(tensor);
@@ -123,7 +144,10 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
 
 void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
-  check_has_no_derivative(tensor);
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr) {
+    check_has_no_derivative(tensor);
+    overwrites_marks_ |= tensor.requires_grad() && has_only_marks(tensor);
+  }
   written_.push_back(&tensor);
   returned_.push_back(&tensor);
 }
@@ -220,10 +244,30 @@ void Call::accept(bool is_on_stream) {
   for (const at::Tensor* tensor : written_) {
     if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
   }
+  if (overwrites_marks_ || (!sources_.empty() && !written_.empty())) [[unlikely]]
+    update_marks();
   // Another thread, with other streams, may be the one to copy these to the CPU.
   if (goes_through_cpu) {
     for (const at::Tensor* tensor : tensors_) current_stream(tensor->device()).synchronize();
   }
+}
+
+[[gnu::cold]] void Call::update_marks() {
+  const auto listed = [](c10::ArrayRef<const at::Tensor*> tensors) {
+    Tensors list;
+    for (const at::Tensor* tensor : tensors) list.push_back(*tensor);
+    return list;
+  };
+  const Tensors sources = listed(sources_);
+  const bool reduces_in_place = info_.op && tensors_.size() == written_.size();
+  if (overwrites_marks_ && !reduces_in_place) unmark(written_);
+  if (sources.empty()) return;
+  mark_cut(info_.name, own_output_ ? Tensors{*own_output_} : listed(written_), sources, own_part_);
+  if (own_output_ == nullptr) return;
+  // The others may be views of the tensor that now has a mark.
+  TensorRefs others = written_;
+  others.erase(std::ranges::find(others, own_output_));
+  unmark(others);
 }
 
 template <class Job>
@@ -235,7 +279,9 @@ class Call::StagedRequest final : public CollectiveRequest {
         extras_(checked.extras_),
         job_(std::move(job)),
         stage_(group_, call, extras_.premultiplier,
-               checked.is_async_ ? std::thread::id() : std::this_thread::get_id()) {}
+               checked.is_async_ ? std::thread::id() : std::this_thread::get_id()) {
+    stage_.announce(extras_.shard_set, extras_.needs_gradient);
+  }
 
   bool advance() override {
     if (!has_begun_) {
@@ -245,6 +291,8 @@ class Call::StagedRequest final : public CollectiveRequest {
     }
     if (!stage_.advance()) return false;
     stage_.commit();
+    if (extras_.marks_what_it_receives && group_.cpu_backend().root_needed_gradient())
+      epilogue = mark_received;
     return true;
   }
 
@@ -261,6 +309,8 @@ Work Call::complete(c10::function_ref<void(Stage&)> job) {
   StagedRequest request(*this, job);
   was_issued_ = true;
   group_.run(request);
+  if (request.epilogue != nullptr) [[unlikely]]
+    request.epilogue(info_.name, results());
   return {};
 }
 
@@ -288,6 +338,7 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
   }
   const auto on_stream = [&] {
     Stage stage(group_, info_, extras_.premultiplier);
+    stage.announce(extras_.shard_set, /*needs_gradient=*/false);
     job(stage);
     stage.commit();
   };
@@ -328,6 +379,7 @@ Work collective(const char* name, const CallOptions& options, c10::function_ref<
   Call call(*group, name, options.async_op);
   group->check_healthy(call.info());
   try {
+    group->wait_for_callbacks(/*is_collective=*/true);
     call.begin(options.group, options.timeout);
     if (options.premultiplier.defined()) call.premultiplies_by(options.premultiplier);
     if (options.averages_integers) call.allow_integer_average();

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "calls/cut_gradient.h"
 #include "calls/stage.h"
 #include "dist_c10d/collectives.h"
 #include "group/group.h"
@@ -39,6 +40,18 @@ class Call {
   void reads_on_cpu() { reads_on_cpu_ = true; }
   /// It ends only when the GPU has finished the collectives before it.
   void is_barrier() { extras_.is_barrier = true; }
+
+  // Where an input needs a gradient, every output is marked as cutting it, unless these follow the
+  // tensors.
+
+  /// Only this part of this output is made of this member's input.
+  void gathers_own_into(const at::Tensor& output, Part part = {}) {
+    own_output_ = &output;
+    own_part_ = part;
+  }
+  /// Nothing comes in exchange, so receivers mark what they get, unless it is a leaf: a parameter.
+  void moves_one_way();
+  bool sends_what_needs_gradient() const { return extras_.needs_gradient; }
 
   void reads(const at::Tensor& tensor);
   void writes(const at::Tensor& tensor);
@@ -89,13 +102,17 @@ class Call {
   /// What a job needs apart from `CallInfo`, which is copied into the record of every call.
   struct Extras {
     at::Tensor premultiplier;
+    int64_t shard_set = 0;
     bool is_barrier = false;
+    bool needs_gradient = false;
+    bool marks_what_it_receives = false;
   };
 
   template <class Job>
   class StagedRequest;
 
   void check_premultiplier(ReduceOp op) const;
+  void update_marks();
   Work complete(c10::function_ref<void(Stage&)> job);
   Work start(std::function<void(Stage&)> job);
   Work launch(c10::function_ref<void(Stage&)> job);
@@ -115,17 +132,24 @@ class Call {
   bool allows_mixed_devices_ = false;
   bool allows_integer_average_ = false;
   bool was_issued_ = false;
+  bool overwrites_marks_ = false;
+  const at::Tensor* own_output_ = nullptr;
+  Part own_part_;
   int64_t bytes_read_ = 0;
   int64_t bytes_written_ = 0;
   TensorRefs tensors_;
   TensorRefs written_;
   TensorRefs returned_;
+  /// The inputs that need a gradient.
+  c10::SmallVector<const at::Tensor*, 2> sources_;
 };
 
 /// Throws `InvalidArgument` if writing the tensor, unseen by autograd, would spoil a derivative.
 void check_has_no_derivative(const at::Tensor& written);
-/// Warns, once, if a message cuts the tensor's gradient.
-void warn_of_cut_gradient(const at::Tensor& sent);
+
+/// For a call that reads `input` before its turn: waits for the group's collectives so far, which
+/// may write that.
+void wait_for_collectives(const ProcessGroup& handle, const at::Tensor& input);
 
 /// Whether the handle's calls only go through the motions. See `embedding::rehearse`.
 bool is_rehearsed(const ProcessGroup& handle);

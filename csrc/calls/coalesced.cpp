@@ -30,12 +30,14 @@ Tensors only(at::ScalarType dtype, Tensors tensors) {
 template <class Primitive>
 void run_pairs(Stage& stage, const Tensors& outputs, const Tensors& inputs, Primitive primitive) {
   for (const at::Tensor& input : inputs) stage.agree_on(input);
+  std::vector<const at::Tensor*> all;
+  for (const at::Tensor& output : outputs) all.push_back(&output);
+  const Spans written(all);
   stage.together([&] {
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const auto overwrites = [&](const at::Tensor& output) {
-        return &output != &outputs[i] && spans_overlap(output, inputs[i]);
-      };
-      const bool needs_copy = std::ranges::any_of(outputs, overwrites);
+      // The primitive sees to an overlap with its own output.
+      const bool needs_copy =
+          written.count_meeting(inputs[i]) > Spans(all[i]).count_meeting(inputs[i]);
       primitive(stage.write(outputs[i]),
                 stage.read(needs_copy ? stage.keep(inputs[i].detach().clone()) : inputs[i]));
     }

@@ -12,6 +12,8 @@
 #include <ATen/LegacyVmapTransforms.h>
 
 #include "base/waiting.h"
+#include "calls/autograd_nodes.h"
+#include "calls/call.h"
 
 namespace dist_c10d {
 namespace {
@@ -31,7 +33,7 @@ struct LinearMap : torch::CustomClassHolder {
   LinearMap batched(const char* what, int64_t level, int64_t dims = 1) const {
     LinearMap map = *this;
     map.call.batch_dims += dims;
-    map.call.batching += c10::str(call.batching.empty() ? "" : ", ", what, " at level ", level);
+    map.call.add_label(c10::str(what, " at level ", level));
     return map;
   }
 
@@ -78,17 +80,6 @@ class Backward final : public torch::autograd::Node {
   LinearMap forward_;
 };
 
-/// Which pointer owns a node depends on the version of torch.
-template <class Made = Backward, class Pointer = decltype(torch::autograd::Edge::function)>
-Pointer make_backward(const LinearMap& forward, const Tensor& x) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<torch::autograd::Node>>) {
-    // That deleter frees a long chain of nodes without recursion.
-    return Pointer(new Made(forward, x), [](auto* node) { deleteNode(node); });
-  } else {
-    return c10::make_intrusive<Made>(forward, x);
-  }
-}
-
 bool is_transformed(const Tensor& x) {
   constexpr c10::DispatchKeySet kWrappers(
       {DispatchKey::FuncTorchBatched, DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched});
@@ -118,6 +109,7 @@ Tensor with_tangent(const LinearMap& map, const Tensor& x) {
   const auto* wrapper = at::functorch::maybeGetTensorWrapper(x);
   LinearMap pairs = map.batched("a tangent", wrapper ? wrapper->level().value_or(0) : 0);
   pairs.call.is_derivative = true;
+  if (map.call.traits().is_collective) wait_for_collectives(map.group, x);
   const Tensor pair = pairs.prepared(
       [&] { return at::stack({x._fw_primal(0), x._fw_grad(0).to(x.scalar_type())}); });
   const Tensor both = under_autograd(pairs, pair);
@@ -130,7 +122,7 @@ Tensor under_autograd(const LinearMap& map, const Tensor& x) {
   if (torch::autograd::isFwGradDefined(x)) return with_tangent(map, x);
   Tensor result = below_autograd(map, x);
   if (torch::autograd::compute_requires_grad(x))
-    torch::autograd::set_history(result, make_backward(map, x));
+    torch::autograd::set_history(result, make_node<Backward>(map, x));
   return result;
 }
 

@@ -31,6 +31,7 @@ Counts checked(const Call& call, const at::Tensor& counts, int64_t rows) {
                           counts.scalar_type(), " tensor of shape ", counts.sizes());
   }
   Call(call.group(), "exchange", false).reads(counts);
+  call.group().wait_for_collectives(counts.device());
   Counts sent = values_of(counts);
   call.parts_of(rows, sent, "counts");
   return sent;

@@ -125,10 +125,15 @@ Shapes FunctionalCall::check(const at::Tensor& x, Place place) const {
   return shapes;
 }
 
+void FunctionalCall::add_label(std::string_view words) {
+  batching.append(batching.empty() ? "" : ", ").append(words);
+}
+
 FunctionalCall FunctionalCall::adjoint() const {
   FunctionalCall reverse = *this;
   reverse.kind = traits().adjoint;
   reverse.is_derivative = true;
+  reverse.add_label(kGradientLabel);
   std::swap(reverse.split, reverse.join);
   std::swap(reverse.src, reverse.dst);
   if (kind == ReduceScatter && op == ReduceOp::Avg) reverse.op = ReduceOp::Sum;

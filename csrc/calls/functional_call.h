@@ -68,6 +68,9 @@ struct Shapes {
   c10::SymDimVector result;
 };
 
+/// Keeps a backward pass from being paired with the next forward one of a member that skipped it.
+inline constexpr std::string_view kGradientLabel = "a gradient";
+
 struct FunctionalCall {
   FunctionalKind kind;
   ReduceOp op = ReduceOp::Sum;
@@ -82,9 +85,10 @@ struct FunctionalCall {
   bool is_derivative = false;
   /// The leading dimensions that vmap and forward mode have added, which the cuts do not count.
   int64_t batch_dims = 0;
-  /// What those are, in words on which the members must agree.
+  /// What those are, and whether it is a gradient, in words on which the members must agree.
   std::string batching;
 
+  void add_label(std::string_view words);
   const FunctionalTraits& traits() const;
   /// Throws `InvalidArgument` unless the call can be made with `x`.
   Shapes check(const at::Tensor& x, Place place) const;

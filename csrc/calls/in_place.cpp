@@ -35,6 +35,7 @@ Work broadcast(const Tensor& tensor, Rank src, const CallOptions& options) {
   return collective("broadcast", options, [&](Call& call) {
     const int root = call.root(src);
     call.rank() == root ? call.reads_and_returns(tensor) : call.writes(tensor);
+    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensor& tensor, int root) {
       stage.broadcast(stage.rank() == root ? stage.read(tensor) : stage.write(tensor), root);
     };
@@ -73,6 +74,7 @@ Work all_gather(const Tensors& outputs, const Tensor& input, const CallOptions& 
     call.writes(outputs);
     call.expect_count("the list of outputs", outputs.size(), call.size());
     call.expect_elements("this rank's own output", outputs[call.rank()], input.numel());
+    call.gathers_own_into(outputs[call.rank()]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensor& input) {
       stage.all_gather(stage.write(outputs), stage.read(input));
     };
@@ -85,6 +87,7 @@ Work all_gather_into_tensor(const Tensor& output, const Tensor& input, const Cal
     call.reads(input);
     call.writes(output);
     call.expect_whole(output, input);
+    call.gathers_own_into(output, {call.rank(), call.size()});
     const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
       stage.all_gather(stage.write(output), stage.read(input));
     };
@@ -98,6 +101,7 @@ Work gather(const Tensor& input, const Tensors& outputs, Rank dst, const CallOpt
     call.writes(outputs);
     const int root = call.root(dst);
     expect_list_at_root(call, root, outputs, input);
+    if (call.rank() == root) call.gathers_own_into(outputs[root]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensor& input, int root) {
       stage.gather(stage.write(outputs), stage.read(input), root);
     };
@@ -111,6 +115,7 @@ Work scatter(const Tensor& output, const Tensors& inputs, Rank src, const CallOp
     call.reads(inputs);
     const int root = call.root(src);
     expect_list_at_root(call, root, inputs, output);
+    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensor& output, const Tensors& inputs, int root) {
       stage.scatter(stage.write(output), stage.read(inputs), root);
     };

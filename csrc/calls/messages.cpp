@@ -17,14 +17,25 @@ using enum P2POp::Kind;
 class StagedMessage final : public MessageRequest {
  public:
   StagedMessage(const CallInfo& call, const Message& message, at::Tensor tensor)
-      : MessageRequest(call, message), tensor_(std::move(tensor)) {
+      : MessageRequest(call, message),
+        tensor_(std::move(tensor)),
+        is_recorded_(!is_send && c10::GradMode::is_enabled()) {
     block = is_send ? staging_.read(tensor_) : staging_.write(tensor_);
   }
 
-  void deliver() override { staging_.commit(); }
+  void deliver() override {
+    staging_.commit();
+    if (is_recorded_ && needs_gradient) epilogue = mark_received;
+  }
+  /// For a blocking call, once it has ended.
+  void conclude() const {
+    if (epilogue != nullptr) epilogue(call.name, {tensor_});
+  }
 
  private:
   const at::Tensor tensor_;
+  /// A receive that was made with grad mode on.
+  const bool is_recorded_;
   Staging staging_{/*on_cpu=*/true};
 };
 
@@ -40,8 +51,14 @@ class Transfer {
     message_.is_send = kind == Send;
     message_.tag = options.tag;
     try {
+      group_->wait_for_callbacks(/*is_collective=*/false);
       call_.begin(options.group, options.timeout);
       message_.is_send ? call_.reads(tensor) : call_.writes(tensor);
+      if (message_.is_send && needs_gradient(tensor)) {
+        is_source_ = true;
+        call_.moves_one_way();
+        message_.needs_gradient = call_.sends_what_needs_gradient();
+      }
       if (peer) message_.peer = call_.root(*peer);
       if (message_.is_send && !peer) throw InvalidArgument("a send needs a destination");
       if (message_.peer == call_.rank())
@@ -62,14 +79,17 @@ class Transfer {
     if (is_on_stream()) return launch({this}).source_rank();
     StagedMessage request = staged();
     group_->run(std::array<MessageRequest*, 1>{&request});
+    request.conclude();
     return message_.is_send ? -1 : group_->global_rank(request.source);
   }
 
   static void complete_together(std::array<Transfer, 2>& pair) {
     if (pair[0].is_on_stream() || pair[1].is_on_stream()) return wait_all(start_together(pair));
+    mark_exchange(pair);
     keep_apart(pair);
     std::array requests{pair[0].staged(), pair[1].staged()};
     pair[0].group_->run(std::array<MessageRequest*, 2>{&requests.front(), &requests.back()});
+    for (const StagedMessage& request : requests) request.conclude();
   }
 
   Work start() {
@@ -80,6 +100,7 @@ class Transfer {
 
   /// Starts them so that none waits for another. Returns a work for each.
   static std::vector<Work> start_together(std::span<Transfer> transfers) {
+    mark_exchange(transfers);
     keep_apart(transfers);
     std::vector<Work> works(transfers.size());
     std::map<std::pair<int, c10::DeviceIndex>, std::vector<size_t>> by_peer;
@@ -107,6 +128,18 @@ class Transfer {
 
   StagedMessage staged() const { return {call_.info(), message_, *tensor_}; }
 
+  /// Marks what is received in exchange for tensors that need a gradient.
+  static void mark_exchange(std::span<Transfer> transfers) {
+    if (std::ranges::none_of(transfers, &Transfer::is_source_)) return;
+    Tensors sources;
+    Tensors received;
+    for (const Transfer& transfer : transfers) {
+      if (transfer.is_source_) sources.push_back(*transfer.tensor_);
+      if (!transfer.message_.is_send) received.push_back(*transfer.tensor_);
+    }
+    mark_cut(transfers[0].call_.info().name, received, sources);
+  }
+
   /// Refuses receives that overlap, and gives a copy to each send that one might overwrite.
   static void keep_apart(std::span<Transfer> transfers) {
     c10::SmallVector<const at::Tensor*, 8> received;
@@ -116,11 +149,9 @@ class Transfer {
     if (received.size() > 1 && elements_overlap(received)) {
       transfers[0].call_.raise(InvalidArgument("the tensors that receive overlap in memory"));
     }
+    const Spans written(received);
     for (Transfer& transfer : transfers) {
-      const auto overwrites = [&](const at::Tensor* other) {
-        return spans_overlap(*transfer.tensor_, *other);
-      };
-      if (!transfer.message_.is_send || std::ranges::none_of(received, overwrites)) continue;
+      if (!transfer.message_.is_send || written.count_meeting(*transfer.tensor_) == 0) continue;
       transfer.copy_ = transfer.tensor_->detach().clone();
       transfer.tensor_ = &transfer.copy_;
     }
@@ -159,23 +190,14 @@ class Transfer {
   const at::Tensor* tensor_;
   at::Tensor copy_;
   Message message_;
+  bool is_source_ = false;
 };
 
 }  // namespace
 
-void warn_of_cut_gradient(const at::Tensor& sent) {
-  if (sent.requires_grad() && c10::GradMode::is_enabled()) {
-    TORCH_WARN_ONCE(
-        "dist_c10d: autograd cannot see this message, so no gradient comes back for the tensor "
-        "that "
-        "it sends. Use dist_c10d.functional.send_recv, or send tensor.detach()");
-  }
-}
-
 void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send");
-  warn_of_cut_gradient(tensor);
   Transfer("send", Send, tensor, dst, options).complete();
 }
 
@@ -200,7 +222,6 @@ void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_t
                const MessageOptions& options) {
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send_recv");
-  warn_of_cut_gradient(send_tensor);
   // A send is quicker if it knows of the receive.
   std::array pair{Transfer("send_recv", Receive, recv_tensor, src, options),
                   Transfer("send_recv", Send, send_tensor, dst, options)};

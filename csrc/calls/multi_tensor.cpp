@@ -92,6 +92,7 @@ Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
       const bool is_source = call.rank() == root && i == src_tensor;
       is_source ? call.reads_and_returns(tensors[i]) : call.writes(tensors[i]);
     }
+    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t src_tensor) {
       const at::Tensor& packed = pack(stage, tensors[src_tensor]);
       stage.broadcast(stage.write(packed), root);

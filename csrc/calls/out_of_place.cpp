@@ -93,19 +93,23 @@ struct Jobs {
   }
 
   Work broadcast(int root) const {
-    if (call.rank() == root) result.copy_(x);
-    const auto job = [](Stage& stage, const Tensor& result, int root) {
+    const auto job = [](Stage& stage, const Tensor& result, const Tensor& x, int root) {
       stage.agree_on(result);
-      stage.broadcast(stage.update(result), root);
+      const Block block = stage.write(result);
+      if (stage.rank() == root) stage.copy(block, stage.read(x));
+      stage.broadcast(block, root);
     };
-    return run(job, result, root);
+    return run(job, result, x, root);
   }
 
   Work sum_to(int root) const {
-    call.rank() == root ? result.copy_(x) : result.zero_();
+    if (call.rank() != root) result.zero_();
     const auto job = [](Stage& stage, const Tensor& result, const Tensor& x, int root) {
       stage.agree_on(x);
-      stage.reduce(stage.rank() == root ? stage.update(result) : stage.read(x), root);
+      if (stage.rank() != root) return stage.reduce(stage.read(x), root);
+      const Block block = stage.write(result);
+      stage.copy(block, stage.read(x));
+      stage.reduce(block, root);
     };
     return run(job, result, x, root);
   }
@@ -150,6 +154,7 @@ Tensor compute_locally(const FunctionalCall& functional, const Tensor& x,
                        const ProcessGroup& handle) {
   // Also for a mere copy: a wrong handle should show now, and not in backward.
   const auto group = Frontend::current().get(handle);
+  group->wait_for_collectives(x.device());
   if (functional.kind == CopyToGroup) return x.clone();
   const Shapes shapes = functional.check(x, {group->rank(), group->size()});
   return x.split_with_sizes_symint(shapes.sent, shapes.split_dim)[group->rank()].clone();
@@ -165,13 +170,16 @@ Tensor pass_on(const FunctionalCall& functional, const Tensor& x, const ProcessG
   if (is_self(dst) && is_self(src)) return x.clone();  // A ring of one.
   const c10::AutoGradMode gradient_is_taken_care_of(false);
   Tensor result = allocate(x.sym_sizes(), x);
+  const bool is_gradient = functional.batching.find(kGradientLabel) != std::string::npos;
+  const MessageOptions options{handle,
+                               is_gradient && group->has_own_backend(x.device()) ? INT32_MAX : 0};
   if (dst && src) {
-    send_recv(x, *dst, result, *src, {handle});
+    send_recv(x, *dst, result, *src, options);
   } else if (src) {
-    recv(result, src, {handle});
+    recv(result, src, options);
   } else {
     result.zero_();
-    if (dst) send(x, *dst, {handle});
+    if (dst) send(x, *dst, options);
   }
   return result;
 }

@@ -14,6 +14,11 @@ struct Extent {
   intptr_t end;
 };
 
+Extent extent_of(const at::Tensor& tensor) {
+  const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  return {&tensor, begin, begin + span_in_bytes(tensor)};
+}
+
 /// True if each stride steps over all that the smaller ones span, as in any slice or transpose.
 bool is_plainly_disjoint(const at::Tensor& tensor) {
   if (tensor.is_non_overlapping_and_dense()) return true;
@@ -67,9 +72,7 @@ int64_t span_in_bytes(const at::Tensor& tensor) {
 bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {
   c10::SmallVector<Extent, 8> extents;
   for (const at::Tensor* tensor : tensors) {
-    if (tensor->is_sparse() || tensor->numel() == 0) continue;
-    const auto begin = reinterpret_cast<intptr_t>(tensor->const_data_ptr());
-    extents.push_back({tensor, begin, begin + span_in_bytes(*tensor)});
+    if (!tensor->is_sparse() && tensor->numel() != 0) extents.push_back(extent_of(*tensor));
   }
   std::ranges::sort(extents, {}, &Extent::begin);
 
@@ -85,11 +88,23 @@ bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {
   return false;
 }
 
-bool spans_overlap(const at::Tensor& a, const at::Tensor& b) {
-  if (a.numel() == 0 || b.numel() == 0) return false;
-  const auto distance = reinterpret_cast<intptr_t>(b.const_data_ptr()) -
-                        reinterpret_cast<intptr_t>(a.const_data_ptr());
-  return distance < span_in_bytes(a) && -distance < span_in_bytes(b);
+Spans::Spans(c10::ArrayRef<const at::Tensor*> tensors) {
+  for (const at::Tensor* tensor : tensors) {
+    if (tensor->numel() == 0) continue;
+    const Extent extent = extent_of(*tensor);
+    begins_.push_back(extent.begin);
+    ends_.push_back(extent.end);
+  }
+  std::ranges::sort(begins_);
+  std::ranges::sort(ends_);
+}
+
+int64_t Spans::count_meeting(const at::Tensor& tensor) const {
+  if (tensor.numel() == 0) return 0;
+  const Extent extent = extent_of(tensor);
+  const int64_t begun = std::ranges::lower_bound(begins_, extent.end) - begins_.begin();
+  const int64_t ended = std::ranges::upper_bound(ends_, extent.begin) - ends_.begin();
+  return begun - ended;
 }
 
 }  // namespace dist_c10d

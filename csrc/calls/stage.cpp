@@ -89,10 +89,17 @@ Collective& Stage::begin(Primitive primitive, const Block& typical, int root) {
   collective.sends.assign(size_, Block());
   collective.receives.assign(size_, Block());
   collective.label = label_;
+  collective.shard_set = shard_set_;
+  collective.needs_gradient = needs_gradient_;
   collective.name = call_.name;
   collective.timeout = call_.timeout;
   collective.waiter = waiter_;
   return collective;
+}
+
+void Stage::copy(const Block& to, const Block& from) const {
+  if (cpu_) return copy_bytes(from.bytes, to.bytes.data());
+  view_of(to).copy_(view_of(from));
 }
 
 void Stage::then(std::function<void()> fn) {
@@ -161,13 +168,15 @@ void Stage::replace_sends(Collective& collective, NeedsCopy needs_copy, Copy cop
 
 void Stage::copy_sends_that_are_overwritten(Collective& collective) {
   // A block that is this member's own send and receive is safe: each part goes before it changes.
+  // A reduce-scatter may have written it before it has sent it to the others as well.
+  const bool is_sent_in_step = collective.primitive != Primitive::ReduceScatter;
   const Block own = collective.sends[rank_];
   const bool own_is_in_place = own.is(collective.receives[rank_]);
   const bool swaps =
       collective.primitive == Primitive::AllToAll && cpu_ && cpu_->traits().swaps_in_place;
   const auto is_overwritten = [&](int member) {
     const Block& send = collective.sends[member];
-    if (own_is_in_place && send.is(own)) return false;
+    if (own_is_in_place && send.is(own) && (is_sent_in_step || member == rank_)) return false;
     if (swaps && send.is(collective.receives[member])) return false;
     return std::ranges::any_of(collective.receives,
                                [&](const Block& receive) { return overlap(send, receive); });

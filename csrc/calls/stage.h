@@ -100,6 +100,14 @@ class Stage : public Staging {
   /// The same for words that say what the tensors are. They must outlive this.
   void label(std::string_view words) { label_ = words; }
 
+  /// Sets the fields of these names in each `Collective`.
+  void announce(int64_t shard_set, bool needs_gradient) {
+    shard_set_ = shard_set;
+    needs_gradient_ = needs_gradient;
+  }
+
+  /// Copies at once, so it comes before any primitive.
+  void copy(const Block& to, const Block& from) const;
   /// Runs `fn` after all that came before it, unseen by autograd. It may name more primitives.
   void then(std::function<void()> fn);
   /// Lets what follows read the results of the primitives so far on the CPU.
@@ -155,6 +163,8 @@ class Stage : public Staging {
   int size_;
   c10::SmallVector<int64_t, 16> shapes_;
   std::string_view label_;
+  int64_t shard_set_ = 0;
+  bool needs_gradient_ = false;
 
   /// Most jobs are one primitive, which costs no allocation. On a GPU it holds each in turn.
   Collective first_;

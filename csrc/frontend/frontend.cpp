@@ -131,7 +131,7 @@ std::vector<GroupTrace> Frontend::traces() const {
 
 void Frontend::dump_trace(const std::string& path) const {
   // There Ctrl-C can end the wait, and a limit on file size is an error and no signal.
-  call_abandonably(Deadline(kLongestTimeout), [path, traces = traces()] {
+  call_abandonably(Deadline(kLongestTimeout), [path = expand_home(path), traces = traces()] {
     write_trace(path, traces);
     return true;
   });
@@ -143,10 +143,11 @@ void Frontend::dump_after_failure(int global_rank) const {
   const auto is_over = std::make_shared<std::atomic<bool>>();
   run_in_background_or_here([folder = *folder, global_rank, traces = traces(), is_over] {
     try {
-      std::filesystem::create_directories(folder);
-      write_trace(c10::str(folder, "/rank", global_rank, ".", getpid(), ".json"), traces);
+      const std::string path = expand_home(folder);
+      std::filesystem::create_directories(path);
+      write_trace(c10::str(path, "/rank", global_rank, ".", getpid(), ".json"), traces);
     } catch (const std::exception& error) {
-      TORCH_WARN("dist_c10d: no trace was written: ", message_of(error));
+      TORCH_WARN("dist_c10d: no trace was written: ", printable(message_of(error)));
     }
     *is_over = true;
   });

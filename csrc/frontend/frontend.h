@@ -53,8 +53,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector,
                  const std::function<void()>& check);
   /// `limit` bounds the wait for their pending work.
-  void destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,
-               bool is_exit = false);
+  void destroy(std::vector<std::shared_ptr<Group>> groups, Duration limit, bool is_exit = false);
 
   /// The name that an unnamed group of these ranks gets, as it does on its other members.
   std::string take_name(const std::vector<int>& global_ranks);

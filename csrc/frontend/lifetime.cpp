@@ -78,7 +78,14 @@ ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
 
 void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
                          const Connector& connector, const std::function<void()>& check) {
+  ++old->reconnections();
+  const auto uncount = c10::make_scope_exit([&] { --old->reconnections(); });
+  const auto check_not_destroyed = [&, ranks = spec.global_ranks] {
+    if (old->is_retired()) throw Aborted(old->watch().self().name(), " destroyed the group");
+    old->watch().check_none_withdrew(ranks);
+  };
   const auto until_aborted = [&, aborts = old->aborts()] {
+    check_not_destroyed();
     if (old->aborts() != aborts) throw Aborted(old->watch().self().name(), " aborted the group");
     check();
   };
@@ -88,8 +95,13 @@ void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
   try {
     const auto successor = connect(std::move(spec), old->hooks(), connector, until_aborted);
     bind(names_of(*old), successor);
+    if (old->is_retired()) {
+      destroy({successor}, kLongestTimeout);
+      check_not_destroyed();
+    }
   } catch (const Error& error) {
     old->watch().call_the_roll(/*blames_the_mute=*/error.kind() == ErrorKind::StoreError);
+    check_not_destroyed();
     throw;
   }
   old->unlink({});
@@ -114,8 +126,14 @@ void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr
   for (const std::string& name : names) name_observer_(name);
 }
 
-void Frontend::destroy(const std::vector<std::shared_ptr<Group>>& groups, Duration limit,
-                       bool is_exit) {
+void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limit, bool is_exit) {
+  for (auto& group : groups) {
+    if (is_exit) break;  // The others may go on to wait for a replacement.
+    group->retire();
+    // A reconnection may have ended just before that. A successor keeps the hooks.
+    auto current = find(group->name());
+    if (current && current->hooks() == group->hooks()) group = std::move(current);
+  }
   // Even after Ctrl-C the groups go.
   std::exception_ptr interrupt;
   try {

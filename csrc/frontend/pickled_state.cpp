@@ -1,6 +1,7 @@
 // A handle's pickled state. Users' files hold it, so every form here must stay readable:
 //   [name]
 //   [name, "v1", item...]    where an item is "rank=N", "size=N" or "inert"
+//   [name, "v2", item...]    where it may also be "shard_set=N"
 #include <span>
 
 #include "base/text.h"
@@ -9,7 +10,7 @@
 namespace dist_c10d {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+constexpr int64_t kFormatVersion = 2;
 
 std::optional<int64_t> number_after(std::string_view prefix, std::string_view item) {
   return item.starts_with(prefix) ? parse_integer(item.substr(prefix.size())) : std::nullopt;
@@ -18,9 +19,11 @@ std::optional<int64_t> number_after(std::string_view prefix, std::string_view it
 }  // namespace
 
 std::vector<std::string> ProcessGroup::state() const {
-  std::vector<std::string> state = {name_, c10::str("v", kFormatVersion)};
+  // The oldest format that can hold it, which the most releases read.
+  std::vector<std::string> state = {name_, shard_set_ == 0 ? "v1" : "v2"};
   if (expected_rank_ >= 0) state.push_back(c10::str("rank=", expected_rank_));
   if (expected_size_ >= 0) state.push_back(c10::str("size=", expected_size_));
+  if (shard_set_ != 0) state.push_back(c10::str("shard_set=", shard_set_));
   if (inert_) state.emplace_back("inert");
   if (state.size() == 2) state.pop_back();
   return state;
@@ -44,19 +47,22 @@ ProcessGroup ProcessGroup::from_state(const std::vector<std::string>& state) {
   }
   int64_t rank = -1;
   int64_t size = -1;
+  int64_t shard_set = 0;
   bool is_inert = false;
   for (const std::string& item : std::span(state).subspan(2)) {
     if (const auto saved_rank = number_after("rank=", item)) {
       rank = *saved_rank;
     } else if (const auto saved_size = number_after("size=", item)) {
       size = *saved_size;
+    } else if (const auto saved_set = number_after("shard_set=", item); saved_set && *format > 1) {
+      shard_set = *saved_set;
     } else if (item == "inert") {
       is_inert = true;
     } else {
       throw malformed(item);
     }
   }
-  return is_inert ? inert(name) : ProcessGroup(name, rank, size);
+  return is_inert ? inert(name) : ProcessGroup(name, rank, size, shard_set);
 }
 
 }  // namespace dist_c10d

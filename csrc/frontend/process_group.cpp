@@ -19,10 +19,11 @@ int live_or_expected(const ProcessGroup& handle, int expected, int (Group::*ques
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(std::string name, int64_t rank, int64_t size)
+ProcessGroup::ProcessGroup(std::string name, int64_t rank, int64_t size, int64_t shard_set)
     : name_(std::move(name)),
       expected_rank_(static_cast<int>(rank)),
-      expected_size_(static_cast<int>(size)) {
+      expected_size_(static_cast<int>(size)),
+      shard_set_(shard_set) {
   if (name_.empty() || name_.size() > kMaxNameBytes) {
     throw InvalidArgument("a group's name must have from 1 to ", kMaxNameBytes, " bytes, not ",
                           name_.size());
@@ -31,6 +32,15 @@ ProcessGroup::ProcessGroup(std::string name, int64_t rank, int64_t size)
       rank >= (size < 0 ? kMaxWorldSize : size)) {
     throw InvalidArgument("a handle to ", quote(name_), " cannot expect rank ", rank, " of ", size);
   }
+}
+
+std::string to_string(const ProcessGroup& handle) {
+  if (handle.is_inert()) return quote(handle.name()) + ": no member";
+  const int rank = handle.expected_rank();
+  const int size = handle.expected_size();
+  return c10::str(quote(handle.name()), ": ", rank < 0 ? "any rank" : c10::str("rank ", rank),
+                  " of ", size < 0 ? "any size" : std::to_string(size),
+                  handle.shard_set() == 0 ? "" : c10::str(", shard set ", handle.shard_set()));
 }
 
 ProcessGroup ProcessGroup::inert(std::string name) {

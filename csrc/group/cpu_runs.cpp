@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/background.h"
 #include "base/limits.h"
 #include "group/cpu_call.h"
 #include "group/group.h"
@@ -48,7 +47,7 @@ Work Group::make_work(Request& request, int peer, Tensors results) {
   request.work = make_shared_unless_forked<CpuCall>(
       PendingCall::Setup{
           request.call, name(), watch_, {request.call.number, peer}, std::move(results)},
-      weak_from_this());
+      weak_from_this(), request.call.number != 0 ? collective_callbacks_ : message_callbacks_);
   return Work(request.work);
 }
 
@@ -86,6 +85,15 @@ Work Group::start(CollectiveRequest& request, std::atomic<int>& in_flight, Tenso
     begin(request, in_flight);
   });
   return work;
+}
+
+void Group::wait_for_collectives(c10::Device device) {
+  if (is_on_stream(device) && launched_ != 0) return follow_launches(device);
+  if (collectives_ == 0) [[likely]]
+    return;
+  const int64_t last = issued_;
+  const ScopedAlarm alarm(*watch_, {last}, spec_.timeout);
+  progress_->wait([&] { return progress_->has_passed(last); });
 }
 
 void Group::refuse(const CallInfo& call, const std::string& reason) {
@@ -136,11 +144,9 @@ bool Group::end(Request& request) {
   std::shared_ptr<CpuCall> work = std::move(request.work);
   std::optional<Cause> error = std::move(request.error);
   const int source = error || request.source == kAnySource ? -1 : global_rank(request.source);
+  const Request::Epilogue epilogue = request.epilogue;
   delete &request;
-  // Not on this thread: it may be the one that a callback's own calls would need.
-  if (work->finish(std::move(error), source) && !is_exiting()) {
-    run_in_background_or_here([work] { work->complete_future(); });
-  }
+  work->finish(std::move(error), source, epilogue);
   --in_flight;
   return has_hooks;
 }

@@ -53,6 +53,14 @@ void Group::wait_for_turn(const CallInfo& call) {
   }
 }
 
+void Group::follow_launches(c10::Device device) {
+  wait_for_turn({.name = "a functional call", .timeout = spec_.timeout});
+  const auto end_turn = c10::make_scope_exit([&] { is_launching_ = false; });
+  const c10::Stream stream = current_stream(device);
+  if (last_launched_ && last_launched_->stream != stream && capture_id(stream) == 0)
+    last_launched_->end->block(stream);
+}
+
 Work Group::launch(CallInfo call, c10::function_ref<void()> job, LaunchOptions options) {
   constexpr int kEveryone = GpuBackend::kEveryone;
   const auto launch = launch_on(options.is_aside ? backends_.gpu->stream_for(kEveryone, call.device)

@@ -110,7 +110,7 @@ int Group::group_rank(int64_t global_rank) const {
   const auto found = group_ranks_.find(global_rank);
   if (found == group_ranks_.end()) {
     throw InvalidArgument("rank ", global_rank, " is not in ", quote(name()), ", whose ranks are [",
-                          join(spec_.global_ranks), "]");
+                          describe_ranks(spec_.global_ranks), "]");
   }
   return found->second;
 }
@@ -132,7 +132,7 @@ void Group::check_member(int64_t group_rank, int64_t global_rank) const {
   const auto found = group_ranks_.find(global_rank);
   if (found != group_ranks_.end() && found->second == group_rank) return;
   throw WrongShard("the model expects rank ", global_rank, " to be group rank ", group_rank, " of ",
-                   quote(name()), ", whose ranks are [", join(spec_.global_ranks), "]");
+                   quote(name()), ", whose ranks are [", describe_ranks(spec_.global_ranks), "]");
 }
 
 c10::Device Group::control_device() const {
@@ -214,6 +214,13 @@ void Group::abort(const std::string& reason) {
   if (watch_->has_failed()) return;
   watch_->fail({ErrorKind::Aborted, reason});
   wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
+}
+
+void Group::retire() {
+  // The others hear of it before they see the reconnection end.
+  if (reconnections_ != 0) watch_->withdraw();
+  is_retired_ = true;
+  wait_uninterruptibly([&] { return reconnections_ == 0; }, kTimeToStop);
 }
 
 void Group::finish_pending_work(const Deadline& deadline) {

@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "group/callback_queue.h"
 #include "group/hooks.h"
 #include "group/progress.h"
 #include "group/spec.h"
@@ -53,6 +54,10 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   bool launches_collectives(c10::Device device) const {
     return is_on_stream(device) && !(backends_.cpu && backends_.gpu->members_share_a_gpu());
   }
+  /// Whether this device's tensors travel by our own protocol.
+  bool has_own_backend(c10::Device device) const {
+    return backends_.cpu && !is_on_stream(device) && !backends_.cpu->traits().is_foreign;
+  }
   CpuBackend& cpu_backend() const { return *backends_.cpu; }
   GpuBackend& gpu_backend() const { return *backends_.gpu; }
   /// Where calls that have no tensors of the user's take place.
@@ -64,6 +69,13 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
     if (watch_->has_failed()) [[unlikely]]
       raise(call, *watch_->cause());
   }
+
+  /// Holds a call back while the callbacks of earlier collectives may yet make theirs.
+  void wait_for_callbacks(bool is_collective) const {
+    collective_callbacks_->wait_for_turn(is_collective, spec_.timeout);
+  }
+  /// Lets this thread read, on this device, what the collectives so far write.
+  void wait_for_collectives(c10::Device device);
 
   // On the CPU, in cpu_runs.cpp. Each collective takes the next number.
 
@@ -91,6 +103,11 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   void abort(const std::string& reason);
   /// How often that has been called, even after the group had failed.
   int aborts() const { return aborts_; }
+  /// Marks it as destroyed, which ends a reconnection that is in progress on another thread.
+  void retire();
+  bool is_retired() const { return is_retired_; }
+  /// How many threads are reconnecting it.
+  std::atomic<int>& reconnections() { return reconnections_; }
   /// Returns when pending work has ended, or when the deadline has.
   void finish_pending_work(const Deadline& deadline);
   /// Says goodbye, and lets go of the backends. Work that is still pending fails.
@@ -125,6 +142,7 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::shared_ptr<void> keep_alive() override { return shared_from_this(); }
 
   void wait_for_turn(const CallInfo& call);
+  void follow_launches(c10::Device device);
   /// `job` returns the global rank of a message's source.
   Work start_launch(const CallInfo& call, const std::shared_ptr<Launch>& launch,
                     MessageCounts counts, LaunchOptions options, c10::function_ref<int()> job);
@@ -152,6 +170,10 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   const std::chrono::system_clock::time_point created_ = std::chrono::system_clock::now();
   const std::shared_ptr<Watch> watch_;
   const std::shared_ptr<Hooks> hooks_;
+  const std::shared_ptr<CallbackQueue> collective_callbacks_ =
+      std::make_shared<CallbackQueue>(/*orders_calls=*/true);
+  const std::shared_ptr<CallbackQueue> message_callbacks_ =
+      std::make_shared<CallbackQueue>(/*orders_calls=*/false);
   /// Null without a backend for GPUs.
   const std::shared_ptr<LaunchTracker> launches_;
   std::unordered_map<int64_t, int> group_ranks_;
@@ -176,6 +198,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::shared_ptr<Launch> last_captured_;
 
   std::atomic<int> aborts_ = 0;
+  std::atomic<int> reconnections_ = 0;
+  std::atomic<bool> is_retired_ = false;
 };
 
 }  // namespace dist_c10d

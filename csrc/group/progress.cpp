@@ -253,6 +253,11 @@ void Progress::wait_until(Condition is_over, Clock::time_point limit) {
   drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/true, limit);
 }
 
+bool Progress::has_passed(int64_t number) {
+  const std::lock_guard lock(mutex_);
+  return collectives_.empty() || collectives_.front().call.number > number;
+}
+
 void Progress::hurry() {
   const std::lock_guard lock(nap_mutex_);
   is_hurried_ = true;

@@ -48,6 +48,8 @@ class Progress {
   void wait_until(Condition is_over, Clock::time_point limit);
   /// Moves what can be moved now. Returns false, at once, if another thread is doing so.
   bool poll();
+  /// Whether every collective up to this number is over.
+  bool has_passed(int64_t number);
   /// Has the helper take over at once, for a call that is awaited in a way that drives nothing.
   void hurry();
   /// For a change that the backend knows nothing of.

@@ -12,6 +12,9 @@ class CpuCall;
 /// That of a blocking call lies on its caller's stack. One that has a `work` is on the heap, and is
 /// deleted when it ends.
 struct Request {
+  /// Takes the call's name and results.
+  using Epilogue = void (*)(const char*, const std::vector<at::Tensor>&);
+
   explicit Request(const CallInfo& call) : call(call) {}
   Request(const Request&) = delete;
   virtual ~Request() = default;
@@ -20,6 +23,9 @@ struct Request {
   /// Its caller waits for it straight after posting it.
   bool is_blocking = true;
   Request* next = nullptr;
+  /// What is left for the thread that sees it end, since the engine's may not touch autograd's
+  /// state. It may be set until then.
+  Epilogue epilogue = nullptr;
 
   // The group's.
   std::shared_ptr<CpuCall> work;

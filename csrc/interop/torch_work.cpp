@@ -49,12 +49,9 @@ bool TorchWork::wait(Duration timeout) {
 
 std::exception_ptr TorchWork::exception() const {
   try {
-    if (!has_ended()) return nullptr;
+    if (has_ended()) wait_all(works_);
   } catch (const Error&) {
     return std::current_exception();
-  }
-  for (const dist_c10d::Work& work : works_) {
-    if (auto error = work.get_future()->exception_ptr()) return error;
   }
   return nullptr;
 }

@@ -1,4 +1,4 @@
-// What the ops of `dist_c10d_graph` share. Each takes a handle as its first three arguments: the
+// What the ops of `dist_c10d_graph` share. A call takes a handle as its first three arguments: the
 // group's name, and the rank and the size that the graph expects of it, or -1. Their schemas are
 // saved format.
 #pragma once
@@ -12,16 +12,19 @@ namespace dist_c10d {
 
 using MaybeInt = std::optional<int64_t>;
 
-/// Defines an op with the types of `Kernel` and these names, which follow the handle's. A schema in
-/// words would need TorchScript's parser.
+/// Defines an op with the types of `Kernel` and these names. A schema in words would need
+/// TorchScript's parser.
 template <auto& Kernel>
-void define_op(torch::Library& library, const char* name, std::vector<const char*> names) {
-  names.insert(names.begin(), {"group", "rank", "size"});
+void define_op(torch::Library& library, const char* name, const std::vector<std::string>& names) {
   const auto inferred = c10::inferFunctionSchemaFlattenedReturns<decltype(&Kernel)>();
   TORCH_INTERNAL_ASSERT(names.size() == inferred.arguments().size());
   std::vector<c10::Argument> arguments;
-  for (const c10::Argument& unnamed : inferred.arguments())
-    arguments.emplace_back(names[arguments.size()], unnamed.type(), unnamed.real_type());
+  for (const c10::Argument& unnamed : inferred.arguments()) {
+    const std::string& word = names[arguments.size()];
+    // Files from 0.2.0 lack that one.
+    const auto otherwise = word == "shard_set" ? std::optional(c10::IValue(0)) : std::nullopt;
+    arguments.emplace_back(word, unnamed.type(), unnamed.real_type(), std::nullopt, otherwise);
+  }
   std::vector<c10::Argument> returns;
   for (const c10::Argument& result : inferred.returns()) returns.emplace_back("", result.type());
   c10::FunctionSchema schema(name, "", std::move(arguments), std::move(returns));

@@ -1,4 +1,6 @@
 // `dist_c10d_graph::functional`: any functional call, as the fields of a `FunctionalCall`.
+#include "ops/functional_op.h"
+
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "calls/derivatives.h"
@@ -25,7 +27,7 @@ Tensor kernel(std::string_view group, int64_t rank, int64_t size, std::string_vi
               const Tensor& x, std::string_view op, MaybeInt src, MaybeInt group_src, MaybeInt dst,
               MaybeInt group_dst, int64_t split_dim, at::OptionalSymIntArrayRef split_sizes,
               int64_t join_dim, at::OptionalSymIntArrayRef join_sizes, int64_t batch_dims,
-              std::string_view batching) {
+              std::string_view batching, int64_t shard_set) {
   const FunctionalCall call{.kind = functional_kind_named(name),
                             .op = parse_reduce_op(op),
                             .src = embedding::either_rank("src", src, group_src),
@@ -34,7 +36,7 @@ Tensor kernel(std::string_view group, int64_t rank, int64_t size, std::string_vi
                             .join = {join_dim, Parts(or_empty(join_sizes))},
                             .batch_dims = batch_dims,
                             .batching = std::string(batching)};
-  return with_handle(group, rank, size,
+  return with_handle(group, rank, size, shard_set,
                      [&](const ProcessGroup& handle) { return Move(call, x, handle); });
 }
 
@@ -55,19 +57,15 @@ Tensor move_or_record(const FunctionalCall& call, const Tensor& x, const Process
   return op.call(group.name(), group.expected_rank(), group.expected_size(), call.traits().name, x,
                  to_string(call.op), named(call.src, true), named(call.src, false),
                  named(call.dst, true), named(call.dst, false), call.split.dim, sizes(call.split),
-                 call.join.dim, sizes(call.join), call.batch_dims, call.batching);
-}
-
-Tensor with_graph_derivatives(const FunctionalCall& call, const Tensor& x,
-                              const ProcessGroup& group) {
-  return with_derivatives(move_or_record, call, x, group);
+                 call.join.dim, sizes(call.join), call.batch_dims, call.batching,
+                 group.shard_set());
 }
 
 TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
-  define_op<kernel<move_now>>(
-      library, "functional",
-      {"name", "x", "op", "src", "group_src", "dst", "group_dst", "split_dim", "split_sizes",
-       "join_dim", "join_sizes", "batch_dims", "batching"});
+  define_op<kernel<move_now>>(library, "functional",
+                              {"group", "rank", "size", "name", "x", "op", "src", "group_src",
+                               "dst", "group_dst", "split_dim", "split_sizes", "join_dim",
+                               "join_sizes", "batch_dims", "batching", "shard_set"});
   library.impl("functional", torch::dispatch(DispatchKey::Meta, kernel<shape_only>));
   for (const auto key :
        {DispatchKey::Autograd, DispatchKey::FuncTorchBatched, DispatchKey::Batched})
@@ -75,4 +73,10 @@ TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
 }
 
 }  // namespace
+
+Tensor with_graph_derivatives(const FunctionalCall& call, const Tensor& x,
+                              const ProcessGroup& group) {
+  return with_derivatives(move_or_record, call, x, group);
+}
+
 }  // namespace dist_c10d

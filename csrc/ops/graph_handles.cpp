@@ -13,15 +13,16 @@ void collect(const json& value, std::vector<ProcessGroup>& handles) {
   for (const json& item : value) collect(item, handles);
   if (!value.contains("target") || !value.contains("inputs")) return;
 
-  const auto argument = [&](size_t position) {
-    return value["inputs"].at(position).at("arg").front();
-  };
+  const json& inputs = value["inputs"];
+  const auto argument = [&](size_t position) { return inputs.at(position).at("arg").front(); };
   // In a decomposed program, an op that is kept in order is an argument of this one.
   const bool is_wrapped = value["target"] == "torch.ops.higher_order.with_effects";
   const std::string op = is_wrapped ? argument(1) : value["target"];
   const size_t first = is_wrapped ? 2 : 0;
-  if (op.find("dist_c10d_graph") == std::string::npos) return;
-  handles.emplace_back(argument(first), argument(first + 1), argument(first + 2));
+  if (op.find("dist_c10d_graph") == op.npos || op.find("check_inputs") != op.npos) return;
+  const size_t with_shard_set = first + (op.find("functional") != op.npos ? 17 : 16);
+  handles.emplace_back(argument(first), argument(first + 1), argument(first + 2),
+                       inputs.size() == with_shard_set ? argument(with_shard_set - 1) : json(0));
 }
 
 }  // namespace

@@ -1,10 +1,12 @@
 // `dist_c10d_graph::in_place`: any blocking in-place call. An op that is kept in order may write no
 // argument, so this one returns new values for its first `written` tensors, which the graph copies.
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include <map>
 
 #include "base/text.h"
+#include "calls/autograd_nodes.h"
 #include "calls/call.h"
 #include "calls/exchange_counts.h"
 #include "dist_c10d/embedding.h"
@@ -61,7 +63,25 @@ void swap_counts(const Given& g) {
   g.output()[0].copy_(g.input());
 }
 
+/// The backward pass of the call that `op_name` names. Its inputs are the gradients of that one's
+/// outputs. It leaves a zero, on which the gradients of that one's inputs depend.
+void check_gradients(const Given& g) {
+  const Part own{g.group.rank(), g.group.size()};
+  if (g.op_name == "all_gather" || g.op_name == "gather") {
+    check_is_not_cut(g.op_name, g.inputs.at(own.index));
+  } else {
+    for (const at::Tensor& gradient : g.inputs)
+      check_is_not_cut(g.op_name, gradient, g.op_name == "all_gather_into_tensor" ? own : Part());
+  }
+  g.output().zero_();
+}
+
+/// As the op of a call that moves one way: the graph was compiled with grad mode on, and cannot
+/// mark what it receives.
+constexpr std::string_view kDifferentiated = "differentiated";
+
 struct InPlaceCall {
+  /// A `Message` takes no place in the group's order.
   enum Kind : uint8_t { Overwrites, Updates, Message };
 
   Kind kind;
@@ -78,6 +98,7 @@ const std::pair<const std::string, InPlaceCall>& call_named(std::string_view nam
     {"recv", {Message, receive}},
     {"send_recv", {Message, [](G g) {
       send_recv(g.input(), g.dst(), g.output(), g.src(), g.message()); }}},
+    {"check_gradients", {Message, check_gradients}},
     {"exchange", {Overwrites, swap_counts}},
     {"barrier", {Overwrites, [](G g) { barrier(g.options()); }}},
     {"monitored_barrier", {Overwrites, [](G g) {
@@ -145,8 +166,8 @@ Tensors run(std::string_view group, int64_t rank, int64_t size, std::string_view
             at::TensorList tensors, int64_t written, std::string_view op, MaybeInt src,
             MaybeInt group_src, MaybeInt dst, MaybeInt group_dst, c10::SymInt number,
             at::OptionalSymIntArrayRef output_splits, at::OptionalSymIntArrayRef input_splits,
-            int64_t timeout_ms) {
-  return with_handle(group, rank, size, [&](const ProcessGroup& handle) {
+            int64_t timeout_ms, int64_t shard_set) {
+  return with_handle(group, rank, size, shard_set, [&](const ProcessGroup& handle) {
     const auto& entry = call_named(name);
     const InPlaceCall& call = entry.second;
     Given given{.inputs = tensors.slice(written).vec(),
@@ -161,24 +182,66 @@ Tensors run(std::string_view group, int64_t rank, int64_t size, std::string_view
                 .output_splits = c10::asIntArrayRefUnchecked(or_empty(output_splits)).vec(),
                 .input_splits = c10::asIntArrayRefUnchecked(or_empty(input_splits)).vec()};
     const auto attempt = [&] {
-      given.outputs = fresh_outputs(tensors, written, call.kind == InPlaceCall::Updates);
+      const bool updates = call.kind == InPlaceCall::Updates;
+      if (updates) wait_for_collectives(handle, tensors.at(0));
+      given.outputs = fresh_outputs(tensors, written, updates);
+      const c10::AutoGradMode grad_mode(c10::GradMode::is_enabled() || op == kDifferentiated);
       call.run(given);
     };
     call.kind == InPlaceCall::Message
         ? attempt()
         : embedding::keep_place(entry.first.c_str(), handle, std::ref(attempt));
+    if (op == kDifferentiated && std::ranges::any_of(given.outputs, &at::Tensor::requires_grad)) {
+      throw InvalidArgument(
+          "a compiled ", name, " got a tensor that requires grad on its sender, and ",
+          "sends no gradient back. Use the functional form, in dist_c10d.functional, ",
+          "or send tensor.detach()");
+    }
     return never_empty(std::move(given.outputs), tensors.at(0));
   });
 }
 
 // These two need few of the arguments, so they take them boxed.
-enum Position : uint8_t { GroupName, Name = 3, TensorList, Written };
+enum Position : uint8_t { GroupName, Name = 3, TensorList, Written, OpName };
 
 void shapes_only(const c10::OperatorHandle& /*op*/, c10::Stack* stack) {
   const Tensors tensors = stack->at(TensorList).toTensorVector();
   Tensors outputs = fresh_outputs(tensors, stack->at(Written).toInt(), /*with_values=*/false);
   *stack = {never_empty(std::move(outputs), tensors.at(0))};
 }
+
+/// What `mark_cut` is to real tensors. It puts its check in the graph of the backward pass.
+class SymbolicMark final : public torch::autograd::Node {
+ public:
+  SymbolicMark(const c10::OperatorHandle& op, c10::Stack arguments, const Tensors& sources)
+      : Node(torch::autograd::collect_next_edges(sources)),
+        op_(op),
+        arguments_(std::move(arguments)) {
+    arguments_[TensorList] = c10::IValue();
+    for (const at::Tensor& source : sources) shapes_.push_back(source.sym_sizes().vec());
+  }
+
+ private:
+  Tensors apply(Tensors&& gradients) override {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined()) gradients[i] = input_metadata(i).zeros_like();
+    }
+    gradients.insert(gradients.begin(), gradients[0].new_empty({}));
+    c10::Stack stack = arguments_;
+    stack[OpName] = std::exchange(stack[Name], "check_gradients");
+    stack[TensorList] = gradients;
+    stack[Written] = 1;
+    op_.callBoxed(stack);
+    const at::Tensor zero = stack[0].toTensorVector()[0];
+    Tensors zeros;
+    for (const auto& shape : shapes_) zeros.push_back(zero.expand_symint(shape));
+    return zeros;
+  }
+
+  c10::OperatorHandle op_;
+  c10::Stack arguments_;
+  std::vector<std::vector<c10::SymInt>> shapes_;
+};
 
 void under_autograd(const c10::OperatorHandle& op, c10::Stack* stack) {
   const Tensors tensors = stack->at(TensorList).toTensorVector();
@@ -191,16 +254,23 @@ void under_autograd(const c10::OperatorHandle& op, c10::Stack* stack) {
     if (is_message || is_symbolic(tensors[0])) throw;
     embedding::refuse_collective(name.c_str(), stack->at(GroupName).toStringRef(), error);
   }
+  Tensors sources;
+  if (written != 0 && is_symbolic(tensors[0]) && name != "scatter" && name != "check_gradients")
+    std::copy_if(tensors.begin() + written, tensors.end(), std::back_inserter(sources),
+                 needs_gradient);
+  const NodePointer mark =
+      sources.empty() ? NodePointer() : make_node<SymbolicMark>(op, *stack, sources);
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  if (is_message && written < std::ssize(tensors)) warn_of_cut_gradient(tensors.back());
   op.callBoxed(stack);
+  if (mark) torch::autograd::set_history(stack->at(0).toTensorVector(), mark);
 }
 
 TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
   using torch::CppFunction;
-  define_op<run>(library, "in_place",
-                 {"name", "tensors", "written", "op", "src", "group_src", "dst", "group_dst",
-                  "number", "output_splits", "input_splits", "timeout_ms"});
+  define_op<run>(
+      library, "in_place",
+      {"group", "rank", "size", "name", "tensors", "written", "op", "src", "group_src", "dst",
+       "group_dst", "number", "output_splits", "input_splits", "timeout_ms", "shard_set"});
   library.impl("in_place", torch::dispatch(c10::DispatchKey::Meta,
                                            CppFunction::makeFromBoxedFunction<shapes_only>()));
   library.impl("in_place", torch::dispatch(c10::DispatchKey::Autograd,

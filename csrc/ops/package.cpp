@@ -1,15 +1,15 @@
 #include "dist_c10d/package.h"
 
-#include <ATen/Context.h>
-#include <ATen/Version.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
-#include <dlfcn.h>
-#include <sys/utsname.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
-#include <filesystem>
-
+#include "base/text.h"
+#include "calls/overlap.h"
 #include "dist_c10d/saved_file.h"
+#include "ops/expected_inputs.h"
+#include "ops/package_host.h"
 #include "ops/package_run.h"
 
 namespace dist_c10d {
@@ -20,6 +20,7 @@ using Texts = std::map<std::string, std::string>;
 struct Package::Loaded {
   Texts renames;
   Texts metadata;
+  std::optional<ExpectedInputs> expected;
   std::unique_ptr<AOTIModelPackageLoader> loader;
 };
 
@@ -34,33 +35,12 @@ void check_is_package(SavedFile::Kind kind) {
                                                   : ", and load_package takes a .pt2");
 }
 
-/// Compiled code needs libtorch.so, which brings libtorch's part for GPUs. It lies beside the rest.
-void load_libtorch() {
-  Dl_info cpu_part{};
-  dladdr(reinterpret_cast<void*>(&at::get_cpu_capability), &cpu_part);
-  const auto path = std::filesystem::path(cpu_part.dli_fname).replace_filename("libtorch.so");
-  if (dlopen(path.c_str(), RTLD_NOW) == nullptr)
-    throw Unavailable("a package needs libtorch.so: ", dlerror());
-}
-
-/// Otherwise its first instruction that this processor lacks would end the process.
-void check_can_run_here(Texts metadata) {
-  const std::string device = metadata["AOTI_DEVICE_KEY"];
-  if (device != "cpu" && !(device == "cuda" && at::hasCUDA()))
-    throw Unavailable("it was compiled for ", device, ", and there is no such device here");
-
-  utsname host{};
-  uname(&host);
-  const std::string machine = metadata.try_emplace("AOTI_MACHINE", host.machine).first->second;
-  const std::string needed = metadata["AOTI_CPU_ISA"];
-  const std::string offered = at::get_cpu_capability();
-  const auto lacks = [&](const char* vectors) {
-    return needed.starts_with(vectors) && !offered.starts_with(vectors);
+/// Whether two tensors of one shape hold the same bits.
+bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  const auto bytes = [](const at::Tensor& x) {
+    return x.clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte);
   };
-  if (machine != host.machine || lacks("AVX") || lacks("AVX512")) {
-    throw Unavailable("it was compiled for ", machine, " with ", needed, ", and this is ",
-                      host.machine, " with ", offered);
-  }
+  return bytes(a).equal(bytes(b));
 }
 
 /// An error from one of torch's own ops, on a group of ours, arrives as text.
@@ -75,42 +55,72 @@ void rethrow_if_ours(const std::string& text) {
   }
 }
 
+Tensors run_checked(AOTIModelPackageLoader& loader, const Texts& renames, const Tensors& inputs) {
+  PackageRun run{renames};
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(PackageRun::current, &run)] { PackageRun::current = outer; });
+  try {
+    return loader.run(inputs);
+  } catch (const std::exception& error) {
+    if (run.error) std::rethrow_exception(run.error);
+    rethrow_if_ours(error.what());
+    throw;
+  }
+}
+
 }  // namespace
 
 Package load_package(const std::string& path, const PackageOptions& options) {
   Package package;
   while_loading(path, [&] {
-    const SavedFile saved = examine(path);
+    const SavedFile saved = examine(path, std::nullopt, options.model_name);
     check_is_package(saved.kind);
+    const auto& [model, source, has_ptx] = saved.compiled;
+    if (model.empty()) throw InvalidArgument("it holds several models; give model_name");
     for (const ProcessGroup& handle : saved.groups) bind_to_live_group(handle, options.groups);
-    const auto found = AOTIModelPackageLoader::load_metadata_from_package(path, "model");
+    const std::string file = expand_home(path);
+    const auto found = AOTIModelPackageLoader::load_metadata_from_package(file, model);
     const Texts metadata(found.begin(), found.end());
-    load_libtorch();
-    check_can_run_here(metadata);
+    prepare_host_for(metadata, options.device_index, has_ptx);
+    const auto description = metadata.find("dist_c10d.inputs");
     package.loaded_ = std::make_shared<Package::Loaded>(Package::Loaded{
         options.groups, metadata,
-        std::make_unique<AOTIModelPackageLoader>(path, "model", /*run_single_threaded=*/false,
+        description != metadata.end() ? ExpectedInputs::from_json(description->second)
+                                      : ExpectedInputs::from_source(source),
+        std::make_unique<AOTIModelPackageLoader>(file, model, /*run_single_threaded=*/false,
                                                  /*num_runners=*/1, options.device_index)});
   });
   return package;
 }
 
 Tensors Package::run(const Tensors& inputs) const {
-  for (const at::Tensor& input : inputs) {
-    if (!input.is_cpu() && metadata().at("AOTI_DEVICE_KEY") == "cpu")
-      throw InvalidArgument("the package was compiled for the CPU, and an input is on ",
-                            input.device());
+  const auto& [renames, metadata, expected, loader] = *loaded_;
+  if (!expected) {
+    for (const at::Tensor& input : inputs) {
+      if (!input.is_cpu() && metadata.at("AOTI_DEVICE_KEY") == "cpu")
+        throw InvalidArgument("the package was compiled for the CPU, and an input is on ",
+                              input.device());
+    }
+    return run_checked(*loader, renames, inputs);
   }
-  PackageRun run{loaded_->renames};
-  const auto restore = c10::make_scope_exit(
-      [outer = std::exchange(PackageRun::current, &run)] { PackageRun::current = outer; });
-  try {
-    return loader().run(inputs);
-  } catch (const std::exception& error) {
-    if (run.error) std::rethrow_exception(run.error);
-    rethrow_if_ours(error.what());
-    throw;
+  const auto misplaced = expected->check(inputs);
+  if (misplaced.empty()) [[likely]]
+    return run_checked(*loader, renames, inputs);
+
+  const c10::NoGradGuard no_grad;
+  Tensors laid_out = inputs;
+  for (const auto& wrong : misplaced) {
+    const at::Tensor& input = inputs[wrong.index];
+    const at::Tensor copy = at::empty_strided(input.sizes(), wrong.strides, input.options());
+    if (elements_overlap(&copy)) expected->refuse(wrong, input);
+    laid_out[wrong.index] = copy.copy_(input);
   }
+  Tensors outputs = run_checked(*loader, renames, laid_out);
+  // The model may write to an input, as it does to a key-value cache.
+  for (const auto& [index, strides] : misplaced) {
+    if (!have_same_bits(inputs[index], laid_out[index])) inputs[index].copy_(laid_out[index]);
+  }
+  return outputs;
 }
 
 const Texts& Package::metadata() const { return loaded_->metadata; }

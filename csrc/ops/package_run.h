@@ -18,14 +18,14 @@ struct PackageRun {
   static inline thread_local PackageRun* current = nullptr;
 };
 
-/// Returns `call(handle)`, for the handle that an op's first three arguments stand for.
+/// Returns `call(handle)`, for the handle that an op's arguments stand for.
 template <class Call>
-auto with_handle(std::string_view group, int64_t rank, int64_t size, Call call) {
+auto with_handle(std::string_view group, int64_t rank, int64_t size, int64_t shard_set, Call call) {
   PackageRun* const run = PackageRun::current;
   try {
     std::string name(group);
     if (run != nullptr && run->renames.contains(name)) name = run->renames.at(name);
-    return call(ProcessGroup(std::move(name), rank, size));
+    return call(ProcessGroup(std::move(name), rank, size, shard_set));
   } catch (...) {
     if (run != nullptr) run->error = std::current_exception();
     throw;

@@ -5,7 +5,9 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include <filesystem>
+#include <set>
 
+#include "base/text.h"
 #include "dist_c10d/setup.h"
 #include "ops/archive.h"
 #include "ops/graph_handles.h"
@@ -16,14 +18,29 @@ namespace {
 using Kind = SavedFile::Kind;
 
 std::shared_ptr<caffe2::serialize::ReadAdapterInterface> open_file(
-    const std::string& path, std::optional<std::string_view> contents) {
+    const std::string& source, std::optional<std::string_view> contents) {
   using namespace caffe2::serialize;
   if (contents) return std::make_shared<MemoryReadAdapter>(contents->data(), contents->size());
+  const std::string path = expand_home(source);
   // Asked before opening it, which for a FIFO waits for a writer.
   const auto status = std::filesystem::status(path);
   if (!exists(status)) throw InvalidArgument("there is no such file");
   if (!is_regular_file(status)) throw InvalidArgument("it is not a regular file");
   return std::make_shared<FileAdapter>(path);
+}
+
+constexpr std::string_view kCompiledModels = "data/aotinductor/";
+
+/// The one that is wanted; else the only one, or that with torch's default name; else none.
+std::string choose_model(const std::vector<std::string>& records, const std::string& wanted) {
+  std::set<std::string> names;
+  for (const std::string& record : records) {
+    if (record.starts_with(kCompiledModels)) names.emplace(split(record, '/')[2]);
+  }
+  if (wanted.empty())
+    return names.size() == 1 ? *names.begin() : names.contains("model") ? "model" : "";
+  if (names.contains(wanted)) return wanted;
+  throw InvalidArgument("it has no model ", quote(wanted), ", only ", printable(join(names)));
 }
 
 }  // namespace
@@ -37,25 +54,34 @@ std::string_view to_string(SavedFile::Kind kind) {
   }
 }
 
-SavedFile examine(const std::string& source, std::optional<std::string_view> contents) {
+SavedFile examine(const std::string& source, std::optional<std::string_view> contents,
+                  const std::string& model_name) {
   const auto file = open_file(source, contents);
   const std::vector<std::string> records = verified_records(file);
   const auto has = [&](std::string_view prefix) {
     return std::ranges::any_of(records, [&](const auto& name) { return name.starts_with(prefix); });
   };
   if (has("constants.pkl")) return {Kind::TorchScript};
-  const bool is_package = has("data/aotinductor/");
+  const bool is_package = has(kCompiledModels);
   if (!is_package && !has("models/")) return {Kind::Other};
 
   SavedFile saved{is_package ? Kind::Package : Kind::ExportedProgram};
+  std::string prefix = "models/model.";
+  if (is_package) {
+    const std::string& chosen = saved.compiled.model_name = choose_model(records, model_name);
+    prefix = c10::str(kCompiledModels, chosen, chosen.empty() ? "" : "/");
+  }
   caffe2::serialize::PyTorchStreamReader archive(file);
-  for (const std::string& name : records) {
-    if (!name.starts_with(is_package ? "data/aotinductor/model/" : "models/model.") ||
-        !name.ends_with(".json"))
-      continue;
+  const auto text_of = [&](const std::string& name) {
     const auto [data, size] = archive.getRecord(name);
-    for (ProcessGroup& handle : handles_in_graph({static_cast<const char*>(data.get()), size}))
-      saved.groups.push_back(std::move(handle));
+    return std::string(static_cast<const char*>(data.get()), size);
+  };
+  for (const std::string& name : records) {
+    if (!name.starts_with(prefix)) continue;
+    if (name.ends_with(".wrapper.cpp")) saved.compiled.source = text_of(name);
+    saved.compiled.has_ptx |= name.ends_with(".fatbin") || name.ends_with(".ptx");
+    if (name.ends_with(".json") && !name.ends_with("_metadata.json"))
+      std::ranges::move(handles_in_graph(text_of(name)), std::back_inserter(saved.groups));
   }
   return saved;
 }

@@ -68,7 +68,7 @@ void StoreView::wait(const Keys& keys, const Duration& timeout) {
   const auto bounded = store_.with_deadline(deadline.time());
   const auto are_there = [&] { return bounded.check(keys); };
   if (with_standard_exceptions([&] { return deadline.poll_until(are_there); })) return;
-  throw StoreError("waited ", describe(timeout), " for the keys ", join(keys));
+  throw StoreError("waited ", describe(timeout), " for the keys ", printable(join(keys)));
 }
 
 }  // namespace dist_c10d

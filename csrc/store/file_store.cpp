@@ -72,12 +72,13 @@ class KeyFileStore : public c10d::Store {
   }
 
   Value compareSet(const std::string& key, const Value& expected, const Value& desired) override {
-    const Turn turn(file_, Write);
+    const bool only_looks = expected == desired && !expected.empty();
+    const Turn turn(file_, only_looks ? Read : Write);
     const auto found = turn.table().find(kUserKeyMark + key);
     const bool is_there = found != turn.table().end();
     if (!is_there && !expected.empty()) return expected;
     if (is_there && found->second != to_text(expected)) return to_value(found->second);
-    turn.set(kUserKeyMark + key, to_text(desired));
+    if (!only_looks) turn.set(kUserKeyMark + key, to_text(desired));
     return desired;
   }
 
@@ -134,9 +135,10 @@ std::shared_ptr<StoreConnection> open_file(const std::string& path, int64_t num_
   const Deadline deadline(resolve_timeout(timeout, kStandardTimeout));
   std::optional<c10::intrusive_ptr<KeyFileStore>> store;
   try {
-    store = call_abandonably(deadline, [path = std::filesystem::absolute(path), num_workers] {
-      return c10::make_intrusive<KeyFileStore>(path, num_workers);
-    });
+    store = call_abandonably(deadline,
+                             [path = std::filesystem::absolute(expand_home(path)), num_workers] {
+                               return c10::make_intrusive<KeyFileStore>(path, num_workers);
+                             });
   } catch (const std::exception& error) {
     throw StoreError("cannot open ", description, ": ", message_of(error));
   }

@@ -12,7 +12,7 @@ namespace dist_c10d {
 
 /// Small enough to share a cache line with a ready flag and a small payload.
 struct Header {
-  /// The primitive, op, dtype and root.
+  /// The primitive, op, dtype and root, and whether the root's tensor needs a gradient.
   uint64_t signature = 0;
   /// The most bytes that this member sends to any one.
   uint64_t longest = 0;
@@ -35,8 +35,17 @@ struct Parcel {
 
 /// Goes before each message, so that a receiver never asks for the wrong number of bytes.
 struct Envelope {
+  /// A sender that must not go ahead of its receiver makes an `Offer`, which has no payload, and
+  /// sends the `Payload` once it has had an `Acceptance`. A `Throttle` tells it to.
+  enum class Kind : uint8_t { Whole, Offer, Acceptance, Payload, Throttle };
+
+  /// In an acceptance or a payload, the number of its offer.
   int32_t tag = 0;
-  int32_t dtype = 0;
+  uint8_t dtype = 0;
+  Kind kind = Kind::Whole;
+  bool needs_gradient = false;
+  /// In an acceptance: whole messages are welcome again.
+  bool has_room = false;
   uint64_t size = 0;
 };
 
@@ -87,7 +96,7 @@ class Transport {
   virtual bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) = 0;
   /// That of the next message from the peer, once it has come.
   virtual const Envelope* peek(int peer) = 0;
-  /// `payload` has the size that `peek` gave.
+  /// `payload` has the size of the one that was sent.
   virtual bool receive(int peer, Bytes payload) = 0;
 
   /// Grows whenever something has moved.

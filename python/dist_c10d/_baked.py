@@ -7,15 +7,14 @@ gets an op that raises WrongShard.
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.distributed import DistError
 
 from . import _eager, _graph_ops
 from ._graph_ops import run_while_tracing
-from ._handles import Expected
-from ._native import extension
+from ._handles import Expected, with_place
 
 
 @functools.cache
@@ -48,22 +47,10 @@ def ask_live(question: str, name: str, *arguments: int) -> Any:
     return _constant(is_dynamo_compiling(), question, name, *map(operator.index, arguments))
 
 
-@run_while_tracing
-def offer_to_torch(name: str) -> bool:
-    """Lets torch's own ops find the group, if it is live. Says whether it is."""
-    import torch.distributed._functional_collectives  # noqa: F401 - those ops' shape rules
-
-    try:
-        extension.to_torch(name)  # torch.distributed empties the registry at its end.
-    except DistError:
-        return False
-    return True
-
-
 def placed(group: Expected, *, rank: bool, size: bool) -> Expected:
     """The handle, expecting also the live group's rank or size, if asked to."""
-    return Expected(
-        group.name,
+    return with_place(
+        group,
         ask_live("get_rank", group.name) if rank and group.rank < 0 else group.rank,
         ask_live("get_world_size", group.name) if size and group.size < 0 else group.size,
     )
@@ -88,3 +75,33 @@ def answer(question: str, group: Expected, *arguments: int) -> Any:
     found = ask_live(question, group.name, given)
     _graph_ops.expect(group, *((found, given) if question == "get_group_rank" else (given, found)))
     return found
+
+
+def is_being_saved() -> bool:
+    """Whether torch.export or make_fx is making a graph, which nothing will compile again."""
+    return is_exporting() or (not is_dynamo_compiling() and _eager.is_under_make_fx())
+
+
+def refuse_to_save(what: str) -> NoReturn:
+    raise DistError(
+        f"[dist_c10d:InvalidArgument] a graph cannot check what {what} gives, and would keep it as "
+        "a constant; use dist_c10d.get_rank and its kin, or pass the number in as a tensor"
+    )
+
+
+class WorldInGraph:
+    """Stands in for what `world_info` returns."""
+
+    @property
+    def rank(self) -> Any:
+        return answer("get_rank", Expected("world"))
+
+    @property
+    def size(self) -> Any:
+        return answer("get_world_size", Expected("world"))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        refuse_to_save(f"world_info().{name}")
+
+    def __getitem__(self, position: int) -> NoReturn:
+        refuse_to_save("world_info(), taken as a tuple,")

@@ -43,7 +43,7 @@ def in_place_call(writes: str = "", reads: str = "") -> Callable[[Scriptable], S
         name = scriptable.__name__
 
         def in_graph(given: Given) -> Any:
-            if given.get("async_op") or _graph_ops.would_be_recomputed():
+            if given.get("async_op"):
                 return NotImplemented
             group = _handles.read(given.get("group"))
             if group.is_inert:
@@ -76,6 +76,8 @@ def _with_doors(scriptable: Scriptable, name: str, in_graph: Callable[[Given], A
             and all(key in names for key in given)
             and all(key in given for key in required)
         )
+        if "op" in given:
+            given["op"] = _eager.name_of_op(given["op"])
         is_readable = fits and _handles.is_readable(given.get("group"))
         return in_graph(given) if is_readable else NotImplemented
 

@@ -8,7 +8,7 @@ from typing import Any, Union
 
 import torch
 
-from . import _eager, _handles, _torchscript
+from . import _baked, _eager, _handles, _torchscript
 from ._native import extension
 
 
@@ -27,6 +27,23 @@ def _frontend_functions() -> dict[str, _eager.Function]:
     return {name: _eager.bind(name, _script_function(name)) for name in names}
 
 
+def _frontend_methods() -> dict[str, Any]:
+    """Those of `eager_frontend`, but that no graph keeps a rank or a size that they give."""
+
+    def refusing_graphs(name: str, function: _eager.Function) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if _baked.is_being_saved():
+                _baked.refuse_to_save(f"frontend().{name}")
+            return function(*args, **kwargs)
+
+        return staticmethod(call)
+
+    return {
+        name: refusing_graphs(name, function) if _eager.gives_numbers(name) else function
+        for name, function in vars(eager_frontend).items()
+    }
+
+
 def _complete_script_object(subclass: Any) -> None:
     """Gives eager methods to the `torch.ScriptObject`s that eager calls return."""
     for name in _eager.names(subclass.__name__):
@@ -39,7 +56,7 @@ def _script_classes() -> Any:
     subclasses = _torchscript.extension
     _complete_script_object(subclasses.Work)
     _complete_script_object(subclasses.ProcessGroup)
-    for name, function in vars(eager_frontend).items():
+    for name, function in _frontend_methods().items():
         setattr(subclasses.frontend, name, function)
     classes = {name: getattr(torch.classes.dist_c10d, name) for name in _eager.owners()}
     classes |= {
@@ -61,7 +78,7 @@ def _plain_classes() -> Any:
     for class_ in classes:
         for name in _eager.names(class_.__name__):
             setattr(class_, name, _eager.bind(name, None, class_.__name__))
-    classes.append(new_class("frontend", object, **vars(eager_frontend)))
+    classes.append(new_class("frontend", object, **_frontend_methods()))
     return SimpleNamespace(**{class_.__name__: class_ for class_ in classes})
 
 

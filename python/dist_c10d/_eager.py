@@ -40,6 +40,11 @@ def names(owner: str = "") -> list[str]:
     return [name for its_owner, name in _definitions if its_owner == owner]
 
 
+def gives_numbers(name: str) -> bool:
+    """Whether the function of this name returns any integer."""
+    return "int" in _definitions["", name].schema.rpartition(") ->")[2]
+
+
 def parameters(name: str, owner: str = "") -> Iterator[Parameter]:
     """Those of the function of this name, or of the method of the class `owner`."""
     if owner:
@@ -75,15 +80,40 @@ def bind(
         fallback = _keeping_place(name.removeprefix("functional_"), position, fallback)
     if record is not None:
         fallback = _recording(record, fallback)
-    return definition.make_function(
-        [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed], fallback, has_op
-    )
+    signature = [extension.Parameter(p.name, p.takes_none, *p.defaults) for p in listed]
+    function = definition.make_function(signature, fallback, has_op)
+    if "op" not in positions:
+        return function
+    fallback = _taking_torchs_ops(positions["op"], function, fallback)
+    return definition.make_function(signature, fallback, has_op)
+
+
+def is_under_make_fx() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def name_of_op(op: Any) -> Any:
+    """Ours for one of torch.distributed's reduce ops. Anything else is left as it is."""
+    if type(op) is torch.distributed.ReduceOp:
+        op = op.op
+    return op.name.lower() if type(op) is torch.distributed.ReduceOp.RedOpType else op
+
+
+def _taking_torchs_ops(position: int, function: Function, otherwise: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        op = args[position] if position < len(args) else kwargs.get("op")
+        if name_of_op(op) is op:
+            return otherwise(*args, **kwargs)
+        if position < len(args):
+            return function(*args[:position], name_of_op(op), *args[position + 1 :], **kwargs)
+        return function(*args, **{**kwargs, "op": name_of_op(op)})
+
+    return call
 
 
 def _recording(record: Function, otherwise: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        is_traced = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        result = record(*args, **kwargs) if is_traced else NotImplemented
+        result = record(*args, **kwargs) if is_under_make_fx() else NotImplemented
         return otherwise(*args, **kwargs) if result is NotImplemented else result
 
     return call

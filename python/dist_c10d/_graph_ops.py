@@ -1,25 +1,30 @@
 """The ops of csrc/ops, which carry a handle's name, rank and size through compiled graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from . import _inductor
+from . import _inductor, _regions
 from ._handles import Expected
 
 NAMESPACE = "dist_c10d_graph"
 
 _ops = getattr(torch.ops, NAMESPACE)
+check_inputs = _ops.check_inputs.default
 
 # No pass of torch.compile or AOTInductor may drop, merge or reorder these.
-for _op in (_ops.functional.default, _ops.in_place.default, _ops.expect.default):
+for _op in (_ops.functional.default, _ops.in_place.default, _ops.expect.default, check_inputs):
     torch.fx.node.has_side_effect(_op)
     _register_effectful_op(_op, _EffectType.ORDERED)
     _inductor.mend_before_lowering(_op)
+    _regions.guard(_op)
 torch.library.register_fake(_ops.expect.default, lambda *_arguments: None)
+
+_ONE_WAY = ("send", "recv", "broadcast", "scatter")
 
 Sizes = Sequence[int] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,17 +34,6 @@ def run_while_tracing(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without importing Dynamo, which takes seconds."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-@run_while_tracing
-def would_be_recomputed() -> bool:
-    """Whether torch.compile is in a checkpoint, where it fails on ops that are kept in order."""
-    if torch.compiler.is_exporting() or torch._guards.CompileContext.try_get() is None:
-        return False
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    regions = InstructionTranslator.current_tx().output.tracers
-    return any("checkpoint" in str(region.source_target) for region in regions)
 
 
 def expect(group: Expected, group_rank: int | None = None, global_rank: int | None = None) -> None:
@@ -60,11 +54,10 @@ def functional(
     join_dim: int = 0,
     join_sizes: Sizes = None,
 ) -> Any:
-    if would_be_recomputed():
-        return NotImplemented
     peers = (src, group_src, dst, group_dst)
     cuts = (split_dim, split_sizes or None, join_dim, join_sizes or None)
-    return _ops.functional(group.name, group.rank, group.size, name, x, op, *peers, *cuts, 0, "")
+    handle = (group.name, group.rank, group.size)
+    return _ops.functional(*handle, name, x, op, *peers, *cuts, 0, "", group.shard_set)
 
 
 def new_values(
@@ -85,6 +78,7 @@ def new_values(
         number,
         *[given.get(sizes) or None for sizes in ("output_split_sizes", "input_split_sizes")],
         given.get("timeout_ms", 0),
+        group.shard_set,
     )
 
 
@@ -95,11 +89,39 @@ def in_place(
     inputs: list[Tensor],
     given: Mapping[str, Any],
 ) -> Any:
-    """Returns what the eager call would."""
+    """Returns what the eager call would, or NotImplemented for a break in the graph."""
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    if is_compiled and torch.is_grad_enabled() and name in _ONE_WAY:
+        # A compiled graph runs without grad mode, so neither end could tell of a cut gradient.
+        if any(x.requires_grad and not x.is_leaf for x in inputs):
+            return NotImplemented
+        given = {**given, "op": "differentiated"}
     sender = given.get("src") if name == "recv" else None
     asks_sender = name == "recv" and sender is None
     extra = [outputs[0].new_empty((), dtype=torch.int64)] if asks_sender else []
     values = new_values(group, name, outputs + extra, inputs, given)
+    # A value has a mark if it cuts a gradient, which only a parameter does not take on.
+    takes_marks = [bool(inputs or name == "recv") and not x.requires_grad for x in outputs]
     for position, output in enumerate(outputs):
-        output.detach().copy_(values[position])
+        # A new view knows of the marks that its base has just taken.
+        (output.view_as(output) if takes_marks[position] else output.detach()).copy_(
+            values[position]
+        )
     return values[-1].item() if asks_sender else sender
+
+
+@contextlib.contextmanager
+def beginning_with(
+    program: torch.export.ExportedProgram, op: Any, *arguments: Any
+) -> Iterator[None]:
+    """Meanwhile the program calls the op first."""
+    graph = program.graph
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        call = graph.call_function(op, arguments)
+    call.meta["val"] = None
+    program.graph_module.recompile()
+    try:
+        yield
+    finally:
+        graph.erase_node(call)
+        program.graph_module.recompile()

@@ -17,6 +17,11 @@ class Expected(NamedTuple):
     rank: int = -1
     size: int = -1
     is_inert: bool = False
+    shard_set: int = 0
+
+
+def with_place(group: Expected, rank: int, size: int) -> Expected:
+    return Expected(group.name, rank, size, group.is_inert, group.shard_set)
 
 
 def is_name(group: object) -> bool:
@@ -31,8 +36,8 @@ def is_readable(group: object) -> bool:
 def read(group: Any) -> Expected:
     if is_name(group):
         return Expected("world" if group is None else group)
-    name, rank, size, is_inert = group._fields
-    return Expected(name, int(rank), int(size), is_inert)
+    name, rank, size, is_inert, shard_set = group._fields
+    return Expected(name, int(rank), int(size), is_inert, int(shard_set))
 
 
 def from_state(state: list[str]) -> Any:

@@ -200,14 +200,25 @@ def findings(group: GroupHistory, late_ms: float) -> list[str]:
     ]
 
 
+def _printable(text: str) -> str:
+    """Names, paths and errors come from users, and must not reach the terminal as commands."""
+    return "".join(c if c.isprintable() else f"\\u{ord(c):04x}" for c in text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m dist_c10d.diagnose", description=__doc__)
     add = parser.add_argument
-    add("dumps", nargs="+", type=Path, metavar="DUMP", help="a dump, or a folder of them")
+    add(
+        "dumps",
+        nargs="+",
+        type=lambda text: Path(text).expanduser(),
+        metavar="DUMP",
+        help="a dump, or a folder of them",
+    )
     add(
         "-o",
         "--output",
-        type=Path,
+        type=lambda text: Path(text).expanduser(),
         metavar="PATH",
         help="write one trace of all ranks, for Perfetto",
     )
@@ -224,17 +235,17 @@ def main() -> None:
         if arguments.output:
             arguments.output.write_text(json.dumps(merge(tracks)))
     except (OSError, ValueError) as error:
-        sys.exit(f"diagnose: {error}")
+        sys.exit(_printable(f"diagnose: {error}"))
 
     groups = histories(tracks)
     if not groups:
         print("The dumps hold no group.")
     for group in groups:
-        print(f'group "{group.name}" of {_name_ranks(group.members)}:')
+        print(_printable(f'group "{group.name}" of {_name_ranks(group.members)}:'))
         for finding in findings(group, arguments.late_ms) or [
             "nobody was late, missing or different"
         ]:
-            print(f"  {finding}")
+            print(_printable(f"  {finding}"))
 
 
 if __name__ == "__main__":

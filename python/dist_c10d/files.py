@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,22 +11,32 @@ from typing import IO, Any
 import torch
 import torch.utils._pytree as pytree
 
-from . import _graph_ops, _inductor, _torchscript, jit
+from . import _dtensor, _graph_ops, _inductor, _package_inputs, _released_ops, _torchscript, jit
 from ._native import extension
 
 
 class Package:
     """A compiled model, called as the module that it was made from."""
 
-    def __init__(self, path: str, groups: Mapping[str, str], device_index: int) -> None:
-        self._package = extension.Package(path, groups, device_index)
+    def __init__(
+        self, path: str, groups: Mapping[str, str], device_index: int, model_name: str
+    ) -> None:
+        self._package = extension.Package(path, groups, device_index, model_name)
         self._inputs, self._outputs = map(pytree.treespec_loads, self._package.call_spec())
         self.metadata: dict[str, str] = self._package.metadata()
+        constants = json.loads(self.metadata.get(_package_inputs.CONSTANTS, "[]"))
+        self._constants = {i: text for i, text in enumerate(constants) if text is not None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from torch.export._tree_utils import reorder_kwargs
 
         leaves = self._inputs.flatten_up_to((args, reorder_kwargs(kwargs, self._inputs)))
+        for position, built_in in self._constants.items():
+            if repr(leaves[position]) != built_in:
+                raise torch.distributed.DistError(
+                    f"[dist_c10d:InvalidArgument] the package was compiled with {built_in} as its "
+                    f"input {position}, and cannot take {leaves[position]!r}"
+                )
         outputs = self._package.run([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
         return pytree.tree_unflatten(outputs, self._outputs)
 
@@ -52,23 +63,38 @@ def package(
             module = torch.export.export(
                 module, example_inputs or (), kwargs, dynamic_shapes=dynamic_shapes
             )
-    _inductor.mend()  # Calls on bare names leave no op of ours that would.
-    configs = {"aot_inductor.metadata": dict(metadata or {}), **(inductor_configs or {})}
-    return aoti_compile_and_package(module, package_path=os.fspath(path), inductor_configs=configs)
+    module = _dtensor.without_dtensors(module)
+    _inductor.mend()
+    configs = {**_package_inputs.KEEPING_THE_CHECK_FIRST, **(inductor_configs or {})}
+    inputs = _package_inputs.describe_inputs(module, dynamic_shapes)
+    is_native = not configs.get("cpp.march")
+    configs["aot_inductor.metadata"] = {
+        **(metadata or {}),
+        **configs.get("aot_inductor.metadata", {}),
+        _package_inputs.INPUTS: inputs,
+        _package_inputs.CONSTANTS: _package_inputs.describe_constants(module),
+        _package_inputs.CPU_FEATURES: _package_inputs.cpu_features() if is_native else "",
+    }
+    with _package_inputs.checking(module, inputs):
+        return aoti_compile_and_package(
+            module, package_path=os.path.expanduser(path), inductor_configs=configs
+        )
 
 
 def load(
     path: str | os.PathLike[str] | IO[bytes],
     groups: Mapping[str, str] | None = None,
     map_location: str | torch.device | None = None,
+    *,
+    model_name: str = "",
 ) -> Any:
     """Verifies a saved model, checks its handles against the live groups, and returns it.
 
     It may be TorchScript, an exported program or a package. `groups` renames the handles:
-    {"tp": "tp.1"}.
+    {"tp": "tp.1"}. `model_name` chooses among several models in one package.
     """
     if isinstance(path, (str, os.PathLike)):
-        name, contents = os.fspath(path), None
+        name, contents = os.path.expanduser(path), None
     else:
         name, contents = str(path), path.read()
     renames = dict(groups or {})
@@ -77,7 +103,7 @@ def load(
     if kind == extension.FileKind.ExportedProgram:
         return _load_program(source, renames, map_location)
     if kind == extension.FileKind.Package:
-        return _load_package(source, renames, map_location)
+        return _load_package(source, renames, map_location, model_name)
     if not _torchscript.IS_AVAILABLE:
         _torchscript.refuse("dist_c10d.load of a .pt")
     return _torchscript.extension.load_examined(
@@ -103,20 +129,30 @@ def _load_program(
 
 
 def _rename(node: torch.fx.Node, renames: Mapping[str, str]) -> None:
-    op, position = node.target, 0
+    op: Any = node.target
+    first = 0
     if op is torch.ops.higher_order.with_effects:
-        op, position = node.args[1], 2  # type: ignore[assignment]
-    if getattr(op, "namespace", None) == _graph_ops.NAMESPACE and node.args[position] in renames:
-        node.update_arg(position, renames[str(node.args[position])])
+        op, first = node.args[1], 2
+    if getattr(op, "namespace", None) not in (_graph_ops.NAMESPACE, _released_ops.NAMESPACE):
+        return
+    for position, parameter in enumerate(op._schema.arguments, first):
+        if parameter.name == "group" and node.args[position] in renames:
+            node.update_arg(position, renames[str(node.args[position])])
 
 
 def _load_package(
-    source: str | io.BytesIO, renames: Mapping[str, str], device: str | torch.device | None
+    source: str | io.BytesIO,
+    renames: Mapping[str, str],
+    device: str | torch.device | None,
+    model_name: str,
 ) -> Package:
     device = None if device is None else torch.device(device)
     with _as_path(source) as path:
         loaded = Package(
-            path, renames, -1 if device is None or device.index is None else device.index
+            path,
+            renames,
+            -1 if device is None or device.index is None else device.index,
+            model_name,
         )
     if device is not None and device.type != (built_for := loaded.metadata["AOTI_DEVICE_KEY"]):
         raise torch.distributed.DistError(

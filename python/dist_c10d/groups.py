@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
+from . import _baked
 from ._classes import AnyStore, Group, ProcessGroup, eager_frontend
 from ._native import extension
 
@@ -132,4 +133,6 @@ def available_backends() -> list[str]:
 
 def world_info() -> WorldInfo:
     """Describes the default group or, before there is one, what the launcher's variables say."""
+    if _baked.is_being_saved():
+        return cast(WorldInfo, _baked.WorldInGraph())
     return WorldInfo(*eager_frontend.world_info())

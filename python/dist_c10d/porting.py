@@ -8,6 +8,7 @@ from typing import Any, Optional
 
 from torch.distributed import DistError
 
+from . import _baked
 from ._classes import Group, ProcessGroup
 from ._native import extension
 from .groups import available_backends, new_group, world_info
@@ -78,6 +79,8 @@ def is_xccl_available() -> bool:
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
     """LOCAL_RANK, else `fallback_rank`, else what `world_info` knows."""
+    if _baked.is_being_saved():
+        _baked.refuse_to_save("get_node_local_rank")
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])
     if fallback_rank is not None:

@@ -17,6 +17,7 @@ SavedFile::Kind kind_of(const std::string& source, std::optional<std::string_vie
   SavedFile saved;
   while_loading(source, [&] {
     saved = examine(source, contents);
+    if (saved.kind != SavedFile::Kind::ExportedProgram) return;
     for (const ProcessGroup& handle : saved.groups) bind_to_live_group(handle, renames);
   });
   return saved.kind;
@@ -32,9 +33,11 @@ void bind_files(py::module_& module) {
       .value("Other", SavedFile::Kind::Other);
   module.def("examine", kind_of, WithoutGil());
   py::class_<Package>(module, "Package")
-      .def(py::init([](const std::string& path, const Renames& groups, int device_index) {
+      .def(py::init([](const std::string& path, const Renames& groups, int device_index,
+                       const std::string& model_name) {
         const py::gil_scoped_release released;
-        return load_package(path, {groups, static_cast<c10::DeviceIndex>(device_index)});
+        return load_package(path,
+                            {groups, static_cast<c10::DeviceIndex>(device_index), model_name});
       }))
       .def("run", &Package::run, WithoutGil())
       .def("metadata", &Package::metadata)

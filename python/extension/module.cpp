@@ -39,7 +39,8 @@ py::object new_handle(const std::string& name, bool is_inert) {
 py::tuple fields_of(py::handle object) {
   const ProcessGroup handle = Convert<ProcessGroup>::from(object);
   return py::make_tuple(handle.name(), std::to_string(handle.expected_rank()),
-                        std::to_string(handle.expected_size()), handle.is_inert());
+                        std::to_string(handle.expected_size()), handle.is_inert(),
+                        std::to_string(handle.shard_set()));
 }
 
 py::object rehearse(const py::function& calls) {
@@ -53,7 +54,7 @@ py::object name_if_equivalent(const py::object& group) {
   try {
     const ProcessGroup handle = ConvertWrapped<ProcessGroup>::from(group);
     get_name_of_process_group(handle);
-    return py::str(handle.name());
+    return handle.shard_set() == 0 ? py::str(handle.name()) : group;
   } catch (const WrongType&) {
     return group;
   } catch (const Error&) {

@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "dist_c10d/embedding.h"
+#include "dist_c10d/load.h"
 #include "objects.h"
 #include "torchbind/convert.h"
 
@@ -87,6 +88,7 @@ py::object load_examined(const std::string& source,
       throw embedding::Interrupt{std::current_exception()};
     }
   });
+  rename_bare_groups(model.attr("_c").cast<const torch::jit::Module&>(), renames);
   return model;
 }
 

@@ -69,6 +69,27 @@ def reduce_scatter_may_write_any_part_of_its_input(member):
 
 
 @check(world_sizes=(3,))
+def reduce_scatter_may_send_its_output_to_all(member):
+    for length in LENGTHS:
+        x = _rows(member, member.rank, length)[0]
+        dist.reduce_scatter(x, [x] * member.size, group=member.group)
+        assert torch.equal(x, sum(_rows(member, r, length)[0] for r in range(member.size)))
+
+
+@check()
+def functional_calls_see_pending_collectives(member):
+    total = sum(range(1, member.size + 1))
+    for call in (
+        lambda x: dist.functional.broadcast(x, group=member.group, group_src=0),
+        lambda x: dist.functional.copy_to_group(x, member.group),
+        lambda x: dist.functional.all_reduce(x, "max", member.group),
+    ):
+        x = member.full((LENGTHS[1],), member.rank + 1)
+        dist.all_reduce(x, group=member.group, async_op=True)
+        assert call(x).eq(total).all()
+
+
+@check(world_sizes=(3,))
 def send_recv_may_use_one_tensor(member):
     for length in LENGTHS:
         x = _rows(member, member.rank, length)

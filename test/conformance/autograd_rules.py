@@ -1,4 +1,4 @@
-"""In-place calls are invisible to autograd, but do not let it compute a wrong gradient."""
+"""In-place calls have no gradients, and do not let autograd compute a wrong one."""
 
 import pytest
 import torch
@@ -67,10 +67,11 @@ def inputs_that_require_grad_are_only_read(member):
     gathered = member.full((member.size, 2), 0)
     dist.all_gather_into_tensor(gathered, activation, member.group)
     assert gathered.tolist() == [[r + 1] * 2 for r in range(member.size)]
-    assert not gathered.requires_grad
+    with raises("InvalidArgument", "all_gather_into_tensor", "functional", "detach"):
+        gathered.sum().backward(retain_graph=True)
 
     is_root = member.rank == 0
-    dist.broadcast(activation if is_root else gathered[0], group=member.group, group_src=0)
+    dist.broadcast(activation if is_root else member.full((2,), 0), group=member.group, group_src=0)
     loss.backward()
     assert weight.grad.tolist() == [2 * (member.rank + 1)] * 2
 

@@ -23,7 +23,7 @@ check_linker_flag(CXX -fsanitize=thread HAS_THREAD_SANITIZER)
 if(NOT HAS_THREAD_SANITIZER)
   message(STATUS "dist_c10d: skipping engine_stress: the compiler has no ThreadSanitizer")
 elseif(NOT DIST_C10D_SANITIZE)
-  set(instrumented backend/cpu/mailbox backend/cpu/schedule base/background base/process
+  set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/background base/process
       group/progress membership/deadlines membership/watch transport/shm/messages
       transport/shm/steps transport/shm/uncached_copy)
   list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")

@@ -67,3 +67,32 @@ def test_timeouts_of_any_size(backend):
         assert [ranks[1].run(total), *waiting.values()] == [11, 11]
         ranks.start(total, timeout_ms=-2).fail_with("InvalidArgument", "-2")
         assert ranks.run(total) == [11, 11]
+
+
+def test_a_key_that_is_long_once_it_is_escaped_or_prefixed(store):
+    prefixed = dist.PrefixStore("p" * KEY_BYTES, store)
+    for view, key in [(store, "/" * 2800), (prefixed, "k" * KEY_BYTES)]:
+        if hasattr(store, "port"):
+            with raises("InvalidArgument", "7680"):
+                view.set(key, "value")
+        else:
+            view.set(key, "value")
+            assert view.get(key) == "value"
+    assert store.add("still usable", 1) == 1
+
+
+def test_any_number_of_keys_can_be_checked(store):
+    store.set("there", "")
+    assert store.check(["there"] * 140_000)
+    assert not store.check(["there"] * 140_000 + ["absent"])
+    with raises("StoreError", '"0"', "and more") as caught:
+        store.wait([str(i) for i in range(140_000)], 10)
+    assert len(str(caught.value)) < 500
+
+
+@pytest.mark.parametrize("limit", [2**63 - 1, -(2**63)])
+def test_a_counter_does_not_wrap(store, limit):
+    assert store.add("n", limit) == limit
+    with raises("InvalidArgument", "64 bits"):
+        store.add("n", 1 if limit > 0 else -1)
+    assert store.add("n", 0) == limit

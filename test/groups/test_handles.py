@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import dist_c10d as dist
+from support import processes
 from support.errors import raises
-from support.models import handle_from_state, reloaded
+from support.models import handle_from_state, reloaded, reloaded_program
 
 
 class Holder(torch.nn.Module):
@@ -120,8 +121,8 @@ def test_a_malformed_state_is_refused(state):
 
 
 def test_a_state_from_a_newer_format_says_so():
-    with raises("InvalidArgument", "format 2", "newer"):
-        handle_from_state("ProcessGroup", ["tp", "v2", "rank=0"])
+    with raises("InvalidArgument", "format 3", "newer"):
+        handle_from_state("ProcessGroup", ["tp", "v3", "rank=0"])
 
 
 def assert_is_inert(handle):
@@ -158,3 +159,54 @@ def test_a_non_member_gets_a_handle_that_is_and_stays_inert(how):
         return dist.get_process_group_ranks("tp")
 
     assert dist.run_local(create, 2) == [[0], [1]]
+
+
+def test_a_handle_shows_its_name_rank_and_size():
+    assert repr(dist.ProcessGroup("tp", 1, 2)) == '<dist_c10d.ProcessGroup "tp": rank 1 of 2>'
+    made_by_script = torch.classes.dist_c10d.ProcessGroup("a\nb\x1b\x9b")
+    assert repr(made_by_script).endswith(r'"a\u000ab\u001b\u009b": any rank of any size>')
+    live = dist.run_local(lambda _: repr(dist.ProcessGroup("world")), 2)
+    assert live == [f'<dist_c10d.ProcessGroup "world": rank {rank} of 2>' for rank in range(2)]
+
+
+def test_users_text_is_escaped_in_errors(tmp_path):
+    text = "a\nb\x1b[2J"
+    for attempt in (
+        lambda: dist.get_rank(text),
+        lambda: dist.load(tmp_path / text),
+        lambda: dist.FileStore(f"{tmp_path}/{text}/store"),
+        lambda: dist.init_process_group(text),
+        lambda: dist.batch_isend_irecv([dist.P2POp(text, torch.ones(1), 0)]),
+    ):
+        with pytest.raises(RuntimeError, match=r"a\\u000ab\\u001b") as caught:
+            attempt()
+        assert "a\n" not in str(caught.value) and "\x1b" not in str(caught.value)
+
+
+class OfASet(torch.nn.Module):
+    def __init__(self, shard_set):
+        super().__init__()
+        self.group = dist.ProcessGroup("tp", size=2, shard_set=shard_set)
+
+    def forward(self, x):
+        return dist.functional.reduce_from_group(x, self.group)
+
+
+def mix_shard_sets(rank):
+    x = torch.ones(1)
+    for saved in (
+        lambda module: pickle.loads(pickle.dumps(module)),
+        lambda module: reloaded(dist.jit.script(module)),
+        lambda module: reloaded(dist.jit.trace(module, x, check_trace=False)),
+        lambda module: reloaded_program(torch.export.export(module, (x,))),
+    ):
+        dist.new_group(name="tp")
+        first, second = saved(OfASet(2**62)), saved(OfASet(7))
+        assert first(x).item() == 2
+        with raises("WrongShard", "different models or plans", "shard set 7"):
+            [first, second][rank](x)
+        dist.destroy_process_group("tp")
+
+
+def test_shards_of_two_sets_cannot_share_a_call():
+    processes.run(mix_shard_sets, 2)

@@ -151,3 +151,35 @@ def test_processes_share_a_file_store_and_the_last_removes_it(tmp_path):
 def test_a_port_out_of_range_is_refused(port):
     with raises("InvalidArgument", str(port)):
         dist.TCPStore("127.0.0.1", port, 1, True, 1_000)
+
+
+def open_shared(kind, where):
+    if kind == "file":
+        return dist.FileStore(where)
+    return dist.TCPStore("127.0.0.1", where, 1, False, 30_000)
+
+
+def flicker(_rank, kind, where):
+    store = open_shared(kind, where)
+    while not store.check(["enough"]):
+        store.set("k", "value")
+        store.delete_key("k")
+
+
+@pytest.mark.parametrize("kind", ["file", "tcp"])
+def test_a_get_of_a_key_that_comes_and_goes_stalls_nothing(kind, tmp_path):
+    server = MAKERS["TCPStore"](None)
+    where = str(tmp_path / "store") if kind == "file" else server.port()
+    store = open_shared(kind, where)
+    with processes.Job(1) as job, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        job.start(0, flicker, kind, where)
+        stop = time.monotonic() + 1
+        values = pool.submit(
+            lambda: {store.get("k") for _ in iter(lambda: time.monotonic() < stop, False)}
+        )
+        time.sleep(1)
+        store.set("enough", "")
+        job.results()
+        assert store.add("other", 1) == 1
+        store.set("k", "value")
+        assert values.result() == {"value"}

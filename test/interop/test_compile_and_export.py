@@ -138,16 +138,16 @@ def test_values_and_gradients(ranks, form, group):
     ranks.check(every_call, form, group)
 
 
-def only_stock_ops(rank):
+def only_our_ops(rank):
     if rank in MEMBERS:
         program = torch.export.export(EveryCall(MEMBERS.index(rank)), (random(0, (6, 4)),))
-        targets = [node.target for node in program.run_decompositions().graph.nodes]
+        targets = [node.target for node in program.graph.nodes]
         namespaces = {target.namespace for target in targets if hasattr(target, "namespace")}
-        assert namespaces == {"aten", "_c10d_functional"}, namespaces
+        assert namespaces == {"aten", "dist_c10d_graph"}, namespaces
 
 
-def test_a_decomposed_program_holds_only_torchs_own_ops(ranks):
-    ranks.check(only_stock_ops)
+def test_a_bare_name_becomes_the_ops_that_a_handle_does(ranks):
+    ranks.check(only_our_ops)
 
 
 class ReleasedOps(torch.nn.Module):
@@ -205,6 +205,24 @@ def test_a_call_runs_on_a_member_that_ignores_its_result(ranks):
     ranks.check(unused_result)
 
 
+def with_torchs_op(rank, form):
+    torch.compiler.reset()
+    largest = torch.distributed.ReduceOp.MAX
+
+    def calls(x):
+        y = x.clone()
+        dist.all_reduce(y, op=torch.distributed.ReduceOp.SUM)
+        return functional.all_reduce(x, largest), y
+
+    outputs = FORMS[form](Calling(calls))(torch.full((6, 4), rank + 1.0, dtype=torch.float64))
+    assert [y.unique().item() for y in outputs] == [3, 6]
+
+
+@pytest.mark.parametrize("form", list(FORMS)[:-1])
+def test_torchs_reduce_ops_are_understood(ranks, form):
+    ranks.check(with_torchs_op, form)
+
+
 def emptied_registry(rank):
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
@@ -229,7 +247,6 @@ class Calling(torch.nn.Module):
 def bad_arguments(rank):
     for kind, fn in [
         ("GroupNotFound", lambda x: functional.all_gather(x, group="absent")),
-        ("InvalidArgument", lambda x: functional.broadcast(x, 7)),
         ("InvalidArgument", lambda x: functional.broadcast(x)),
         ("InvalidArgument", lambda x: functional.reduce_scatter(x)),
         ("InvalidArgument", lambda x: functional.all_gather(x, sizes=[4, 4])),
@@ -237,6 +254,12 @@ def bad_arguments(rank):
     ]:
         with raises(kind):
             torch.export.export(Calling(fn), (torch.ones(4),))
+
+    from_nobody = torch.export.export(
+        Calling(lambda x: functional.broadcast(x, 7)), (torch.ones(1),)
+    )
+    with raises("InvalidArgument", "rank 7"):
+        from_nobody.module()(torch.ones(1))
 
     maximum = torch.export.export(
         Calling(lambda x: functional.all_reduce(x, "max")), (torch.ones(1),)
@@ -326,7 +349,6 @@ HANDLE = dist.ProcessGroup("changing")
 PLACED = [
     lambda x: functional.all_gather(x, group="changing"),
     lambda x: functional.reduce_scatter(x, group="changing", sizes=[1, 2, 3]),
-    lambda x: functional.broadcast(x, 2, "changing"),
     lambda x: functional.all_gather(x, group=HANDLE),
     lambda x: x + HANDLE.rank(),
     lambda x: x + dist.get_rank("changing"),
@@ -356,6 +378,42 @@ def export_and_regroup(rank):
 
 def test_an_exported_program_checks_the_ranks_and_sizes_that_it_depends_on(ranks):
     ranks.check(export_and_regroup)
+
+
+def export_what_the_world_says(rank, folder):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.zeros(1)
+    adding = Calling(lambda x: x + dist.world_info().rank + 10 * dist.world_info().size)
+    for strict in (False, True):
+        torch.export.save(torch.export.export(adding, (x,), strict=strict), folder / f"{rank}.pt2")
+        dist.barrier()
+        assert dist.load(folder / f"{rank}.pt2")(x).item() == 30 + rank
+        with raises("WrongShard"):
+            dist.load(folder / f"{(rank + 1) % 3}.pt2")
+        dist.barrier()
+    assert compiled(adding, fullgraph=False)(x).item() == 30 + rank
+
+    frontend, by_script = dist.frontend(), torch.classes.dist_c10d.ProcessGroup("world")
+    for question in [
+        lambda: dist.world_info().local_rank,
+        lambda: dist.world_info()[0],
+        dist.get_node_local_rank,
+        frontend.get_rank,
+        lambda: frontend.world_info()[0],
+        torch.classes.dist_c10d.frontend().get_world_size,
+        torch.ops.dist_c10d.get_rank,
+        by_script.rank,
+    ]:
+        asking = Calling(lambda x, question=question: x + question())
+        with raises("InvalidArgument", "cannot check"):
+            torch.export.export(asking, (x,))
+        with raises("InvalidArgument", "cannot check"):
+            make_fx(asking)(x)
+
+
+def test_no_graph_keeps_a_rank_that_it_does_not_check(ranks, tmp_path):
+    ranks.check(export_what_the_world_says, tmp_path)
 
 
 def around(reduce):

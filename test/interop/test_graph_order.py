@@ -37,6 +37,7 @@ STEPS = [
     ("{y} = F.all_reduce({x}, 'sum', self.g)", lambda a, b: (a + b, a + b)),
     ("{y} = F.all_reduce({x}, 'max', self.g)", lambda a, b: (a.maximum(b),) * 2),
     ("{y} = F.broadcast({x}, 1, self.g)", lambda a, b: (b, b)),
+    ("{y} = F.all_reduce({x}, 'min', self.g.name())", lambda a, b: (a.minimum(b),) * 2),
     ("{y} = F.all_gather({x}, 0, self.g)[1::2]", lambda a, b: (torch.cat([a, b])[1::2],) * 2),
     (
         "{y} = F.reduce_scatter({x}, 'sum', 0, self.g).repeat(2)",

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import dist_c10d as dist
 from dist_c10d import functional
 from support.errors import raises
-from support.models import reloaded_program
+from support.models import recorded_calls, reloaded_program
 
 pytestmark = pytest.mark.deadline(600)
 
@@ -208,29 +208,73 @@ def test_compiled_code_depends_on_what_a_handle_says(ranks):
     ranks.check(compile_once_for_each_handle)
 
 
-def checkpointed(rank, fullgraph):
+def checkpointed(rank, budgets, backend):
     torch.compiler.reset()
     group = dist.ProcessGroup("world", rank, 2)
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Tanh(), torch.nn.Linear(64, 8))
+    first, second = (whole[0].weight.chunk(2)[rank], whole[2].weight.chunk(2, 1)[rank])
 
     def block(x):
         scale = torch.ones(1)
-        if not fullgraph:
-            dist.all_reduce(scale, "max", group)
-        return functional.reduce_from_group(x.sin() * scale, group).square()
+        dist.all_reduce(scale, "max", group)
+        hidden = functional.copy_to_group(x, group) @ first.T + whole[0].bias.chunk(2)[rank]
+        dist.barrier("world")
+        return (
+            functional.reduce_from_group(hidden.tanh() @ second.T * scale, "world") + whole[2].bias
+        ).sin()
 
-    step = torch.compile(
-        lambda x: checkpoint(block, x, use_reentrant=False),
-        fullgraph=fullgraph,
-        backend="aot_eager",
+    def twice(x):
+        return checkpoint(block, checkpoint(block, x, use_reentrant=False), use_reentrant=False)
+
+    x = torch.randn(32, 8, requires_grad=True)
+    with (
+        torch._functorch.config.patch(activation_memory_budget=budgets[rank]),
+        recorded_calls() as calls,
+    ):
+        gradient = torch.autograd.grad(
+            torch.compile(twice, fullgraph=True, backend=backend)(x).sum(), x
+        )
+    assert_close(gradient, torch.autograd.grad(whole(whole(x).sin()).sin().sum(), x))
+    forward = ["all_reduce", "barrier", "reduce_from_group"]
+    assert [name for name, _ in calls] == forward * 2 + ["reduce_from_group"] * 2
+
+
+@pytest.mark.parametrize(
+    ("budgets", "backend"), [((1, 1), "aot_eager"), ((0, 0.4), "aot_eager"), ((1, 0), "inductor")]
+)
+def test_calls_keep_their_order_in_a_checkpoint(ranks, budgets, backend):
+    ranks.check(checkpointed, budgets, backend)
+
+
+def in_a_construct(_rank, construct, folder):
+    torch.compiler.reset()
+
+    def summed(x):
+        return functional.all_reduce(x)
+
+    region = torch.compiler.nested_compile_region(summed)
+    module = Holding(
+        {
+            "torch.cond": lambda _, x: torch.cond(x.sum() > 0, summed, torch.sin, (x,)),
+            "torch.while_loop": lambda _, x: torch.while_loop(
+                lambda i, x: i < 1, lambda i, x: (i + 1, summed(x)), (torch.tensor(0), x)
+            )[1],
+            "nested_compile_region": lambda _, x: region(x),
+        }[construct],
+        None,
     )
-    x, total = torch.tensor([1.0 + rank], requires_grad=True), torch.tensor([1.0, 2.0]).sin().sum()
-    step(x).sum().backward()
-    assert_close(x.grad, 2 * total * x.cos())
+    x = torch.ones(1)
+    assert module(x).item() == FORMS["export"](module, x)(x).item() == 2
+    with raises("Unavailable", construct):
+        torch.compile(module, fullgraph=True)(x)
+    with raises("Unavailable", construct):
+        dist.package(module, (x,), folder / "never.pt2")
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
-def test_a_call_may_be_checkpointed(ranks, fullgraph):
-    ranks.check(checkpointed, fullgraph)
+@pytest.mark.parametrize("construct", ["torch.cond", "torch.while_loop", "nested_compile_region"])
+def test_a_call_that_torch_cannot_compile_is_refused(ranks, construct, tmp_path):
+    ranks.check(in_a_construct, construct, tmp_path)
 
 
 def export_for_absent_groups(_rank):

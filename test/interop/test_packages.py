@@ -59,7 +59,7 @@ def expected(rank):
 
 
 class OnNames(torch.nn.Module):
-    """On torch's ops alone: those that a bare name lowers to, and those of torch.distributed."""
+    """On a bare name, and on the ops of torch.distributed."""
 
     def forward(self, x):
         gathered = x.new_empty(8)
@@ -80,8 +80,6 @@ def make_files(_rank, folder):
     torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "package1.pt2"))
     dist.jit.script(RowParallel(1)).save(folder / "script.pt")
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    if IS_OLD_TORCH:  # Its Inductor looks the name up.
-        torch._C._distributed_c10d._register_process_group("tp", torch.distributed.group.WORLD)
     dist.package(OnNames(), (input_of(0),), folder / "names.pt2")
 
 
@@ -224,6 +222,12 @@ BAD_PACKAGES = {
     "damaged": (flip_a_bit, "InvalidArgument", "checksum"),
     "for a device": (with_metadata(AOTI_DEVICE_KEY="xpu"), "Unavailable", "compiled for xpu"),
     "for a machine": (with_metadata(AOTI_MACHINE="s390x"), "Unavailable", "compiled for s390x"),
+    "for instructions": (with_metadata(AOTI_CPU_ISA="AMX_FUTURE"), "Unavailable", "amx_future"),
+    "for a compiler's choice": (
+        with_metadata(**{"dist_c10d.cpu_features": "avx4096"}),
+        "Unavailable",
+        "avx4096",
+    ),
 }
 
 

@@ -1,7 +1,9 @@
 """A Work's future, in eager Python and under torch.jit.wait."""
 
 import threading
+import time
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -81,3 +83,30 @@ def test_a_future_carries_the_error_of_its_call(backend):
 
 def test_a_work_is_true_as_ported_programs_expect():
     assert dist.run_local(lambda _: bool(dist.barrier(async_op=True)), 1) == [True]
+
+
+def read_on_both_sides(y: torch.Tensor, work: dist.Work) -> tuple[torch.Tensor, torch.Tensor]:
+    before = y * 3
+    work.wait()
+    return before, y * 3
+
+
+def read_around_all(y: torch.Tensor, work: dist.Work) -> tuple[torch.Tensor, torch.Tensor]:
+    before = y * 3
+    dist.wait_all([work])
+    return before, y * 3
+
+
+@pytest.mark.parametrize("function", [read_on_both_sides, read_around_all])
+def test_a_script_reads_again_after_waiting_for_a_work_that_it_was_given(function):
+    scripted = dist.jit.script(function)
+
+    def run(rank):
+        results = []
+        for _ in range(4):
+            y = torch.ones(1)
+            time.sleep(0.05 * rank)
+            results.append(scripted(y, dist.all_reduce(y, async_op=True))[1].item())
+        return results
+
+    assert dist.run_local(run, 2) == [[6] * 4] * 2

@@ -205,3 +205,24 @@ def test_results_are_new_tensors(world_size):
             assert x.eq(1).all()
 
     dist.run_local(check, world_size)
+
+
+def test_a_backward_pass_is_not_paired_with_a_forward_one():
+    def run(rank):
+        y = dist.functional.all_reduce(torch.ones(1, requires_grad=True))
+        with raises("Mismatch", "a gradient"):
+            y.backward() if rank == 0 else dist.functional.all_reduce(torch.ones(1))
+
+    dist.run_local(run, 2)
+
+
+def test_a_gradient_is_not_taken_for_the_next_message():
+    def run(rank):
+        x = torch.tensor([1.0 + rank], requires_grad=rank == 1)
+        if rank == 0:
+            dist.functional.send_recv(x, 1)
+            return dist.functional.send_recv(x, None, 1).item()
+        (7 * dist.functional.send_recv(x, None, 0)).backward()
+        return dist.functional.send_recv(x.detach(), 0).item()
+
+    assert dist.run_local(run, 2, "shm") == [2, 0]

@@ -136,7 +136,7 @@ class Nested(torch.nn.Module):
         return names + [self.by_role["role"].name(), self.layers[0].tp.name()]  # noqa: RUF005
 
 
-def test_load_reaches_handles_in_containers_and_leaves_strings_alone():
+def test_load_reaches_handles_in_containers_and_strings_in_calls():
     archive = to_bytes(dist.jit.script(Nested()))
     renames = {"a": "b", "b": "a", "c": "world", "inner": "world"}
 
@@ -147,7 +147,7 @@ def test_load_reaches_handles_in_containers_and_leaves_strings_alone():
         names = dist.load(io.BytesIO(archive), renames)()
         return names, a.stats()["calls"], b.stats()["calls"]
 
-    assert dist.run_local(load, 1) == [(["b", "a", "world", "world"], 1, 0)]
+    assert dist.run_local(load, 1) == [(["b", "a", "world", "world"], 0, 1)]
 
 
 def test_a_model_without_groups_loads_without_them(tmp_path):
@@ -222,3 +222,29 @@ def test_damage_anywhere_is_refused_or_harmless():
         else:
             assert torch.equal(model(x), layer(x))
     assert refused > 100
+
+
+class OnBareNames(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.group, self.label = "tp", "tp"
+
+    def forward(self, x):
+        y = x.clone()
+        dist.frontend().all_reduce(y, "sum", "tp")
+        by_constant = dist.functional.all_reduce(x, group="tp")
+        by_attribute = dist.functional.all_reduce(x, group=self.group)
+        return torch.cat([y, by_constant, by_attribute, dist.functional.all_reduce(x)]), self.label
+
+
+def test_bare_names_are_renamed_too(tmp_path):
+    dist.jit.script(torch.nn.Sequential(OnBareNames())).save(tmp_path / "names.pt")
+
+    def serve(rank):
+        dist.new_group([rank], name="tp")
+        sums, label = dist.load(tmp_path / "names.pt", {"tp": "world", "world": "tp"})(
+            torch.ones(1)
+        )
+        return sums.tolist(), label
+
+    assert dist.run_local(serve, 2) == [([2, 2, 2, 1], "tp")] * 2

@@ -209,3 +209,28 @@ def freeze_and_regroup(rank):
 
 def test_freezing_bakes_in_no_rank_or_size():
     processes.run(freeze_and_regroup, 2)
+
+
+READERS = {
+    "tolist": lambda counts: counts.tolist(),
+    "item": lambda counts: [counts[0].item(), counts[1].item()],
+    "int": lambda counts: [int(count) for count in counts],
+    "numpy": lambda counts: list(map(int, counts.numpy())),
+    "tensors": list,
+}
+SPLITTING = {
+    "functional": lambda x, sizes, group: functional.all_to_all_single(x, sizes, sizes, group),
+    "in place": lambda x, sizes, g: dist.all_to_all_single(x * 0, x, sizes, sizes, g) or x,
+    "reduce_scatter": lambda x, sizes, group: functional.reduce_scatter(x, "sum", 0, group, sizes),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("call", SPLITTING)
+def test_splits_that_were_read_from_a_tensor_cannot_be_traced(call):
+    group, x, counts = dist.ProcessGroup("absent", 0, 2), torch.ones(4), torch.tensor([1, 3])
+    for read in READERS.values():
+        with raises("InvalidArgument", "read from a tensor"):
+            dist.jit.trace(lambda x, n, read=read: SPLITTING[call](x, read(n), group), (x, counts))
+    constant = dist.jit.trace(lambda x: SPLITTING[call](x.view(x.size(0)), [1, 3], group), x)
+    assert "dist_c10d::" in str(constant.graph)

@@ -134,6 +134,12 @@ class Contenders:
             "scripted forms": lambda: self.python("forms", self.seconds),
             "eager forms": lambda: self.python("eager", self.seconds, torch_backend="dist_c10d"),
             "package": lambda: json.loads(output_of(*launcher(), "package_bench", self.chain)),
+            "package checks": lambda: json.loads(
+                output_of(*launcher(1), "package_checks_bench", *self.checked_and_not)
+            ),
+            "growth": lambda: json.loads(
+                output_of(*launcher(), sys.executable, HERE / "growth.py")
+            ),
             "float32": lambda: self.ours("shm", *all_reduce),
             "bfloat16": lambda: self.ours("shm", *all_reduce, "--dtype", "bfloat16"),
             "script": lambda: self.python("script", self.seconds),
@@ -208,6 +214,12 @@ class Contenders:
     def chain(self) -> Path:
         output_of(sys.executable, HERE / "package_chain.py", path := self.scratch / "chain.pt2")
         return path
+
+    @cached_property
+    def checked_and_not(self) -> list[Path]:
+        paths = [self.scratch / "checked.pt2", self.scratch / "unchecked.pt2"]
+        output_of(sys.executable, HERE / "package_checks.py", *paths)
+        return paths
 
     def new_store(self) -> str:
         return f"file://{self.scratch / uuid.uuid4().hex}"

@@ -187,6 +187,31 @@ def package_overhead(rounds: Rounds) -> Iterator[Row]:
     )
 
 
+def package_checks(rounds: Rounds) -> Iterator[Row]:
+    for loader in ("our loader", "torch's loader"):
+        extra = statistics.median(figures[loader] - figures["unchecked"] for figures in rounds)
+        measure = f"checking a package's three inputs, under {loader}"
+        yield Row(measure, f"{extra:+.2f} µs", "at most +2 µs", extra <= 2)
+
+
+def growth(rounds: Rounds) -> Iterator[Row]:
+    for case, title in [
+        ("collectives", "pending collectives"),
+        ("receives", "pending receives, sent in reverse"),
+        ("batch", "exchanges in one `batch_isend_irecv`"),
+    ]:
+        ours, torchs = (
+            statistics.median(
+                f[f"{case} 100000 {door}"] / f[f"{case} 10000 {door}"] for f in rounds
+            )
+            for door in ("ours", "torch.distributed")
+        )
+        figure = f"{ours:.1f}× ({torchs:.1f}× through torch.distributed)"
+        yield Row(
+            f"time of 100,000 over 10,000 {title}", figure, "at most 15×", max(ours, torchs) <= 15
+        )
+
+
 def gloo_against_stock(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     measure = "time of an all-reduce on our `gloo` over stock Gloo's"
     yield from worst_ratio(f"{measure}, any size", ratios(ours, stock), 1.5)
@@ -252,6 +277,8 @@ MEASURES = {
     "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
     "overhead": Measure(["script", "shm"], script_overhead),
     "package": Measure(["package"], package_overhead),
+    "inputs": Measure(["package checks"], package_checks),
+    "growth": Measure(["growth"], growth),
     "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),
     "demo": Measure(["demo", "demo without collectives"], demo),
     "smollm": Measure(["smollm", "smollm without collectives"], smollm),

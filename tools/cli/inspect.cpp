@@ -1,7 +1,6 @@
 // dist-c10d inspect
 #include <fmt/format.h>
 
-#include <iomanip>
 #include <set>
 
 #include "cli/options.h"
@@ -15,16 +14,6 @@ constexpr const char* kDescription = R"(usage: dist-c10d inspect FILE
 Shows the groups that the handles in a saved model expect: a .pt, or a .pt2 that is exported or
 compiled. It needs no live group. A TorchScript model is loaded to find them.)";
 
-std::string describe(const ProcessGroup& handle) {
-  const int rank = handle.expected_rank();
-  const int size = handle.expected_size();
-  const std::string place = handle.is_inert()
-                                ? "no member"
-                                : (rank < 0 ? "any rank" : fmt::format("rank {}", rank)) +
-                                      (size < 0 ? " of any size" : fmt::format(" of {}", size));
-  return c10::str(std::quoted(handle.name()), ": ", place);
-}
-
 int run(const Arguments& arguments) {
   const Arguments files = Options(kDescription).parse_leading(arguments);
   if (files.size() != 1) throw UsageError("expected one file");
@@ -32,8 +21,9 @@ int run(const Arguments& arguments) {
 
   const SavedFile saved = inspect(path);
   std::set<std::string> lines;
-  for (const ProcessGroup& handle : saved.groups) lines.insert(describe(handle));
-  fmt::print("{} is {}, and {}\n", path, to_string(saved.kind),
+  for (const ProcessGroup& handle : saved.groups) lines.insert(to_string(handle));
+  const bool is_plain = quote(path) == '"' + path + '"';
+  fmt::print("{} is {}, and {}\n", is_plain ? path : quote(path), to_string(saved.kind),
              lines.empty() ? "holds no handle" : "expects");
   for (const std::string& line : lines) fmt::print("  {}\n", line);
   return 0;

@@ -21,6 +21,7 @@ class HostsSchedule {
   void start(const Collective& call);
   bool advance();
   bool is_opening() const { return opening_.is_opening(); }
+  bool root_needed_gradient() const { return opening_.root_needed_gradient(); }
 
  private:
   /// How much of each block goes with the opening step.

@@ -1,17 +1,18 @@
 #pragma once
 
 #include <atomic>
-#include <list>
+#include <map>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/cpu/outbox.h"
+#include "backend/cpu/posted_receives.h"
 #include "base/member.h"
-#include "transport/transport.h"
 
 namespace dist_c10d {
 
-/// Matches tagged messages with receives. A peer's messages are read only while some receive might
-/// want them; one that is in the way of another is set aside until it is asked for.
+/// Matches tagged messages with receives. A peer's messages are read only while some call might
+/// want them; one that is in the way of another is set aside until it is asked for. A peer that has
+/// too much set aside is throttled.
 class Mailbox {
  public:
   Mailbox(Transport& transport, const Members& members, int rank);
@@ -25,18 +26,35 @@ class Mailbox {
   void note_departure(int peer) { peers_[peer].has_left = true; }
 
  private:
-  struct SetAside {
-    int source = 0;
+  /// Whatever is read for no receive: an early message, an offer or a notice.
+  struct Arrival {
     Envelope envelope;
     std::vector<std::byte> payload;
+    /// Its place among all that have been set aside.
+    uint64_t order = 0;
+    uint32_t offer = 0;
   };
   struct Peer {
-    Messages sends;
+    Outbox outbox;
     /// How many of `receives_` name it.
     int awaiting = 0;
-    // The message that is being read is for one of these.
+    // What is being read is for one of these.
     Message* filling = nullptr;
-    std::optional<SetAside> setting_aside;
+    std::optional<Arrival> arriving;
+
+    /// By tag.
+    std::multimap<int64_t, Arrival> set_aside;
+    size_t bytes_set_aside = 0;
+    bool is_throttled = false;
+    uint32_t offers = 0;
+    /// The receives that wait for an offer's payload, by its number.
+    std::map<uint32_t, Message*> accepted;
+
+    // What has been sent to it since this member looked for a throttle, and since none could have
+    // been hidden behind messages that nobody was reading.
+    size_t sent_since_look = 0;
+    size_t sent_unheard = 0;
+
     /// Why no more can come from it, if none can.
     std::exception_ptr silence;
     std::atomic<bool> has_left = false;
@@ -44,29 +62,35 @@ class Mailbox {
 
   void advance_pending(Messages& ended);
   void advance_sends(int peer, Messages& ended);
+  /// Reads the notices that come first, and messages too while the peer `is_awaited`.
   void advance_receives(int peer, Messages& ended);
-  /// Returns false if it has to wait.
+  bool is_awaited(const Peer& from) const;
+  // These return false if they have to wait.
   bool read_one(int peer, Messages& ended);
-  void deliver(const SetAside& message, Message& receive, Messages& ended);
-  void check_fit(const Envelope& envelope, int source, const Message& receive) const;
+  bool open_next(int peer);
+
+  void on_arrival(int peer, Arrival arrival, Messages& ended);
+  /// Gives the receive the oldest message that it accepts, if any has been set aside.
+  bool match_early(Message& receive, Messages& ended);
+  void deliver(int source, const Arrival& arrival, Message& receive, Messages& ended);
+  /// Tells the receive what it is getting. Throws `Mismatch` unless that fits.
+  void address(Message& receive, int source, const Envelope& envelope) const;
+  void on_silence(int peer, Messages& ended);
   void end(Message& message, std::exception_ptr error, Messages& ended);
 
-  bool is_receiving(int peer) const { return !receives_.empty() || peers_[peer].filling; }
   int& awaiting(int source) {
     return source == kAnySource ? awaiting_anyone_ : peers_[source].awaiting;
   }
-  template <class Wanted>
-  Message* take_receive(Wanted wanted);
+  Message* take_receive(int source, int64_t tag);
   std::exception_ptr silence_of(int source) const;
 
   Transport& transport_;
   const Members& members_;
   const int rank_;
   std::vector<Peer> peers_;
-  /// Those that have no message yet, in the order posted.
-  Messages receives_;
+  PostedReceives receives_;
   int awaiting_anyone_ = 0;
-  std::list<SetAside> set_aside_;
+  uint64_t arrivals_ = 0;
   int pending_ = 0;
 };
 

@@ -43,6 +43,11 @@ void Schedule::begin(const Collective& call) {
   headers_[rank_] = make_header(call, rank_);
 }
 
+bool Schedule::root_needed_gradient() const {
+  return std::ranges::any_of(
+      headers_, [](const Header& header) { return (header.signature & kNeedsGradient) != 0; });
+}
+
 bool Schedule::gains_from_slices() const {
   if (total_ <= kLargestUnslicedBytes || size_ == 1) return false;
   switch (call_->primitive) {

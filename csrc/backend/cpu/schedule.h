@@ -23,6 +23,7 @@ class Schedule {
   /// If the posted step is complete, uses it and posts the next. True if there is none.
   bool advance();
   bool is_opening() const { return is_opening_; }
+  bool root_needed_gradient() const;
 
  private:
   enum class Step : uint8_t {

@@ -20,6 +20,7 @@ class TransportBackend final : public CpuBackend {
   void post(const Collective& call) override { schedule_.start(call); }
   bool advance_collective() override { return schedule_.advance(); }
   bool awaits_members() const override { return schedule_.is_opening(); }
+  bool root_needed_gradient() const override { return schedule_.root_needed_gradient(); }
   void post(Message& message, Messages& ended) override { mailbox_.post(message, ended); }
   void advance_messages(Messages& ended) override { mailbox_.advance(ended); }
   uint64_t moves() const override { return transport_->moves(); }

@@ -11,7 +11,7 @@
 namespace dist_c10d {
 
 struct LoadOptions {
-  /// Renames the model's handles: `{{"tp", "tp.1"}}`. Names passed as strings are left alone.
+  /// Renames the model's groups: `{{"tp", "tp.1"}}`.
   std::map<std::string, std::string> groups;
   std::optional<c10::Device> device;
 };
@@ -20,6 +20,11 @@ struct LoadOptions {
 /// model, frozen ones too, against the live groups. Throws `GroupNotFound`, `WrongShard` or, for a
 /// bad file, `InvalidArgument`.
 DIST_C10D_API torch::jit::Module load(const std::string& path, const LoadOptions& options = {});
+
+/// What `load` does to the names that calls are given in place of handles: constants, a module's
+/// attributes, and None for "world". The model must not have run.
+DIST_C10D_API void rename_bare_groups(const torch::jit::Module& model,
+                                      const std::map<std::string, std::string>& renames);
 
 /// What a `.pt` or a `.pt2` holds, with all its handles. It needs no live group.
 DIST_C10D_API SavedFile inspect(const std::string& path);

@@ -26,7 +26,9 @@ class DIST_C10D_API ProcessGroup {
  public:
   /// The default group.
   ProcessGroup() = default;
-  ProcessGroup(std::string name, int64_t rank = -1, int64_t size = -1);
+  /// A `shard_set` other than 0 stands for the model and the plan that a shard was made from. A
+  /// collective whose members' handles differ in it throws `WrongShard`.
+  ProcessGroup(std::string name, int64_t rank = -1, int64_t size = -1, int64_t shard_set = 0);
   ProcessGroup(const char* name) : ProcessGroup(std::string(name)) {}
 
   /// What a process gets for a group that it is no member of.
@@ -39,6 +41,7 @@ class DIST_C10D_API ProcessGroup {
   const std::string& name() const { return name_; }
   int expected_rank() const { return expected_rank_; }
   int expected_size() const { return expected_size_; }
+  int64_t shard_set() const { return shard_set_; }
   bool is_inert() const { return inert_; }
 
   /// This process's group rank. With no live group, the expected one.
@@ -94,7 +97,11 @@ class DIST_C10D_API ProcessGroup {
   std::string name_ = "world";
   int expected_rank_ = -1;
   int expected_size_ = -1;
+  int64_t shard_set_ = 0;
   bool inert_ = false;
 };
+
+/// What it expects, as in `"tp": rank 1 of 2`.
+DIST_C10D_API std::string to_string(const ProcessGroup& handle);
 
 }  // namespace dist_c10d

@@ -17,6 +17,15 @@ struct SavedFile {
   Kind kind = Kind::Other;
   /// The handles in a `.pt2`. Those of a TorchScript model show only as it is loaded.
   std::vector<ProcessGroup> groups;
+
+  /// Of a package.
+  struct Compiled {
+    /// Empty if it holds several, and none was chosen. `groups` then has the handles of all.
+    std::string model_name;
+    /// The C++ that AOTInductor wrote around the kernels.
+    std::string source;
+    bool has_ptx = false;
+  } compiled;
 };
 
 /// Such as "an exported program".
@@ -25,7 +34,8 @@ DIST_C10D_API std::string_view to_string(SavedFile::Kind kind);
 /// Verifies the file at the path `source`, or else `contents`, and says what it holds. Throws
 /// `InvalidArgument` if it is missing, cut short or damaged.
 DIST_C10D_API SavedFile examine(const std::string& source,
-                                std::optional<std::string_view> contents = {});
+                                std::optional<std::string_view> contents = {},
+                                const std::string& model_name = {});
 
 /// The handle under its new name, if it has one. Throws `GroupNotFound` or `WrongShard` unless the
 /// live group of that name is what it expects.

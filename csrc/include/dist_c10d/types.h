@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "dist_c10d/export.h"
@@ -36,6 +37,9 @@ inline Rank group_rank(int64_t position) {
   rank.is_global = false;
   return rank;
 }
+
+/// The path with the home folder in place of a leading `~`, which a shell leaves alone in quotes.
+DIST_C10D_API std::string expand_home(const std::string& path);
 
 /// The library's version, and that of the libtorch it was built with.
 DIST_C10D_API std::string_view version();

@@ -1,0 +1,79 @@
+// Renames the groups that a TorchScript model names by a string, or by leaving the name out.
+#include <torch/csrc/jit/passes/inliner.h>
+
+#include <set>
+
+#include "dist_c10d/load.h"
+
+namespace dist_c10d {
+namespace {
+
+namespace jit = torch::jit;
+
+/// The position of the node's `group`, if it is one of our ops or a method of the frontend.
+std::optional<int> group_position(const jit::Node& node) {
+  if (node.kind() != jit::prim::CallMethod) {
+    const bool is_ours = std::string_view(node.kind().toQualString()).starts_with("dist_c10d::");
+    return is_ours ? node.schema().argumentIndexWithName("group") : std::nullopt;
+  }
+  const auto type = node.input(0)->type()->cast<c10::ClassType>();
+  if (!type || type->name()->qualifiedName() != "__torch__.torch.classes.dist_c10d.frontend")
+    return std::nullopt;
+  return type->getMethod(node.s(jit::attr::name)).getSchema().argumentIndexWithName("group");
+}
+
+struct Renamer {
+  std::optional<std::string> new_name(const c10::IValue& group) const {
+    if (!group.isNone() && !group.isString()) return std::nullopt;
+    const auto found = renames.find(group.isNone() ? "world" : group.toStringRef());
+    return found == renames.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  void visit(jit::Block& block) {
+    for (jit::Node* node : block.nodes()) {
+      for (jit::Block* inner : node->blocks()) visit(*inner);
+      const auto position = group_position(*node);
+      if (!position) continue;
+      const jit::Value* group = node->input(*position);
+      const bool is_none = group->type()->kind() == c10::NoneType::Kind;
+      if (const auto constant = is_none ? std::optional(c10::IValue()) : jit::toIValue(group)) {
+        const jit::WithInsertPoint before(node);
+        if (const auto name = new_name(*constant))
+          node->replaceInput(*position, block.owningGraph()->insertConstant(*name));
+      } else if (const jit::Node* source = group->node(); source->kind() == jit::prim::GetAttr) {
+        attributes.emplace(source->input()->type().get(), source->s(jit::attr::name));
+      }
+    }
+  }
+
+  const std::map<std::string, std::string>& renames;
+  /// Those that hold a call's group, with their modules' types.
+  std::set<std::pair<const c10::Type*, std::string>> attributes;
+};
+
+}  // namespace
+
+void rename_bare_groups(const jit::Module& model,
+                        const std::map<std::string, std::string>& renames) {
+  if (renames.empty()) return;
+  std::set<std::shared_ptr<jit::Graph>> graphs;
+  for (const jit::Module& module : model.modules()) {
+    for (const jit::Method& method : module.get_methods()) graphs.insert(method.graph());
+  }
+  // All first, so that no graph takes in another that has been renamed already.
+  for (const auto& graph : graphs) jit::Inline(*graph);
+  Renamer renamer{renames};
+  for (const auto& graph : graphs) renamer.visit(*graph->block());
+
+  std::set<const c10::ivalue::Object*> seen;
+  for (jit::Module module : model.modules()) {
+    if (!seen.insert(module._ivalue().get()).second) continue;
+    for (const auto& [type, attribute] : renamer.attributes) {
+      if (type != module.type().get()) continue;
+      if (const auto name = renamer.new_name(module.attr(attribute)))
+        module.setattr(attribute, *name);
+    }
+  }
+}
+
+}  // namespace dist_c10d
