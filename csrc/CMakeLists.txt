@@ -37,6 +37,8 @@ foreach(source IN LISTS sources)
   string(REGEX MATCH "^[a-z]+" layer ${source})
   set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${layer})
 endforeach()
+# Its header makes the names in functorch's ambiguous.
+set_property(SOURCE calls/autograd_nodes.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Everything but TorchScript.
 add_library(dist_c10d_core SHARED)

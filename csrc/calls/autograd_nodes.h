@@ -17,4 +17,7 @@ Pointer make_node(Args&&... args) {
   }
 }
 
+/// The tensors that a backward pass from this one gives gradients to.
+std::vector<at::Tensor> leaves_of(const at::Tensor& tensor);
+
 }  // namespace dist_c10d

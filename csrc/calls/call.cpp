@@ -130,7 +130,10 @@ void Call::moves_one_way() {
       sources_.end());
   extras_.needs_gradient = !sources_.empty();
   extras_.marks_what_it_receives = !written_.empty() && c10::GradMode::is_enabled();
-  if (extras_.needs_gradient && !group_.has_own_backend(info_.device)) {
+  if (!extras_.needs_gradient) [[likely]]
+    return;
+  note_sent(*sources_.back());
+  if (!group_.has_own_backend(info_.device)) {
     TORCH_WARN_ONCE(
         "dist_c10d: no gradient comes back for a tensor that an in-place call sends, and this "
         "backend cannot tell the receiver so. Use dist_c10d.functional, or send tensor.detach()");

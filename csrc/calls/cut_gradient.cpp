@@ -32,10 +32,15 @@ Region region_of(const at::Tensor& output) {
   return region;
 }
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+/// Those of the tensor that this thread last sent one way. Its own history would keep its graph.
+thread_local std::vector<WeakTensor> leaves_of_last_sent;
+
 struct MarkedOutput {
   const char* call;
   Part part;
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> output;
+  WeakTensor output;
   /// Without these edges, `autograd.grad` would see no reason to come to the mark.
   std::shared_ptr<const autograd::edge_list> sources;
 };
@@ -171,14 +176,23 @@ void mark_cut(const char* call, const std::vector<at::Tensor>& outputs,
   std::ranges::copy_if(outputs, std::back_inserter(unclaimed), can_be_marked);
   change_marks(unclaimed, [&](MarkedOutputs& cuts, const at::Tensor& output) {
     const bool is_view_as_other_dtype = owner_of(output).dtype() != output.dtype();
-    cuts.try_emplace(region_of(output),
-                     MarkedOutput{call, is_view_as_other_dtype ? Part() : part,
-                                  decltype(MarkedOutput::output)(output.getIntrusivePtr()), edges});
+    cuts.try_emplace(region_of(output), MarkedOutput{call, is_view_as_other_dtype ? Part() : part,
+                                                     WeakTensor(output.getIntrusivePtr()), edges});
   });
 }
 
+void note_sent(const at::Tensor& source) {
+  leaves_of_last_sent.clear();
+  for (const at::Tensor& leaf : leaves_of(source))
+    leaves_of_last_sent.emplace_back(leaf.getIntrusivePtr());
+}
+
 void mark_received(const char* call, const std::vector<at::Tensor>& outputs) {
-  mark_cut(call, outputs, {});
+  std::vector<at::Tensor> sources;
+  for (const WeakTensor& leaf : leaves_of_last_sent) {
+    if (auto alive = leaf.lock()) sources.emplace_back(std::move(alive));
+  }
+  mark_cut(call, outputs, sources);
 }
 
 void unmark(c10::ArrayRef<const at::Tensor*> outputs) {

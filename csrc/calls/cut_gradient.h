@@ -25,6 +25,8 @@ struct Part {
 /// of its own accord, as a parameter does, is left as it is. `requires_grad_()` removes a mark.
 void mark_cut(const char* call, const std::vector<at::Tensor>& outputs,
               const std::vector<at::Tensor>& sources, Part part = {});
+/// For a tensor that is sent one way. What this thread receives next may be in exchange for it.
+void note_sent(const at::Tensor& source);
 /// For outputs whose source is another member's.
 void mark_received(const char* call, const std::vector<at::Tensor>& outputs);
 /// For outputs that are about to be overwritten.

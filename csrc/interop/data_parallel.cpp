@@ -2,7 +2,6 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <unordered_set>
@@ -15,30 +14,7 @@
 #include "interop/gradient_buckets.h"
 
 namespace dist_c10d {
-namespace {
-
 using TensorSet = std::unordered_set<const c10::TensorImpl*>;
-
-/// The tensors that `loss.backward()` gives gradients to.
-TensorSet leaves_of(const at::Tensor& loss) {
-  TensorSet leaves;
-  if (!loss.requires_grad()) return leaves;
-  const NodePointer root = torch::autograd::impl::gradient_edge(loss).function;
-  std::unordered_set<torch::autograd::Node*> seen = {root.get()};
-  for (std::vector unvisited = {root.get()}; !unvisited.empty();) {
-    const torch::autograd::Node* node = unvisited.back();
-    unvisited.pop_back();
-    if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node))
-      leaves.insert(leaf->variable.unsafeGetTensorImpl());
-    for (const torch::autograd::Edge& edge : node->next_edges()) {
-      if (edge.function && seen.insert(edge.function.get()).second)
-        unvisited.push_back(edge.function.get());
-    }
-  }
-  return leaves;
-}
-
-}  // namespace
 
 /// The parameters that require grad now.
 struct TrainedParameters {
@@ -88,7 +64,8 @@ class DataParallel::Averager {
     bool has_trained_another_model = false;
     try {
       if (options_.find_unused_parameters) {
-        const TensorSet leaves = leaves_of(loss);
+        TensorSet leaves;
+        for (const at::Tensor& leaf : leaves_of(loss)) leaves.insert(leaf.unsafeGetTensorImpl());
         for (size_t i = 0; i < trained.parameters.size(); ++i) {
           if (!leaves.contains(trained.parameters[i].unsafeGetTensorImpl())) buckets_->on_ready(i);
         }

@@ -16,6 +16,13 @@ std::string_view between(std::string_view text, std::string_view opening,
   return text.substr(0, text.find(closing));
 }
 
+/// Those of a C++ list, which may end in a comma.
+std::vector<std::string_view> items_of(std::string_view list) {
+  std::vector<std::string_view> items = split(list, ',');
+  if (trim(items.back()).empty()) items.pop_back();
+  return items;
+}
+
 /// From its name in Python, without the module.
 at::ScalarType dtype_named(std::string_view name) {
   for (int number = 0; number < static_cast<int>(at::ScalarType::Undefined); ++number) {
@@ -94,10 +101,9 @@ ExpectedInputs::Input ExpectedInputs::read_checks(std::string_view checks,
   }
   // Such as `assert_size_stride(x, {2L, s9}, {s9, 1L}`, which only some versions write.
   const std::string_view layout = between(source, "assert_size_stride(" + name + ", {", ", \"");
-  const auto sizes = split(layout.substr(0, layout.find('}')), ',');
-  const auto strides = split(between(layout, "{", "}"), ',');
-  for (size_t dim = 0; !sizes[0].empty() && sizes.size() == strides.size() && dim < sizes.size();
-       ++dim) {
+  const auto sizes = items_of(layout.substr(0, layout.find('}')));
+  const auto strides = items_of(between(layout, "{", "}"));
+  for (size_t dim = 0; sizes.size() == strides.size() && dim < sizes.size(); ++dim) {
     if (!dimension(dim).size) dimension(dim).size = parse(sizes[dim]);
     if (!dimension(dim).stride) dimension(dim).stride = parse(strides[dim]);
   }

@@ -76,8 +76,11 @@ def _never_recompute() -> None:
         return clean_up_tags(module, *args, **kwargs)
 
     def choose_with_results(graph: torch.fx.Graph, nodes: Any, memory_budget: float = 1) -> Any:
-        # With none at all, torch keeps only the inputs.
-        return choose(graph, nodes, memory_budget or (1e-9 if _calls(graph) else 0))
+        calls = [call for call in _calls(graph) if nodes.is_required_fw(call)]
+        for call in calls:
+            call.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        # With no budget at all, torch keeps only the inputs, whatever the tags say.
+        return choose(graph, nodes, memory_budget or (1e-9 if calls else 0))
 
     partitioners.cleanup_recompute_tags = untag_calls  # type: ignore[assignment]
     partitioners.choose_saved_values_set = choose_with_results  # type: ignore[assignment]

@@ -260,7 +260,7 @@ def in_a_construct(_rank, construct, folder):
             "torch.while_loop": lambda _, x: torch.while_loop(
                 lambda i, x: i < 1, lambda i, x: (i + 1, summed(x)), (torch.tensor(0), x)
             )[1],
-            "nested_compile_region": lambda _, x: region(x),
+            "nested_compile_region": lambda _, x: region(region(x)) / 2,
         }[construct],
         None,
     )
@@ -269,7 +269,7 @@ def in_a_construct(_rank, construct, folder):
     with raises("Unavailable", construct):
         torch.compile(module, fullgraph=True)(x)
     with raises("Unavailable", construct):
-        dist.package(module, (x,), folder / "never.pt2")
+        dist.package(torch.export.export(module, (x,), strict=True), None, folder / "never.pt2")
 
 
 @pytest.mark.parametrize("construct", ["torch.cond", "torch.while_loop", "nested_compile_region"])

@@ -3,6 +3,7 @@
 import gc
 import threading
 import time
+import warnings
 import weakref
 from datetime import timedelta
 
@@ -293,3 +294,25 @@ def test_a_python_backend_conforms():
     with processes.Job(3) as job:
         job.start_all(register_and_conform)
         job.results()
+
+
+class Sending(Lonely):
+    def send(self, tensors, dst, tag):
+        work = DeferredWork()
+        work.future.set_result(tensors)
+        return work
+
+
+def send_what_requires_grad(_rank):
+    join(Sending)
+    x = torch.ones(1, requires_grad=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for tensor in (x.detach(), x, x * 1, x * 1):
+            dist.send(tensor, 0)
+    return ["cannot tell the receiver" in str(warning.message) for warning in caught]
+
+
+def test_a_sender_warns_once_where_its_receiver_cannot_mark_a_cut_gradient():
+    with processes.Job(1) as job:
+        assert job.start(0, send_what_requires_grad).result() == [True]

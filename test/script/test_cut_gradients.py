@@ -133,10 +133,8 @@ def backward_through(rank, door, calls):
                 else:
                     with raises("InvalidArgument", "functional", "detach"):
                         loss(x).backward()
-                    # The receiver's graph does not lead from a message to the sender's `x`.
-                    if call in EXCHANGES:
-                        with raises("InvalidArgument", "functional", "detach"):
-                            torch.autograd.grad(loss(x), x)
+                    with raises("InvalidArgument", "functional", "detach"):
+                        torch.autograd.grad(loss(x), x)
 
 
 @pytest.mark.parametrize("door", DOORS)

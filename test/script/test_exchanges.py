@@ -1,7 +1,6 @@
 """functional.send_recv and functional.exchange, and the warning that points to the first."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -164,30 +163,3 @@ def test_a_pair_may_mix_small_and_large_parcels_in_any_order():
             assert rows.equal(sent(1 - rank, number))
 
     dist.run_local(exchange, 2, "shm")
-
-
-def send_what_requires_grad(rank, call):
-    peer, x, inbox = 1 - rank, torch.ones(1, requires_grad=True) * 2, torch.empty(1)
-
-    def swap(tensor):
-        if call == "send_recv":
-            return dist.send_recv(tensor, peer, inbox, peer)
-        receiving = dist.irecv(inbox, peer)
-        dist.send(tensor, peer)
-        receiving.wait()
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        swap(x.detach())
-        with torch.no_grad():
-            swap(x)
-        functional.send_recv(x, peer, peer)
-        assert not caught
-        swap(x)
-        swap(x)
-    assert ["functional.send_recv" in str(warning.message) for warning in caught] == [True]
-
-
-@pytest.mark.parametrize("call", ["send", "send_recv"])
-def test_a_message_that_cuts_a_gradient_warns_once(call):
-    processes.run(send_what_requires_grad, 2, None, call)
