@@ -95,7 +95,7 @@ def is_under_make_fx() -> bool:
 def name_of_op(op: Any) -> Any:
     """Ours for one of torch.distributed's reduce ops. Anything else is left as it is."""
     if type(op) is torch.distributed.ReduceOp:
-        op = op.op
+        op = op.op  # type: ignore[attr-defined]
     return op.name.lower() if type(op) is torch.distributed.ReduceOp.RedOpType else op
 
 

@@ -1,5 +1,7 @@
 """Exported and compiled models with CUDA tensors."""
 
+import io
+
 import pytest
 import torch
 from torch.utils.cpp_extension import CUDA_HOME
@@ -8,6 +10,7 @@ import dist_c10d as dist
 from dist_c10d import functional
 from support import gpus
 from support.errors import raises
+from support.models import edited
 
 pytestmark = [pytest.mark.gpu, pytest.mark.deadline(400)]
 
@@ -34,10 +37,20 @@ def save(_rank, path, kind):
         torch.export.save(torch.export.export(OnlyCalls(), (x,)), path)
 
 
+def for_capability(path, old, new):
+    entries = [f'"AOTI_COMPUTE_CAPABILITY": "{number}"'.encode() for number in (old, new)]
+    return io.BytesIO(edited(path.read_bytes(), lambda _, data: data.replace(*entries)))
+
+
 def serve(rank, path):
     device = torch.device("cuda", torch.cuda.current_device())
     tp = dist.new_group(name="tp")
     model = dist.load(path, map_location=device)
+    if isinstance(model, dist.files.Package):
+        built_for = model.metadata["AOTI_COMPUTE_CAPABILITY"]
+        for other in (int(built_for) - 10, int(built_for) + 10):
+            with raises("Unavailable", "compute capability"):
+                dist.load(for_capability(path, built_for, other), map_location=device)
     x = torch.tensor([1.0, 10.0], device=device) * (rank + 1)
     outputs = model(x)
     assert [y.device for y in outputs] == [device] * 2

@@ -342,6 +342,27 @@ def test_inspect_lists_the_groups(folder, file, kind):
     assert said == f'{folder / file} is {kind}, and expects\n  "tp": rank 1 of 2\n'
 
 
+def test_inspect_escapes_a_path_and_a_name(tmp_path):
+    dist.jit.script(RowParallel(1, group="a\nb\x1b")).save(tmp_path / "c\nd.pt")
+    first, second = inspect(tmp_path / "c\nd.pt").stdout.splitlines()
+    assert "c\\u000ad.pt" in first
+    assert second == '  "a\\u000ab\\u001b": rank 1 of 2'
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    dist.jit.script(RowParallel(0, 1, "world")).save(tmp_path / "model.pt")
+    assert "rank 0 of 1" in inspect("~/model.pt").stdout
+
+    def use(_rank):
+        dist.load("~/model.pt")
+        dist.dump_trace("~/trace.json")
+        dist.FileStore("~/store").set("key", "value")
+
+    dist.run_local(use, 1)
+    assert {"trace.json", "store"} <= {path.name for path in tmp_path.iterdir()}
+
+
 def test_inspect_names_a_missing_file(tmp_path):
     result = inspect(tmp_path / "absent.pt2")
     assert result.returncode == 1

@@ -161,3 +161,17 @@ def test_absent_dumps_are_refused(tmp_path, report):
         report(tmp_path)
     with pytest.raises(SystemExit, match="No such file"):
         report(tmp_path / "absent.json")
+
+
+def test_users_text_reaches_no_terminal_as_a_command(tmp_path, report):
+    text = "a\nb\x1b[2J"
+
+    def dump(_rank):
+        dist.barrier(dist.new_group(name=text))
+        dist.dump_trace(tmp_path / "dump.json")
+
+    dist.run_local(dump, 1)
+    assert 'group "a\\u000ab\\u001b[2J"' in report(tmp_path)
+    (tmp_path / text).mkdir()
+    with pytest.raises(SystemExit, match=r"a\\u000ab\\u001b"):
+        report(tmp_path / text)
