@@ -17,14 +17,15 @@ inline Named<int64_t> to_dict(const GroupStats& stats) {
 
 /// With the live group's rank and size, where the handle expects none.
 inline std::string represent(Handle handle) {
-  ProcessGroup shown = handle;
-  try {
-    if (!handle.is_inert())
-      shown = {handle.name(), handle.rank(), handle.size(), handle.shard_set()};
-  } catch (
-      const Error&) {  // NOLINT(bugprone-empty-catch): no live group is the one that it expects.
-  }
-  return "<dist_c10d.ProcessGroup " + to_string(shown) + ">";
+  const auto shown = [&]() -> ProcessGroup {
+    try {
+      if (handle.is_inert()) return handle;
+      return {handle.name(), handle.rank(), handle.size(), handle.shard_set()};
+    } catch (const Error&) {
+      return handle;  // No live group is the one that it expects.
+    }
+  };
+  return "<dist_c10d.ProcessGroup " + to_string(shown()) + ">";
 }
 
 void bind_handle(const auto& group) {

@@ -15,7 +15,7 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-const at::Tensor& owner_of(const at::Tensor& tensor) {
+at::Tensor owner_of(const at::Tensor& tensor) {
   const auto* view = autograd::impl::get_view_autograd_meta(tensor);
   return view != nullptr && view->has_bw_view() ? view->get_backward_view().base_ : tensor;
 }
@@ -24,7 +24,7 @@ const at::Tensor& owner_of(const at::Tensor& tensor) {
 using Region = std::vector<int64_t>;
 
 Region region_of(const at::Tensor& output) {
-  const at::Tensor& owner = owner_of(output);
+  const at::Tensor owner = owner_of(output);
   if (owner.is_same(output) || owner.dtype() != output.dtype()) return {};
   Region region = {output.storage_offset() - owner.storage_offset()};
   region.insert(region.end(), output.sizes().begin(), output.sizes().end());
@@ -136,7 +136,7 @@ void change_marks(const std::vector<at::Tensor>& outputs,
                   c10::function_ref<void(MarkedOutputs&, const at::Tensor&)> change) {
   std::map<c10::TensorImpl*, std::pair<at::Tensor, MarkedOutputs>> owners;
   for (const at::Tensor& output : outputs) {
-    const at::Tensor& owner = owner_of(output);
+    const at::Tensor owner = owner_of(output);
     const auto [entry, is_new] =
         owners.try_emplace(owner.unsafeGetTensorImpl(), owner, MarkedOutputs());
     const MarkedMeta* meta = marked_meta_of(owner);
@@ -155,7 +155,7 @@ void change_marks(const std::vector<at::Tensor>& outputs,
 
 bool can_be_marked(const at::Tensor& output) {
   if (output.is_inference() || !autograd::isDifferentiableType(output.scalar_type())) return false;
-  const at::Tensor& owner = owner_of(output);
+  const at::Tensor owner = owner_of(output);
   const bool requires_grad = owner.requires_grad() || output.requires_grad();
   const MarkedMeta* meta = marked_meta_of(owner);
   return meta == nullptr ? !requires_grad : has_only_marks(output) && !meta->is_managed_by_hand();

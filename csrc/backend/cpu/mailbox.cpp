@@ -149,7 +149,8 @@ bool Mailbox::open_next(int peer) {
   }
   if (envelope->kind == Whole) {
     if (!is_awaited(from)) return false;
-    if ((from.filling = take_receive(peer, envelope->tag))) {
+    from.filling = take_receive(peer, envelope->tag);
+    if (from.filling != nullptr) {
       from.sent_unheard = 0;
       address(*from.filling, peer, *envelope);
       return true;
