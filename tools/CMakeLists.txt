@@ -5,10 +5,9 @@ if(NOT TARGET CLI11::CLI11)
 endif()
 
 # What links no libtorch: the command line, the launcher and the benchmarks' method.
+file(GLOB launcher CONFIGURE_DEPENDS cli/launch/*.cpp)
 add_library(tools_common STATIC
-            cli/command_line.cpp cli/options.cpp cli/status.cpp
-            cli/launch/cores.cpp cli/launch/launch.cpp cli/launch/rank.cpp cli/launch/relay.cpp
-            cli/launch/source.cpp cli/launch/streams.cpp cli/launch/supervisor.cpp
+            cli/command_line.cpp cli/options.cpp cli/status.cpp ${launcher}
             bench/case.cpp bench/measure.cpp bench/sweep.cpp)
 target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt

@@ -304,7 +304,6 @@ def test_a_command_that_cannot_run_is_named(tmp_path):
         ("-n 2 --port 70000 true", "port: Value 70000 not in range"),
         ("-n 2 --grace nan true", "--grace: nan is not a number"),
         ("-n 2 --no-pin=1 true", "no-pin was given a disallowed flag override"),
-        ("-n 2 --nnodes 1:4 true", "--nnodes: Value 1:4"),
         ("-n 2 --nnodes 2 --node-rank 2 true", "--node-rank must be below --nnodes"),
         ("-n 2 --nnodes 40000 true", "at most 65536 ranks"),
         ("-n 2 --max-restarts=-1 true", "--max-restarts: Value -1 not in range"),

@@ -1,5 +1,6 @@
 #include "cli/command_line.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -7,6 +8,15 @@
 #include <system_error>
 
 namespace dist_c10d::cli {
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    shown += code < ' ' || code == 0x7f ? fmt::format("\\u{:04x}", code) : std::string(1, c);
+  }
+  return shown;
+}
 
 std::vector<char*> to_argv(const Arguments& arguments) {
   std::vector<char*> argv;
@@ -28,7 +38,7 @@ int run_command(const std::string& name, std::span<char*> arguments,
   try {
     return command({arguments.begin(), arguments.end()});
   } catch (const UsageError& error) {
-    std::cerr << name + ": " + error.what() + "\nTry '" + name + " --help'.\n";
+    std::cerr << name + ": " + printable(error.what()) + "\nTry '" + name + " --help'.\n";
     return 2;
   } catch (const std::exception& error) {
     // What libtorch's errors add after their first line is a stack trace.

@@ -4,6 +4,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace dist_c10d::cli {
@@ -15,6 +16,9 @@ class UsageError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+/// With its control characters escaped.
+std::string printable(std::string_view text);
 
 /// Pointers into `arguments` and then a null one, as `exec` takes them.
 std::vector<char*> to_argv(const Arguments& arguments);

@@ -5,100 +5,18 @@
 #include <sys/wait.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstdlib>
 
 #include "cli/launch/cores.h"
+#include "cli/launch/settings.h"
 #include "cli/launch/streams.h"
 #include "cli/launch/supervisor.h"
-#include "cli/options.h"
 
 namespace dist_c10d::cli {
 namespace {
 
-constexpr const char* kDescription =
-    R"(usage: dist-c10d launch -n N [OPTIONS] [--] COMMAND [ARGUMENTS...]
-
-Runs N copies of COMMAND on this host, with the variables that torchrun sets:
-RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR, MASTER_PORT and so on. For a job on
-several hosts, run it on each, with the same options but for --node-rank.
-
-Each rank is pinned to a share of the cores that the launcher may use, and gets an
-OMP_NUM_THREADS to match unless you have set one. Ranks are not pinned if their
-threads outnumber the cores. Rank 0 gets the standard input. Signals are passed on.
-
-Each line of output has one rank's text, behind its label. An unfinished line, such as a
-prompt or a progress bar, is shown too. Other output waits up to a second for its end.
-
-With --max-restarts, a rank that fails is started again while the others live on, and
-can rejoin them when they call rebuild(). That ends once a rank here has finished.
-
-Once a rank has failed for good, or a signal has asked them all to stop, the ranks have a
-grace period to end by themselves. Then they get SIGTERM, and after another one SIGKILL.
-Nothing that they started outlives the launcher. Its exit status is that of the first
-rank to fail for good, with 128 + N for signal N. After a signal to stop, output that
-nobody reads within two seconds of the ranks' end is dropped.)";
-
-constexpr int kMostRanks = 65536;
 constexpr int kTorchrunPort = 29500;
-
-struct Settings {
-  Arguments command;
-  int ranks = 0;
-  int nodes = 1;
-  int node_rank = 0;
-  std::string master = "127.0.0.1";
-  int port = 0;
-  int max_restarts = 0;
-  double grace = 3;
-  bool divide_cores = true;
-  bool label = true;
-};
-
-Settings parse_settings(const Arguments& arguments) {
-  Settings settings;
-  Options options(kDescription);
-  // torchrun takes its options with underscores too.
-  options
-      .add_number("-n,--ranks,--nproc-per-node,--nproc_per_node", settings.ranks, kMostRanks,
-                  "how many ranks to start on this host")
-      ->option_text("N");
-  options.add_number("--nnodes", settings.nodes, kMostRanks, "how many hosts (default: 1)")
-      ->option_text("N");
-  options
-      .add_count("--node-rank,--node_rank", settings.node_rank,
-                 "which of them this is (default: 0)")
-      ->option_text("N");
-  options
-      .add_option("--master-addr,--master_addr", settings.master,
-                  "rank 0's host (default: 127.0.0.1)")
-      ->option_text("HOST");
-  options
-      .add_number("--master-port,--master_port,--port", settings.port, 65535,
-                  "the store's port (default: a free one; for several hosts, 29500)")
-      ->option_text("PORT");
-  options
-      .add_count("--max-restarts,--max_restarts", settings.max_restarts,
-                 "how many failed ranks to start again, in all (default: 0)")
-      ->option_text("N");
-  options.add_seconds("--grace", settings.grace, "the grace period (default: 3)");
-  options.add_flag_callback(
-      "--no-pin", [&] { settings.divide_cores = false; },
-      "leave the CPU affinity and OMP_NUM_THREADS alone");
-  options.add_flag_callback(
-      "--no-label", [&] { settings.label = false; },
-      "let the ranks write directly, without \"[rank] \" before each line");
-  settings.command = options.parse_leading(arguments);
-  if (settings.ranks == 0) throw UsageError("say how many ranks to start, with -n");
-  if (settings.node_rank >= settings.nodes) {
-    throw UsageError("--node-rank must be below --nnodes, which is " +
-                     std::to_string(settings.nodes));
-  }
-  if (settings.ranks > kMostRanks / settings.nodes)
-    throw UsageError("a job has at most " + std::to_string(kMostRanks) + " ranks");
-  if (settings.master.empty()) throw UsageError("--master-addr is empty");
-  if (settings.command.empty()) throw UsageError("expected a command to run");
-  return settings;
-}
 
 int find_free_port() {
   constexpr const char* kPurpose = "cannot find a free loopback port";
@@ -110,12 +28,17 @@ int find_free_port() {
   return ntohs(address.sin_port);
 }
 
-int choose_port(const Settings& settings) {
+int choose_port(const LaunchSettings& settings) {
   if (settings.port != 0) return settings.port;
   return settings.nodes == 1 ? find_free_port() : kTorchrunPort;
 }
 
-std::map<std::string, std::string> torchrun_variables(const Settings& settings, int rank,
+std::string choose_run_id(const LaunchSettings& settings) {
+  if (!settings.run_id.empty()) return settings.run_id;
+  return settings.nodes == 1 ? "dist-c10d-" + std::to_string(::getpid()) : "none";
+}
+
+std::map<std::string, std::string> torchrun_variables(const LaunchSettings& settings, int rank,
                                                       int port) {
   const std::string position = std::to_string(rank);
   const std::string count = std::to_string(settings.nodes * settings.ranks);
@@ -128,11 +51,10 @@ std::map<std::string, std::string> torchrun_variables(const Settings& settings, 
       {"ROLE_WORLD_SIZE", count},
       {"GROUP_RANK", std::to_string(settings.node_rank)},
       {"GROUP_WORLD_SIZE", std::to_string(settings.nodes)},
-      {"ROLE_NAME", "default"},
+      {"ROLE_NAME", settings.role},
       {"MASTER_ADDR", settings.master},
       {"MASTER_PORT", std::to_string(port)},
-      {"TORCHELASTIC_RUN_ID",
-       settings.nodes == 1 ? "dist-c10d-" + std::to_string(::getpid()) : "none"},
+      {"TORCHELASTIC_RUN_ID", choose_run_id(settings)},
       {kRestartCount, "0"},
       {"TORCHELASTIC_MAX_RESTARTS", std::to_string(settings.max_restarts)},
       // There is no agent: rank 0 serves the store.
@@ -153,7 +75,7 @@ void assign_cores(std::vector<RankPlan>& plans) {
   }
 }
 
-std::vector<RankPlan> plan_ranks(const Settings& settings, Streams& streams) {
+std::vector<RankPlan> plan_ranks(const LaunchSettings& settings, Streams& streams) {
   const int port = choose_port(settings);
   std::vector<RankPlan> plans(settings.ranks);
   for (int rank = settings.node_rank * settings.ranks; RankPlan& plan : plans) {
@@ -217,8 +139,8 @@ bool finish_output(Streams& streams) {
 }  // namespace
 
 int launch(const Arguments& arguments) {
-  const Settings settings = parse_settings(arguments);
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the kernel would discard exit statuses.
+  const LaunchSettings settings = parse_launch_settings(arguments);
 
   Streams streams;
   Job job{.ranks = plan_ranks(settings, streams),

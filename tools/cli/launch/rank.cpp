@@ -23,7 +23,7 @@ void redirect(int stream, const Descriptor& to) {
     redirect(STDERR_FILENO, plan.error);
     for (const auto& [name, value] : plan.variables) ::setenv(name.c_str(), value.c_str(), 1);
     pin_to(plan.cpus);
-    const std::string purpose = "cannot run " + plan.command.front();
+    const std::string purpose = "cannot run " + printable(plan.command.front());
     const std::vector<char*> argv = to_argv(plan.command);
     ::sigprocmask(SIG_SETMASK, &signal_mask, nullptr);
     ::execvp(argv.front(), argv.data());
