@@ -14,7 +14,9 @@ namespace {
 struct Report {
   int32_t has_failed = 0;
   int32_t port = 0;
-  std::array<char, 248> text{};
+  std::array<char, 216> text{};
+  /// From rank 0: a key for this job alone, so that the hosts need none in common.
+  std::array<char, Key::kBytes> key{};
 
   void say(std::string_view words) { words.copy(text.data(), text.size() - 1); }
 };
@@ -63,17 +65,19 @@ ProcessGroup init_from_all_gather(int64_t rank, int64_t size, const AllGather& a
     store = TCPStore(address, 0, {.is_master = true, .timeout = options.timeout});
     report.port = TCPStore::port_of(*store);
     report.say(address);
+    Key::random().reveal().copy(report.key.data(), report.key.size());
   });
   // Otherwise, if rank 0 gave up below, a late process would wait for its store to appear.
   take_step(all_gather, size, [&](Report& /*report*/) {
     if (rank != 0) store = TCPStore(server.text.data(), server.port, {.timeout = options.timeout});
   });
-  return init_process_group({.backend = options.backend,
-                             .timeout = options.timeout,
-                             .world_size = size,
-                             .rank = rank,
-                             .store = store,
-                             .group_name = options.group_name});
+  return init_with_key({.backend = options.backend,
+                        .timeout = options.timeout,
+                        .world_size = size,
+                        .rank = rank,
+                        .store = store,
+                        .group_name = options.group_name},
+                       Key({server.key.begin(), server.key.end()}));
 }
 
 }  // namespace dist_c10d

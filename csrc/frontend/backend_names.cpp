@@ -45,6 +45,21 @@ std::vector<std::string> known_names() {
   return {names.begin(), names.end()};
 }
 
+/// torch.distributed's "cpu:gloo,cuda:nccl", in any order and with either part left out.
+std::string resolve_devices(const std::string& name) {
+  std::map<std::string_view, std::string> by_device;
+  for (const std::string_view part : split(name, ',')) {
+    const auto words = split(part, ':');
+    if (words.size() != 2 || !by_device.emplace(trim(words[0]), trim(words[1])).second) return name;
+  }
+  const std::string& cpu = by_device["cpu"];
+  const std::string& cuda = by_device["cuda"];
+  if (by_device.size() > 2 || cpu == "nccl" || (cpu + cuda).empty()) return name;
+  if (cpu.empty()) return cuda;
+  if (cuda.empty() || cuda == cpu || (cpu == "auto" && cuda == "nccl")) return cpu;
+  return cuda == "nccl" ? with_nccl(cpu) : name;
+}
+
 }  // namespace
 
 std::optional<BuiltIn> find_built_in(std::string_view name) {
@@ -84,6 +99,7 @@ std::string canonical_backend(std::string_view name) {
   std::string canonical = lowercase(trim(name));
   if (canonical.empty()) canonical = "auto";
   const auto is_registered = [&] { return Registered::instance().all().contains(canonical); };
+  if (!is_registered()) canonical = resolve_devices(canonical);
   if (canonical == "nccl") {
     nccl_plugin();
   } else if (const auto named = find_built_in(canonical); named && named->transports) {

@@ -6,7 +6,9 @@
 #include "base/process.h"
 #include "base/text.h"
 #include "frontend/backend_names.h"
+#include "membership/rendezvous.h"
 #include "store/c10d_store.h"
+#include "store/concealed_store.h"
 
 namespace dist_c10d {
 namespace {
@@ -25,23 +27,27 @@ std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store,
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
   const Store bounded = meeting.with_deadline(deadline.time());
-  Bootstrap bootstrap(bounded, spec.rank, spec.global_ranks, spec.backend, spec.job, deadline);
+  Bootstrap bootstrap(bounded,
+                      spec.credentials ? *spec.credentials : credentials_of_user(spec, deadline),
+                      spec.rank, spec.global_ranks, spec.backend, spec.job, deadline);
   const Roster& roster = bootstrap.roster();
   Connection connection{{.name = spec.backend}, roster.id, spec.rank, roster.members()};
   const auto connect_backends = [&] {
     if (choice.has_cpu) {
-      auto [chosen, backend] = connect_cpu(choice.transports, bootstrap, bounded, deadline);
+      auto [chosen, backend] = connect_cpu(choice.transports, bootstrap, deadline);
       connection.backends.cpu = std::move(backend);
       if (choice.has_nccl) connection.backends.name = with_nccl(chosen.name());
     }
     if (choice.has_nccl) {
-      connection.backends.gpu =
-          make_nccl(spec, PrefixStore(hex(roster.id) + ".nccl", meeting), connection.members);
+      const SignedStore own = SignedStore(meeting, roster.secret).within(hex(roster.id) + ".nccl");
+      connection.backends.gpu = make_nccl(spec, concealed(own, spec.timeout), connection.members);
     }
     // All are linked, so all have read the roster.
     if (spec.rank == 0) forget_roster(bounded, roster);
   };
   connection.job = roster.job();
+  connection.credentials =
+      std::make_shared<Credentials>(Credentials::of_job(roster.secret.derive("job")));
   connection.overlay = bootstrap.establish(connect_backends, deadline);
   return connection;
 }
@@ -91,13 +97,20 @@ Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
       PrefixStore(std::to_string(incarnation), of_size), spec.timeout);
 
   const TorchGroup made = make_registered(spec.backend, store, spec.rank, size, spec.timeout);
-  Connection connection =
-      connection_over(made, spec.global_ranks, {.check_calls = spec.check_calls});
+  // MPI gives wrong values for calls that differ.
+  Connection connection = connection_over(
+      made, spec.global_ranks, {.check_calls = spec.check_calls || spec.backend == "mpi"});
   if (connection.backends.name.empty()) connection.backends.name = spec.backend;
   return connection;
 }
 
 }  // namespace
+
+Credentials credentials_of_user(const GroupSpec& spec, const Deadline& deadline) {
+  // A process that has nobody to meet leaves the home folder alone.
+  return spec.global_ranks.size() == 1 ? Credentials::of_job(Key::random())
+                                       : Credentials::of_user(deadline);
+}
 
 Connection connect(const GroupSpec& spec, const Store& meeting, const Deadline& deadline) {
   if (spec.backend == "null") {

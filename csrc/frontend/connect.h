@@ -7,7 +7,10 @@ namespace dist_c10d {
 
 struct TorchGroup;
 
-/// Meets the other members under `meeting`, a part of the store that only they use at this time.
+/// What this process shows when it has nothing from its job.
+Credentials credentials_of_user(const GroupSpec& spec, const Deadline& deadline);
+
+/// Meets the other members under `meeting`, a part of the store that anybody may write to.
 Connection connect(const GroupSpec& spec, const Store& meeting, const Deadline& deadline);
 
 /// A connection that runs on a group which somebody else owns.

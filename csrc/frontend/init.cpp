@@ -82,6 +82,66 @@ Connection join_rank_0(GroupSpec& spec, const Endpoint& server, const std::strin
   }
 }
 
+/// Whether it meets by our rendezvous.
+bool has_rendezvous(const GroupSpec& spec) {
+  return spec.backend != "null" && find_built_in(spec.backend);
+}
+
+Connection meet_for_world(GroupSpec& spec, const InitOptions& options, const InitUrl& url,
+                          const Deadline& deadline) {
+  const Launcher launcher;
+  const bool is_over_tcp = !options.store && url.scheme != InitUrl::Scheme::File;
+  const std::string job_name = spec.credentials ? "" : find_job_name(std::ssize(spec.global_ranks));
+  if (!spec.credentials && has_rendezvous(spec)) {
+    Credentials own = credentials_of_user(spec, deadline);
+    own.job_name = job_name;
+    own.is_on_store_of_rank_0 = is_over_tcp && !launcher.serves_store();
+    spec.credentials = std::make_shared<Credentials>(std::move(own));
+  }
+  // For a backend from others, only this keeps two jobs apart.
+  const std::string meeting = has_rendezvous(spec) ? kWorld : kWorld + job_name;
+
+  if (options.store) return begin_job(spec, *options.store, meeting, deadline);
+  if (spec.backend == "null") return begin_job(spec, HashStore(), meeting, deadline);
+  // The file stays: removing it could cut off a rank that has already initialised again.
+  if (!is_over_tcp)
+    return begin_job(spec, FileStore(url.path, -1, deadline.timeout()), meeting, deadline);
+  const Endpoint server = find_endpoint(url, launcher, spec.rank);
+  if (server.served_here) return serve_job(spec, server, launcher, meeting, deadline);
+  if (launcher.serves_store())
+    return begin_job(spec, open_tcp(server, deadline), meeting, deadline);
+  outwait_last_job(server, deadline);
+  return join_rank_0(spec, server, meeting, deadline);
+}
+
+ProcessGroup create_world(const InitOptions& options, std::shared_ptr<const Credentials> handed) {
+  if (options.store && !options.init_method.empty()) {
+    throw InvalidArgument("pass init_method or store, not both");
+  }
+  GroupSpec spec{.name = options.group_name.empty() ? kWorld : options.group_name,
+                 .role = Role::World,
+                 .backend = canonical_backend(options.backend),
+                 .timeout = resolve_timeout(options.timeout, kStandardTimeout),
+                 .credentials = std::move(handed)};
+  const InitUrl url = InitUrl::parse(options.init_method);
+  const Launcher launcher;
+  const int64_t rank =
+      choose(options.rank, url.rank, [&] { return launcher.rank(); }, "rank", "RANK");
+  const int64_t size = choose(
+      options.world_size, url.world_size, [&] { return launcher.size(); }, "world_size",
+      "WORLD_SIZE");
+  check_rank_and_size(rank, size);
+  const bool is_alone_by_choice =
+      spec.backend == "null" || options.world_size == 1 || url.world_size == 1;
+  if (options.rank == -1 && !url.rank && !is_alone_by_choice) launcher.check_ranks_exist();
+  spec.rank = static_cast<int>(rank);
+  spec.global_ranks = all_ranks(static_cast<int>(size));
+  return Frontend::current().create(std::move(spec),
+                                    [&](GroupSpec& spec, const Deadline& deadline) {
+                                      return meet_for_world(spec, options, url, deadline);
+                                    });
+}
+
 }  // namespace
 
 void check_rank_and_size(int64_t rank, int64_t size) {
@@ -100,57 +160,32 @@ Connection begin_job(GroupSpec& spec, const Store& store, const std::string& mee
   // Only our own rendezvous agrees on an id.
   spec.job = connection.job;
   spec.store = PrefixStore(spec.job == 0 ? meeting + ".job" : hex(spec.job), ours);
-  if (spec.job != 0 && spec.role == Role::World) spec.origin = {store, meeting};
+  if (spec.job != 0 && spec.role == Role::World)
+    spec.origin = {store, meeting, false, spec.credentials};
+  if (connection.credentials) spec.credentials = connection.credentials;
   return connection;
 }
 
 Connection meet_at_origin(GroupSpec& spec, const Deadline& deadline) {
-  const auto [store, meeting, goes_with_rank_0, credentials] = *spec.origin;
+  const auto [store, meeting, goes_with_rank_0, shown] = *spec.origin;
+  Credentials again = *shown;
+  again.is_rejoining = true;
+  spec.credentials = std::make_shared<Credentials>(std::move(again));
   return goes_with_rank_0 ? join_rank_0(spec, *store.connection().endpoint(), meeting, deadline)
                           : begin_job(spec, store, meeting, deadline);
 }
 
 ProcessGroup init_process_group(const InitOptions& options) {
-  if (options.store && !options.init_method.empty()) {
-    throw InvalidArgument("pass init_method or store, not both");
-  }
-  GroupSpec spec{.name = options.group_name.empty() ? kWorld : options.group_name,
-                 .role = Role::World,
-                 .backend = canonical_backend(options.backend),
-                 .timeout = resolve_timeout(options.timeout, kStandardTimeout)};
-  const InitUrl url = InitUrl::parse(options.init_method);
-  const Launcher launcher;
-  const int64_t rank =
-      choose(options.rank, url.rank, [&] { return launcher.rank(); }, "rank", "RANK");
-  const int64_t size = choose(
-      options.world_size, url.world_size, [&] { return launcher.size(); }, "world_size",
-      "WORLD_SIZE");
-  check_rank_and_size(rank, size);
-  spec.rank = static_cast<int>(rank);
-  spec.global_ranks = all_ranks(static_cast<int>(size));
+  return create_world(options, nullptr);
+}
 
-  const auto connector = [&](GroupSpec& spec, const Deadline& deadline) {
-    if (options.store) return begin_job(spec, *options.store, kWorld, deadline);
-    if (spec.backend == "null") return begin_job(spec, HashStore(), kWorld, deadline);
-    // The file stays: removing it could cut off a rank that has already initialised again.
-    if (url.scheme == InitUrl::Scheme::File) {
-      return begin_job(spec, FileStore(url.path, -1, deadline.timeout()), kWorld, deadline);
-    }
-    const std::string meeting =
-        kWorld + (url.scheme == InitUrl::Scheme::Env ? launcher.job_key() : "");
-    const Endpoint server = find_endpoint(url, launcher, rank);
-    if (server.served_here) return serve_job(spec, server, launcher, meeting, deadline);
-    if (launcher.serves_store())
-      return begin_job(spec, open_tcp(server, deadline), meeting, deadline);
-    outwait_last_job(server, deadline);
-    return join_rank_0(spec, server, meeting, deadline);
-  };
-  return Frontend::current().create(std::move(spec), connector);
+ProcessGroup init_with_key(const InitOptions& options, const Key& key) {
+  return create_world(options, std::make_shared<Credentials>(Credentials::of_job(key)));
 }
 
 ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
                              const std::vector<int>& global_ranks, const GroupOptions& options,
-                             Role role) {
+                             Role role, std::shared_ptr<const Credentials> of_job) {
   check_rank_and_size(rank, size);
   Frontend& frontend = Frontend::current();
   GroupSpec spec{
@@ -160,11 +195,18 @@ ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
       .global_ranks = global_ranks.empty() ? all_ranks(static_cast<int>(size)) : global_ranks,
       .timeout = resolve_timeout(options.timeout, kStandardTimeout),
       .high_priority_stream = options.high_priority_stream,
-      .check_calls = options.check_calls};
+      .check_calls = options.check_calls,
+      .credentials = std::move(of_job)};
   spec.name = options.name ? *options.name : frontend.take_number();
   // Processes count their unnamed groups differently, so the number is no part of this.
   const std::string meeting = options.name.value_or("") + "@" + hex(digest(global_ranks));
   return frontend.create(std::move(spec), [&](GroupSpec& spec, const Deadline& deadline) {
+    const bool begins_job = role == Role::World || spec.name == kTorchWorld;
+    if (!spec.credentials && has_rendezvous(spec)) {
+      Credentials own = credentials_of_user(spec, deadline);
+      if (begins_job) own.job_name = find_job_name(size);
+      spec.credentials = std::make_shared<Credentials>(std::move(own));
+    }
     return begin_job(spec, store, meeting, deadline);
   });
 }
@@ -186,47 +228,20 @@ ProcessGroup new_process_group_helper(int64_t size, int64_t rank,
   check_rank_and_size(rank, size);
   if (std::ssize(group_ranks) != size ||
       std::ssize(std::set(group_ranks.begin(), group_ranks.end())) != size) {
-    throw InvalidArgument("group_ranks [", join(group_ranks), "] must list ", size,
+    throw InvalidArgument("group_ranks [", describe_ranks(group_ranks), "] must list ", size,
                           " different ranks");
   }
   if (group_ranks[rank] != self) {
     throw InvalidArgument("this process is rank ", self, ", but group_ranks[", rank, "] is ",
                           group_ranks[rank]);
   }
-  return create_on_store(store, rank, size, group_ranks, options, Role::Plain);
+  return create_on_store(store, rank, size, group_ranks, options, Role::Plain,
+                         world->spec().credentials);
 }
 
 ProcessGroup new_standalone_group(int64_t size, int64_t rank, const Store& store,
                                   const GroupOptions& options) {
   return create_on_store(store, rank, size, {}, options, Role::Plain);
-}
-
-WorldInfo world_info() {
-  const Launcher launcher;
-  const auto world = Frontend::current().resolve(kWorld);
-  if (!world) {
-    return {static_cast<int>(launcher.rank().value_or(-1)),
-            static_cast<int>(launcher.size().value_or(-1)),
-            static_cast<int>(launcher.local_rank().value_or(-1)),
-            static_cast<int>(launcher.local_size().value_or(-1)),
-            launcher.master_addr().value_or(""),
-            static_cast<int>(launcher.master_port().value_or(-1))};
-  }
-  WorldInfo info{.rank = world->rank(), .size = world->size()};
-  const Members& members = world->watch().members();
-  if (const std::string& host = members[info.rank].host; host.empty()) {
-    info.local_rank = static_cast<int>(launcher.local_rank().value_or(-1));
-    info.local_size = static_cast<int>(launcher.local_size().value_or(-1));
-  } else {
-    info.local_rank = static_cast<int>(
-        std::ranges::count(members.begin(), members.begin() + info.rank, host, &Member::host));
-    info.local_size = static_cast<int>(std::ranges::count(members, host, &Member::host));
-  }
-  if (const auto& store = world->spec().store; store && store->connection().endpoint()) {
-    info.master_addr = store->connection().endpoint()->host;
-    info.master_port = store->connection().endpoint()->port;
-  }
-  return info;
 }
 
 }  // namespace dist_c10d

@@ -13,7 +13,7 @@ namespace {
 const std::string kGathering = "gathering";
 
 /// Each group's first member adds its ranks to a list. Whoever fills the list tells everyone.
-std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t size,
+std::vector<int> gather_for_merge(const Group& group, const SignedStore& store, size_t size,
                                   const Deadline& deadline) {
   const std::vector<int>& ours = group.spec().global_ranks;
   const auto remove_ours = [&](std::vector<int>& ranks) {
@@ -28,14 +28,14 @@ std::vector<int> gather_for_merge(const Group& group, const Store& store, size_t
     for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
   }
   const std::string key = std::to_string(group.global_rank(group.rank()));
-  if (!deadline.poll_until([&] { return store.check({key}); })) {
+  std::optional<std::string> merged;
+  if (!deadline.poll_until([&] { return (merged = store.peek(key)).has_value(); })) {
     if (group.rank() == 0) amend_rank_list(store, kGathering, remove_ours);
     throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
                      " processes came within ", describe(deadline.timeout()));
   }
-  const auto ranks = decode<std::vector<int>>(store.get(key));
-  store.delete_key(key);
-  return ranks;
+  store.erase(key);
+  return decode<std::vector<int>>(*merged);
 }
 
 }  // namespace
@@ -52,8 +52,9 @@ ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
                           " into a group of ", size);
   }
   const Duration timeout = group->spec().timeout;
-  const PrefixStore meeting(c10::str("merge ", size, " ", name),
-                            store_of(group->spec()).with_timeout(timeout));
+  const SignedStore meeting = signed_store_of(group->spec())
+                                  .with_timeout(timeout)
+                                  .within(c10::str("merge ", size, " ", name));
   const Deadline deadline = frontend.deadline_in(
       timeout, [&] { group->watch().check_alive(group->spec().global_ranks); });
   auto ranks = gather_for_merge(*group, meeting.with_deadline(deadline.time()), size, deadline);

@@ -66,7 +66,7 @@ void rebuild_with_members_of(const Group& world, const std::shared_ptr<Group>& g
 /// It only grows, so all survivors come to read the same.
 std::vector<int> share_casualties(const Group& group) {
   const int self = group.global_rank(group.rank());
-  const Store store = store_of(group.spec()).with_timeout(group.spec().timeout);
+  const SignedStore store = signed_store_of(group.spec()).with_timeout(group.spec().timeout);
   return amend_rank_list(store, "failed in " + hex(group.id()), [&](std::vector<int>& listed) {
     std::set<int> all(listed.begin(), listed.end());
     if (all.contains(self)) {

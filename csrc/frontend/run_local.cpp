@@ -29,6 +29,7 @@ void make_room_for_forked_tasks(int64_t world_size) {
 struct LocalJob::State {
   std::string backend;
   HashStore store;
+  Key key = Key::random();
   std::vector<std::shared_ptr<Frontend>> frontends;
   std::mutex mutex;
   std::exception_ptr first_error;
@@ -48,10 +49,11 @@ LocalJob::LocalJob(int64_t world_size, const std::string& backend)
 void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
   state_->frontends.at(rank)->run_as_current([&] {
     try {
-      init_process_group({.backend = state_->backend,
-                          .world_size = std::ssize(state_->frontends),
-                          .rank = rank,
-                          .store = state_->store});
+      init_with_key({.backend = state_->backend,
+                     .world_size = std::ssize(state_->frontends),
+                     .rank = rank,
+                     .store = state_->store},
+                    state_->key);
       body();
     } catch (...) {
       std::unique_lock lock(state_->mutex);

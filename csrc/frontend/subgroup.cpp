@@ -19,6 +19,12 @@ void check_distinct(std::vector<int> ranks) {
   }
 }
 
+/// As the default group last agreed on them.
+std::shared_ptr<const Credentials> credentials_of(const GroupSpec& spec) {
+  const auto world = world_of(spec);
+  return world ? world->spec().credentials : spec.credentials;
+}
+
 }  // namespace
 
 std::shared_ptr<Group> world_of(const GroupSpec& spec) {
@@ -32,7 +38,13 @@ Store store_of(const GroupSpec& spec) {
   return world ? *world->spec().store : *spec.store;
 }
 
+SignedStore signed_store_of(const GroupSpec& spec) {
+  const auto credentials = credentials_of(spec);
+  return {store_of(spec), credentials ? credentials->key : Key()};
+}
+
 Connection connect_in_job(GroupSpec& spec, const Deadline& deadline) {
+  spec.credentials = credentials_of(spec);
   const PrefixStore meeting(spec.name + "@" + hex(digest(spec.global_ranks)), store_of(spec));
   return connect(spec, meeting.with_timeout(spec.timeout), deadline);
 }
@@ -50,7 +62,8 @@ ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global
       .high_priority_stream = options.high_priority_stream,
       .check_calls = options.check_calls,
       .store = store_of(inherited),
-      .job = inherited.job};
+      .job = inherited.job,
+      .credentials = inherited.credentials};
   check_distinct(global_ranks);
   spec.name = options.name ? *options.name : frontend.take_name(global_ranks);
   const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));

@@ -2,6 +2,7 @@
 
 #include "dist_c10d/setup.h"
 #include "frontend/frontend.h"
+#include "store/signed_store.h"
 
 namespace dist_c10d {
 
@@ -11,6 +12,9 @@ std::shared_ptr<Group> world_of(const GroupSpec& spec);
 /// The job's part of the store, as the default group last found it. Throws `Unavailable` for an
 /// adopted group.
 Store store_of(const GroupSpec& spec);
+
+/// The same, signed with the job's secret. A job on a backend from others has none.
+SignedStore signed_store_of(const GroupSpec& spec);
 
 /// Connects in a part of the job's store that follows from the group's name and ranks.
 Connection connect_in_job(GroupSpec& spec, const Deadline& deadline);

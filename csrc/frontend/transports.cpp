@@ -4,6 +4,7 @@
 #include "backend/cpu/transport_backend.h"
 #include "base/text.h"
 #include "dist_c10d/network.h"
+#include "store/interfaces.h"
 #include "transport/gloo/connect.h"
 #include "transport/network/flat_transport.h"
 #include "transport/shm/connect.h"
@@ -27,8 +28,8 @@ std::string objection_to(const NetworkEntry& entry) {
 
 class Connector {
  public:
-  Connector(Bootstrap& bootstrap, const Store& store, const Deadline& deadline)
-      : bootstrap_(bootstrap), store_(store), deadline_(deadline) {}
+  Connector(Bootstrap& bootstrap, const Deadline& deadline)
+      : bootstrap_(bootstrap), deadline_(deadline) {}
 
   CpuConnection connect_named(const Transports& named) {
     if (named.network == nullptr && !is_one_host()) {
@@ -77,10 +78,9 @@ class Connector {
 
   CpuConnection connect_over(const NetworkEntry& entry) {
     const Transports chosen{!shm_.empty(), &entry};
-    auto doorbell = chosen.has_shm ? std::shared_ptr<Doorbell>(shm_[0], &shm_[0]->doorbell())
-                                   : std::make_shared<Doorbell>();
-    const PrefixStore own(c10::str(hex(bootstrap_.roster().id), ".", entry.name), store_);
-    auto network = entry.connect(bootstrap_, own, std::move(doorbell), deadline_);
+    const auto doorbell = chosen.has_shm ? std::shared_ptr<Doorbell>(shm_[0], &shm_[0]->doorbell())
+                                         : std::make_shared<Doorbell>();
+    auto network = entry.connect(bootstrap_, doorbell, deadline_);
     // A network that is not polled has threads, which need the cores.
     const Polling polling = network->is_polled() ? host_.polling : Polling::None;
     const int rank = bootstrap_.rank();
@@ -105,7 +105,6 @@ class Connector {
   }
 
   Bootstrap& bootstrap_;
-  const Store& store_;
   const Deadline& deadline_;
   const Host host_{bootstrap_.roster(), bootstrap_.rank()};
   std::vector<std::shared_ptr<Transport>> shm_;
@@ -131,8 +130,8 @@ std::vector<Transports> named_transports() {
 }
 
 CpuConnection connect_cpu(const std::optional<Transports>& named, Bootstrap& bootstrap,
-                          const Store& store, const Deadline& deadline) {
-  Connector connector(bootstrap, store, deadline);
+                          const Deadline& deadline) {
+  Connector connector(bootstrap, deadline);
   return named ? connector.connect_named(*named) : connector.connect_best();
 }
 
@@ -147,6 +146,10 @@ std::string describe_network() {
     passed_over += c10::str("; not ", entry.name, ", since ", objection);
   }
   return "none" + passed_over;
+}
+
+std::string describe_ucx_settings() {
+  return probe_ucx().empty() ? describe_ucx(outward_address({}).value_or("127.0.0.1")) : "";
 }
 
 }  // namespace dist_c10d

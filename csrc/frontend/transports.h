@@ -13,10 +13,11 @@ struct NetworkEntry {
   std::string_view name;
   /// Why this process cannot use it, or an empty string.
   std::string (*probe)();
-  /// Every member calls this, with a store that nothing else uses. If it cannot join these members,
+  /// Every member calls this. If it cannot join these members,
   /// all of them get `Unavailable`.
-  std::unique_ptr<Network> (*connect)(Bootstrap& bootstrap, const Store& store,
-                                      std::shared_ptr<Doorbell> doorbell, const Deadline& deadline);
+  std::unique_ptr<Network> (*connect)(Bootstrap& bootstrap,
+                                      const std::shared_ptr<Doorbell>& doorbell,
+                                      const Deadline& deadline);
 };
 
 /// What joins the members.
@@ -42,6 +43,6 @@ struct CpuConnection {
 /// Every member calls this. Unless transports are named, it takes the best that connect. If none
 /// can join the members, all get `Unavailable`.
 CpuConnection connect_cpu(const std::optional<Transports>& named, Bootstrap& bootstrap,
-                          const Store& store, const Deadline& deadline);
+                          const Deadline& deadline);
 
 }  // namespace dist_c10d

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "base/wire.h"
+#include "membership/rendezvous.h"
 
 namespace dist_c10d {
 namespace {
@@ -25,17 +26,18 @@ struct Contribution {
 
 }  // namespace
 
-Bootstrap::Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
-                     const std::string& backend, uint64_t job, const Deadline& deadline)
-    : rank_(rank), meeting_(store) {
+Bootstrap::Bootstrap(const Store& store, const Credentials& credentials, int rank,
+                     const std::vector<int>& global_ranks, const std::string& backend, uint64_t job,
+                     const Deadline& deadline)
+    : rank_(rank), meeting_(store, {}) {
   auto channel = std::make_unique<Channel>();
   RosterEntry entry = make_entry(rank, global_ranks, backend);
   entry.job = job;
   entry.channel = channel->id();
   // Bound before the entry makes its name known, so that nobody else can take the name.
   listen_locally(entry);
-  roster_ = agree_on_roster(store, entry, global_ranks, deadline);
-  meeting_ = PrefixStore(hex(roster_.id) + ".links", store);
+  roster_ = agree_on_roster(store, credentials, entry, global_ranks, deadline);
+  meeting_ = SignedStore(store, roster_.secret).within(hex(roster_.id) + ".links");
   std::vector<ChannelId> ids(roster_.entries.size());
   std::ranges::transform(roster_.entries, ids.begin(), &RosterEntry::channel);
   overlay_ = std::make_unique<Overlay>(std::move(channel), ids, Topology(roster_.host_ids()), rank);
@@ -71,15 +73,15 @@ std::optional<Cause> Bootstrap::give_up(const Cause& cause) {
   const std::string own = encode(cause);
   std::optional<Cause> first;
   try {
-    const std::string stored =
-        meeting_.with_timeout(kTimeToExplain).compare_set(kFirstCause, "", own);
-    if (stored != own) first = decode<Cause>(stored);
+    const auto stored = meeting_.with_timeout(kTimeToExplain).compare_set(kFirstCause, "", own);
+    if (stored && stored != own) first = decode<Cause>(*stored);
   } catch (const StoreError&) {
     return std::nullopt;
   }
   // Hanging up is what makes the others look.
   overlay_.reset();
-  if (rank_ == 0) linger_for_readers(meeting_);
+  calls_.clear();
+  if (rank_ == 0) linger_for_readers(meeting_.unsigned_view());
   return first;
 }
 
@@ -104,7 +106,7 @@ void Bootstrap::commit(const Deadline& deadline) {
   if (!limit.poll_until(have_all_voted)) throw_late(awaited.front(), deadline);
   // A member that gave up said so first, and has voted with nobody.
   try {
-    if (!lost || !meeting_.with_timeout(kTimeToExplain).check({kFirstCause})) return;
+    if (!lost || !meeting_.with_timeout(kTimeToExplain).peek(kFirstCause)) return;
   } catch (const StoreError&) {  // NOLINT(bugprone-empty-catch): the store went with it.
   }
   throw_lost(*lost);

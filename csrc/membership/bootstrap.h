@@ -2,23 +2,29 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <deque>
+#include <map>
 #include <set>
 #include <vector>
 
+#include "membership/credentials.h"
+#include "membership/handshake.h"
 #include "membership/notice.h"
 #include "membership/overlay.h"
 #include "membership/roster.h"
+#include "store/signed_store.h"
 
 namespace dist_c10d {
 
 /// Links a group's members to their neighbours, unless they are linked already: by Unix sockets on
 /// one host, and by TCP between hosts. The listener is open only while the links are made, and
-/// admits only those who know its secret.
+/// admits only those who prove that they are in the roster.
 class Bootstrap {
  public:
   /// Blocks until the members have agreed on a roster. Throws `StoreError`.
-  Bootstrap(const Store& store, int rank, const std::vector<int>& global_ranks,
-            const std::string& backend, uint64_t job, const Deadline& deadline);
+  Bootstrap(const Store& store, const Credentials& credentials, int rank,
+            const std::vector<int>& global_ranks, const std::string& backend, uint64_t job,
+            const Deadline& deadline);
 
   /// Makes the links, and runs `connect`. If one living member
   /// throws, all do, with the first cause. One that dies at the very end is left for the group to
@@ -30,6 +36,7 @@ class Bootstrap {
   int size() const { return static_cast<int>(roster_.entries.size()); }
   /// The numeric address at which the other members reach this host.
   const std::string& address() const { return address_; }
+  std::shared_ptr<const Departures> departures() const { return overlay_->departures(); }
 
   /// To a neighbour. A descriptor can go along to one on this host.
   void send(int peer, std::string frame, int attachment = -1) {
@@ -59,10 +66,12 @@ class Bootstrap {
   }
   /// Nothing until a member on another host has published it.
   std::optional<Address> address_of(int peer) const;
-  void connect_to_lower_ranks(const Deadline& deadline);
-  void accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline);
   bool has_stopped_listening(int peer) const;
-  void admit(Link& caller);
+  Handshake call(int peer, const Deadline& deadline) const;
+  void shake_hands(const Deadline& deadline);
+  void take_answers(const Deadline& deadline);
+  void admit();
+  void add_link(int peer, Handshake& handshake);
 
   void commit(const Deadline& deadline);
   /// Leaves `cause` in the store, unless another member's is there. Returns that one.
@@ -73,9 +82,13 @@ class Bootstrap {
 
   Roster roster_;
   int rank_;
-  Store meeting_;
+  SignedStore meeting_;
   /// Open until the links are made, to show members on this host that this one is still there.
   Descriptor local_listener_;
+  // These outlive an error, since nobody may see this member hang up before it has said why.
+  Descriptor outward_listener_;
+  std::map<int, Handshake> calls_;
+  std::deque<Handshake> callers_;
   std::string address_ = "127.0.0.1";
   std::unique_ptr<Overlay> overlay_;
   /// The neighbours that still need a link.

@@ -14,6 +14,18 @@ constexpr Duration kWaitForAnswers{250};
 constexpr Duration kLongestRoundTrip{100};
 constexpr Duration kLongestBetweenQuestions{10'000};
 
+/// A few by name, and more by their ranks alone.
+std::vector<std::string> name_all(const Members& members) {
+  constexpr size_t kMostNamed = 16;
+  std::vector<std::string> names(members.size());
+  std::ranges::transform(members, names.begin(), &Member::name);
+  if (members.size() <= kMostNamed) return names;
+  std::vector<int> ranks(members.size());
+  std::ranges::transform(members, ranks.begin(), &Member::global_rank);
+  std::ranges::sort(ranks);
+  return {"each of ranks " + describe_ranks(ranks)};
+}
+
 }  // namespace
 
 uint64_t Watch::set_alarm(Awaited awaited, Duration timeout) {
@@ -122,7 +134,7 @@ std::optional<Cause> Watch::find_silence(const Alarm& alarm, Clock::time_point n
 
 Cause Watch::find_unreachable(Clock::time_point now) const {
   Cause cause{.kind = ErrorKind::Timeout};
-  std::vector<std::string> names;
+  Members cut_off;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     const Peer& other = peers_[peer];
     if (now < other.asked_at.value_or(now) + kLongestRoundTrip) continue;
@@ -130,9 +142,9 @@ Cause Watch::find_unreachable(Clock::time_point now) const {
     if (!overlay_->channel().awaits_acknowledgement(overlay_->id_of(overlay_->next_hop(peer))))
       continue;
     cause.culprits.push_back(members_[peer].global_rank);
-    names.push_back(members_[peer].name());
+    cut_off.push_back(members_[peer]);
   }
-  if (!names.empty()) cause.detail = self().name() + " cannot reach " + join(names);
+  if (!cut_off.empty()) cause.detail = self().name() + " cannot reach " + join(name_all(cut_off));
   return cause;
 }
 
@@ -149,7 +161,7 @@ Cause Watch::name_the_missing(const Alarm& alarm, Clock::time_point now) const {
   // A queued call is held up by the one in progress.
   const int64_t blocked = std::min<int64_t>(collective, reached_);
   Cause cause{.kind = ErrorKind::Timeout};
-  std::vector<std::string> findings;
+  std::map<std::string, Members> by_finding;
   for (int peer = 0; peer < std::ssize(members_); ++peer) {
     const Peer* state =
         peers_.empty() || peer == rank_ || is_hidden(peer) ? nullptr : &peers_[peer];
@@ -163,8 +175,12 @@ Cause Watch::name_the_missing(const Alarm& alarm, Clock::time_point now) const {
       finding = c10::str(" has not arrived at call #", blocked);
     }
     if (finding.empty()) continue;
-    findings.push_back(members_[peer].name() + finding);
+    by_finding[finding].push_back(members_[peer]);
     cause.culprits.push_back(members_[peer].global_rank);
+  }
+  std::vector<std::string> findings;
+  for (const auto& [finding, members] : by_finding) {
+    for (const std::string& name : name_all(members)) findings.push_back(name + finding);
   }
   if (findings.empty()) {
     findings.emplace_back(collective == 0  ? "no member has sent a matching message"

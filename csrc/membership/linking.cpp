@@ -1,4 +1,4 @@
-// A bootstrap's links: each member connects to its lower neighbours, and accepts the higher ones.
+// A bootstrap's links: each member calls its lower neighbours, and answers the higher ones.
 #include <poll.h>
 
 #include <algorithm>
@@ -19,13 +19,6 @@ namespace {
 // Connections that have yet to say who they are, beyond one for each member.
 constexpr size_t kMaxStrangers = 64;
 constexpr Duration kProbeInterval{100};
-
-struct Greeting {
-  uint64_t secret = 0;
-  int rank = 0;
-
-  static void fields(auto& self, auto& visit) { visit(self.secret, self.rank); }
-};
 
 struct Listening {
   std::string host;
@@ -64,29 +57,29 @@ void Bootstrap::make_links(const Deadline& deadline) {
   for (const int peer : overlay_->neighbours()) {
     if (!channel().has_link(overlay_->id_of(peer))) unlinked_.insert(peer);
   }
-  if (!roster_.is_on_one_host()) address_ = address_for_members(meeting_);
-  Descriptor outward_listener;
+  if (!roster_.is_on_one_host()) address_ = address_for_members(meeting_.unsigned_view());
   const bool needs_tcp = !std::ranges::all_of(unlinked_, [&](int peer) { return is_near(peer); });
   if (needs_tcp) {
-    outward_listener = listen_for_members(Address::resolve(address_, 0).at(0));
+    outward_listener_ = listen_for_members(Address::resolve(address_, 0).at(0));
     meeting_.set(std::to_string(rank_),
-                 encode(Listening{address_, Address::of(outward_listener).port()}));
+                 encode(Listening{address_, Address::of(outward_listener_).port()}));
   }
-  connect_to_lower_ranks(deadline);
-  accept_higher_ranks(outward_listener, deadline);
+  shake_hands(deadline);
   local_listener_.close();
-  outward_listener.close();
+  outward_listener_.close();
+  callers_.clear();
   for (const int peer : overlay_->neighbours())
     channel().tolerate_silence(overlay_->id_of(peer), deadline.timeout());
   // After this, all have read the roster, and none looks up an address.
   vote("", deadline);
-  if (needs_tcp) meeting_.delete_key(std::to_string(rank_));
+  if (needs_tcp) meeting_.erase(std::to_string(rank_));
 }
 
 std::optional<Address> Bootstrap::address_of(int peer) const {
   if (is_near(peer)) return unix_address(roster_.entries[peer]);
-  if (!meeting_.check({std::to_string(peer)})) return std::nullopt;
-  const auto [host, port] = decode<Listening>(meeting_.get(std::to_string(peer)));
+  const auto published = meeting_.peek(std::to_string(peer));
+  if (!published) return std::nullopt;
+  const auto [host, port] = decode<Listening>(*published);
   return Address::resolve(host, port).at(0);
 }
 
@@ -95,30 +88,29 @@ bool Bootstrap::has_stopped_listening(int peer) const {
   return address && !connect_to(*address, Deadline(kProbeInterval)) && errno == ECONNREFUSED;
 }
 
-void Bootstrap::connect_to_lower_ranks(const Deadline& deadline) {
-  while (!unlinked_.empty() && *unlinked_.begin() < rank_) {
-    const int peer = unlinked_.extract(unlinked_.begin()).value();
-    std::optional<Address> address;
-    deadline.poll_until([&] {
-      check_connected();
-      return (address = address_of(peer)).has_value();
-    });
-    if (!address) throw_lost(peer);
-    Descriptor socket;
-    deadline.poll_until([&] {
-      socket = connect_to(*address, deadline);
-      return socket || errno != EAGAIN;  // A Unix listener's queue is full.
-    });
-    if (!socket && errno == ECONNREFUSED) throw_lost(peer);
-    if (!socket) throw StoreError(system_error_text("cannot connect to " + name_of(peer)));
-    Link link(std::move(socket));
-    link.send(encode(Greeting{roster_.secret, rank_}));
-    channel().add_link(overlay_->id_of(peer), std::move(link));
-  }
+Handshake Bootstrap::call(int peer, const Deadline& deadline) const {
+  std::optional<Address> address;
+  deadline.poll_until([&] {
+    check_connected();
+    return (address = address_of(peer)).has_value();
+  });
+  if (!address) throw_lost(peer);
+  Descriptor socket;
+  deadline.poll_until([&] {
+    socket = connect_to(*address, deadline);
+    return socket || errno != EAGAIN;  // A Unix listener's queue is full.
+  });
+  if (!socket && (errno == ECONNREFUSED || errno == ECONNRESET)) throw_lost(peer);
+  if (!socket) throw StoreError(system_error_text("cannot connect to " + name_of(peer)));
+  Handshake handshake(std::move(socket), roster_, rank_);
+  handshake.greet(peer);
+  return handshake;
 }
 
-void Bootstrap::accept_higher_ranks(const Descriptor& outward_listener, const Deadline& deadline) {
-  std::deque<Link> callers;
+void Bootstrap::shake_hands(const Deadline& deadline) {
+  for (const int peer : unlinked_) {
+    if (peer < rank_) calls_.emplace(peer, call(peer, deadline));
+  }
   std::optional<int> gone;
   while (!unlinked_.empty()) {
     const int awaited = *unlinked_.begin();
@@ -127,37 +119,61 @@ void Bootstrap::accept_higher_ranks(const Descriptor& outward_listener, const De
       throw StoreError(name_of(awaited), " joined the rendezvous, but did not connect within ",
                        describe(deadline.timeout()));
     }
-    std::vector<pollfd> watched = {{.fd = local_listener_.get(), .events = POLLIN},
-                                   {.fd = outward_listener.get(), .events = POLLIN}};
-    for (const Link& caller : callers)
-      watched.push_back({.fd = caller.socket().get(), .events = POLLIN});
-    if (poll(watched.data(), watched.size(), kProbeInterval.count()) == 0) {
+    std::vector<pollfd> watched = {{local_listener_.get(), POLLIN},
+                                   {outward_listener_.get(), POLLIN}};
+    for (const auto& [peer, call] : calls_) watched.push_back({call.socket().get(), POLLIN});
+    for (const Handshake& caller : callers_) watched.push_back({caller.socket().get(), POLLIN});
+    if (poll(watched.data(), watched.size(), kProbeInterval.count()) == 0 && awaited > rank_) {
       // A member connects before it stops listening, so that gets another look.
       if (gone == awaited) throw_lost(awaited);
       if (has_stopped_listening(awaited)) gone = awaited;
     }
 
-    const Descriptor& listener = watched[1].revents != 0 ? outward_listener : local_listener_;
-    if (Descriptor socket = accept_from(listener)) {
-      callers.emplace_back(std::move(socket));
-    } else if (errno == EMFILE || errno == ENFILE) {
-      throw StoreError(system_error_text("cannot accept a member's connection"));
+    for (const pollfd& listener : std::span(watched).first(2)) {
+      if (listener.revents == 0) continue;
+      Descriptor socket =
+          accept_from(listener.fd == local_listener_.get() ? local_listener_ : outward_listener_);
+      if (!socket && (errno == EMFILE || errno == ENFILE))
+        throw StoreError(system_error_text("cannot accept a member's connection"));
+      if (socket) callers_.emplace_back(std::move(socket), roster_, rank_);
     }
-    for (Link& caller : callers) admit(caller);
-    std::erase_if(callers, [](const Link& caller) { return !caller.socket(); });
-    if (callers.size() > kMaxStrangers + unlinked_.size()) callers.pop_front();
+    admit();
+    const auto has_news = [](const pollfd& socket) { return socket.revents != 0; };
+    if (std::ranges::any_of(std::span(watched).subspan(2, calls_.size()), has_news))
+      take_answers(deadline);
   }
 }
 
-/// Empties `caller` once it has turned out to be a member, or not to be one.
-void Bootstrap::admit(Link& caller) {
-  const auto frame = caller.try_receive();
-  if (!frame && caller.state() == Link::State::Open) return;
-  Link link = std::exchange(caller, {});
-  if (!frame || frame->size() != encode(Greeting{}).size()) return;
-  if (!frame->starts_with(encode(roster_.secret))) return;
-  const int peer = decode<Greeting>(*frame).rank;
-  if (unlinked_.erase(peer) != 0) channel().add_link(overlay_->id_of(peer), std::move(link));
+void Bootstrap::take_answers(const Deadline& deadline) {
+  for (auto& [peer, handshake] : calls_) {
+    if (!handshake.listen()) continue;
+    if (handshake.peer() == peer) {
+      add_link(peer, handshake);
+    } else if (handshake.has_heard_anything()) {
+      throw_lost(peer);  // Somebody else has its address now.
+    } else {
+      handshake = call(peer, deadline);  // Strangers may have crowded this one out.
+    }
+  }
+  std::erase_if(calls_, [](const auto& call) { return !call.second.socket(); });
+}
+
+void Bootstrap::admit() {
+  for (Handshake& caller : callers_) {
+    if (!caller.listen()) continue;
+    if (const auto peer = caller.peer(); peer > rank_ && unlinked_.contains(*peer)) {
+      caller.greet(*peer);
+      add_link(*peer, caller);
+    }
+    caller.release();
+  }
+  std::erase_if(callers_, [](const Handshake& caller) { return !caller.socket(); });
+  while (callers_.size() > kMaxStrangers + unlinked_.size()) callers_.pop_front();
+}
+
+void Bootstrap::add_link(int peer, Handshake& handshake) {
+  unlinked_.erase(peer);
+  channel().add_link(overlay_->id_of(peer), Link(handshake.release()));
 }
 
 }  // namespace dist_c10d

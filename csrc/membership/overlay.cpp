@@ -11,7 +11,8 @@ Overlay::Overlay(std::unique_ptr<Channel> channel, const std::vector<ChannelId>&
     : channel_(std::move(channel)),
       topology_(std::move(topology)),
       rank_(rank),
-      neighbours_(topology_.neighbours(rank)) {
+      neighbours_(topology_.neighbours(rank)),
+      departures_(std::make_shared<Departures>(ids.size())) {
   for (const ChannelId& id : ids) peers_.push_back({id});
   for (const int peer : neighbours_) neighbours_by_link_set_[ids[peer].link_set] = peer;
 }

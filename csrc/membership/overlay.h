@@ -1,11 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "membership/channel.h"
 #include "membership/topology.h"
 
 namespace dist_c10d {
+
+/// By group rank, whether a member has said goodbye. Any thread may look.
+using Departures = std::vector<std::atomic<bool>>;
 
 /// Lets one member send frames to any other, over its links with its neighbours. Frames between two
 /// members keep their order. One thread at a time may use it.
@@ -29,6 +33,7 @@ class Overlay {
   int next_hop(int peer) const { return topology_.next_hop(rank_, peer); }
   Channel& channel() const { return *channel_; }
   const ChannelId& id_of(int peer) const { return peers_[peer].id; }
+  const std::shared_ptr<Departures>& departures() const { return departures_; }
 
   /// Never blocks. A descriptor can go along to a member on this host.
   void send(int peer, std::string frame, int attachment = -1);
@@ -55,6 +60,7 @@ class Overlay {
   const Topology topology_;
   const int rank_;
   const std::vector<int> neighbours_;
+  const std::shared_ptr<Departures> departures_;
   std::map<uint64_t, int> neighbours_by_link_set_;
   std::vector<Peer> peers_;
   Descriptor attachment_;

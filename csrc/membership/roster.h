@@ -1,8 +1,4 @@
-// How the members of a group find each other on a store that may hold any earlier run's keys.
-//
-// Group rank 0 publishes a fresh id. The others file their entries under it, so no entry that it
-// reads is stale. It answers with a roster of all the entries, and a member believes only a roster
-// that holds its own entry's fresh nonce.
+// Who the members of a group are. rendezvous.h has how they agree on that.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +6,8 @@
 #include <vector>
 
 #include "base/cores.h"
+#include "base/key.h"
 #include "base/member.h"
-#include "base/waiting.h"
-#include "dist_c10d/store.h"
 #include "membership/channel.h"
 
 namespace dist_c10d {
@@ -38,12 +33,12 @@ struct RosterEntry {
 
 struct Roster {
   uint64_t id = 0;
-  /// Admits a connection as a member's. Only those who can read the store know it.
-  uint64_t secret = 0;
   /// By group rank.
   std::vector<RosterEntry> entries;
   /// Why the members cannot form a group, if they cannot.
   std::string objection;
+  /// The meeting's. Each member knows it already, so it is no part of the record.
+  Key secret;
 
   Members members() const;
   std::vector<uint64_t> host_ids() const;
@@ -55,23 +50,10 @@ struct Roster {
   /// Whether more members share some cgroup's quota than it keeps running.
   bool exceeds_a_quota() const;
 
-  static void fields(auto& self, auto& visit) {
-    visit(self.id, self.secret, self.entries, self.objection);
-  }
+  static void fields(auto& self, auto& visit) { visit(self.id, self.entries, self.objection); }
 };
 
 /// An entry for this process, with a fresh nonce.
 RosterEntry make_entry(int rank, const std::vector<int>& global_ranks, const std::string& backend);
-
-/// Blocks until all of `global_ranks` have come. Throws `StoreError`, naming who is missing or
-/// what they disagree on.
-Roster agree_on_roster(const Store& store, const RosterEntry& entry,
-                       const std::vector<int>& global_ranks, const Deadline& deadline);
-
-/// If this process serves the store, gives the others time to read what it has just written.
-void linger_for_readers(const Store& store);
-
-/// Deletes the roster's keys. Group rank 0 calls it once everyone is known to have read them.
-void forget_roster(const Store& store, const Roster& roster);
 
 }  // namespace dist_c10d

@@ -32,7 +32,8 @@ std::string name_awaited(const CallState& call, const Members& members,
   for (size_t member = 0; member < positions.size(); ++member) {
     if (positions[member].reached < call.number) late.push_back(members[member].global_rank);
   }
-  return late.empty() ? "" : (late.size() == 1 ? "rank " : "ranks ") + join(late);
+  std::ranges::sort(late);
+  return late.empty() ? "" : (late.size() == 1 ? "rank " : "ranks ") + describe_ranks(late);
 }
 
 std::string describe(const Position& position, const auto& name_awaited) {
@@ -110,8 +111,9 @@ std::string Watch::report(Clock::time_point asked) const {
   positions[rank_] = {is_rejoining_ ? "is reconnecting" : "", reached_, latest_calls(),
                       Clock::now()};
 
-  std::string text = hex(label_.id) + '\n' + label_.title + '\n';
-  if (cause_) text += "  failed: " + message_of(Error(cause_->kind, cause_->detail)) + '\n';
+  std::string text = hex(label_.id) + '\n' + printable(label_.title) + '\n';
+  if (cause_)
+    text += "  failed: " + printable(message_of(Error(cause_->kind, cause_->detail))) + '\n';
   const auto awaited = [&](const CallState& call) {
     return name_awaited(call, members_, positions);
   };

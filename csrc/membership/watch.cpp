@@ -250,6 +250,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
     case Notice::Type::Goodbye:
     case Notice::Type::Rejoining:
       sender.state = Peer::State::Left;
+      overlay_->departures()->at(peer) = true;
       sender.is_rejoining = notice.type == Notice::Type::Rejoining;
       sender.has_withdrawn |= !notice.cause.detail.empty();
       if (is_relayed(peer) && !sender.is_rejoining) note_hang_up(peer, /*is_silent=*/false);

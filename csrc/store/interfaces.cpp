@@ -39,7 +39,8 @@ bool names_outward_interface() {
 std::optional<std::string> outward_address(const std::vector<Address>& store) {
   if (const auto names = environment(kInterfaceVariable)) {
     if (const auto address = address_of_first(*names)) return address->numeric_host();
-    throw StoreError(kInterfaceVariable, "=", *names, " names no interface with an address");
+    throw StoreError(kInterfaceVariable, "=", printable(*names),
+                     " names no interface with an address");
   }
   for (const Address& address : store) {
     const auto source = address.route_source();

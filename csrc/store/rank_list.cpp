@@ -16,14 +16,15 @@ struct Version {
 
 }  // namespace
 
-std::vector<int> amend_rank_list(const Store& store, const std::string& key,
+std::vector<int> amend_rank_list(const SignedStore& store, const std::string& name,
                                  const std::function<void(std::vector<int>&)>& amend) {
-  for (std::string seen = store.compare_set(key, "", encode(Version()));;) {
-    const std::vector<int> before = decode<Version>(seen).ranks;
+  for (std::optional<std::string> seen;;) {
+    while (!seen) seen = store.compare_set(name, "", encode(Version()));
+    const std::vector<int> before = decode<Version>(*seen).ranks;
     Version next{.ranks = before};
     amend(next.ranks);
     if (next.ranks != before) {
-      seen = store.compare_set(key, seen, encode(next));
+      seen = store.compare_set(name, *seen, encode(next));
       if (seen != encode(next)) continue;
     }
     return next.ranks;

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/background.h"
+#include "base/host_name.h"
 #include "base/limits.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -23,7 +24,7 @@ constexpr Duration kLongestAttempt{3000};
 constexpr Duration kLookupsBeforeWarning{10'000};
 
 std::string name_of(const Endpoint& server) {
-  return c10::str("the store at ", server.host, ":", server.port);
+  return c10::str("the store at ", printable(server.host), ":", server.port);
 }
 
 /// Waits for the host's name to resolve.
@@ -141,6 +142,8 @@ Endpoint checked_endpoint(const std::string& host, int64_t port, bool is_master)
 }  // namespace
 
 Store open_tcp(Endpoint server, const Deadline& deadline) {
+  if (const std::string problem = why_not_a_host(server.host); !problem.empty())
+    throw InvalidArgument(quote(server.host), " cannot be the store's host: ", problem);
   survive_broken_pipes();
   // A client counts itself in, for which a master made by torch.distributed waits. Ours does not.
   c10d::TCPStoreOptions settings{

@@ -4,8 +4,8 @@ add_custom_target(cpp_tests)
 find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(dist_c10d_tests adapter_test.cpp allocation_test.cpp api_test.cpp cores_test.cpp
-                 data_parallel_test.cpp engine_test.cpp faults_test.cpp loan_test.cpp parsers_test.cpp
-                 recorder_test.cpp scale_test.cpp uncached_copy_test.cpp watch_test.cpp)
+                 data_parallel_test.cpp engine_test.cpp faults_test.cpp joining_test.cpp loan_test.cpp
+                 parsers_test.cpp recorder_test.cpp scale_test.cpp uncached_copy_test.cpp watch_test.cpp)
   # The objects, not the library, so that the tests can reach what it does not export.
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_plumbing dist_c10d_tensors
                         dist_c10d_torchbind GTest::gtest_main)
@@ -14,9 +14,17 @@ if(GTest_FOUND)
   set_target_properties(dist_c10d_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
   target_compile_options(dist_c10d_tests PRIVATE -fPIC -Wno-psabi $<$<NOT:$<BOOL:${DIST_C10D_SANITIZE}>>:-O1>)
   add_dependencies(cpp_tests dist_c10d_tests)
+  # UCX replaces the allocator's system calls, as the sanitizers do.
+  if(TARGET dist_c10d_ucx AND NOT DIST_C10D_SANITIZE)
+    target_sources(dist_c10d_tests PRIVATE ucx_stranger_test.cpp)
+    set_property(SOURCE ucx_stranger_test.cpp PROPERTY COMPILE_DEFINITIONS
+                 DIST_C10D_UCX_PLUGIN="$<TARGET_FILE:dist_c10d_ucx>")
+    add_dependencies(dist_c10d_tests dist_c10d_ucx)
+  endif()
 
   add_test(NAME googletest COMMAND dist_c10d_tests --gtest_brief=1)
-  set_tests_properties(googletest PROPERTIES TIMEOUT 300 ENVIRONMENT OMP_NUM_THREADS=1)
+  set_tests_properties(googletest PROPERTIES TIMEOUT 300
+                       ENVIRONMENT "OMP_NUM_THREADS=1;DIST_C10D_KEY=for threads of one process")
 endif()
 
 check_linker_flag(CXX -fsanitize=thread HAS_THREAD_SANITIZER)

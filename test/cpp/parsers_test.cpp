@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/wire.h"
 #include "dist_c10d/process_group.h"
+#include "dist_c10d/store.h"
 #include "membership/link.h"
 #include "membership/notice.h"
 #include "membership/roster.h"
@@ -153,7 +154,7 @@ TEST_F(Parsers, NoticesSurviveTheWire) {
 }
 
 TEST_F(Parsers, OnlyWhatAWriterCouldHaveWrittenIsRead) {
-  const Roster roster{1, 2, {make_entry(0, {0, 1}, "shm"), make_entry(1, {0, 1}, "shm")}};
+  const Roster roster{1, {make_entry(0, {0, 1}, "shm"), make_entry(1, {0, 1}, "shm")}};
   int refused = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
     const bool is_notice = below(2) == 0;

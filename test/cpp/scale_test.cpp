@@ -7,7 +7,8 @@
 #include <random>
 
 #include "base/wire.h"
-#include "membership/roster.h"
+#include "membership/admission.h"
+#include "membership/rendezvous.h"
 #include "membership/topology.h"
 #include "store/c10d_store.h"
 
@@ -89,22 +90,22 @@ class CountingStore : public StoreView {
 std::pair<size_t, size_t> simulate_rendezvous(int size) {
   const HashStore store;
   const std::vector<int> ranks = all_ranks(size);
+  const Credentials credentials = Credentials::of_job(Key::random());
   const auto join = [&](int rank) {
     const auto counted = c10::make_intrusive<CountingStore>(store);
     const Roster roster =
-        agree_on_roster(Store(connection_to(counted, "the store")), make_entry(rank, ranks, "auto"),
-                        ranks, Deadline(kTimeout));
+        agree_on_roster(Store(connection_to(counted, "the store")), credentials,
+                        make_entry(rank, ranks, "auto"), ranks, Deadline(kTimeout));
     EXPECT_EQ(std::ssize(roster.entries), size);
     return counted->operations.size();
   };
   auto first = std::async(join, 0);
   auto last = std::async(join, size - 1);
-  // The views escape the prefix's slash, so here it is part of the key.
-  const std::string meeting = store.get("invitation") + "/";
-  for (int rank = 1; rank < size - 1; ++rank) {
-    const int64_t place = store.add(meeting + "arrivals", 1);
-    store.set(meeting + std::to_string(place), encode(make_entry(rank, ranks, "auto")));
-  }
+  // Through a view as well, which escapes the slashes of prefixes as theirs do.
+  const Store others(connection_to(c10::make_intrusive<StoreView>(store, kTimeout), "the store"));
+  others.wait({"invitation"});
+  const Meeting meeting = Invitee(others, credentials).look().value();
+  for (int rank = 1; rank < size - 1; ++rank) file_entry(meeting, make_entry(rank, ranks, "auto"));
   return {first.get(), last.get()};
 }
 
@@ -122,7 +123,7 @@ TEST(Scale, StartUpGrowsWithAHostsRanksPlusTheHosts) {
     EXPECT_EQ(links, (kPerHost - 1) + (hosts - 1));
     EXPECT_EQ(messages, 2 * (kPerHost - 1) + (hosts - 1));
     EXPECT_LE(of_last, 10);
-    EXPECT_LE(of_first, 2 * size + 4);
+    EXPECT_LE(of_first, size + 8);
   }
 }
 

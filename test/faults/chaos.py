@@ -20,6 +20,7 @@ import dataclasses
 import functools
 import os
 import random
+import secrets
 import signal
 import sys
 import tempfile
@@ -291,6 +292,7 @@ def main():
     parser.add_argument("--backend", help="for every round, in place of shm or gloo")
     options = parser.parse_args()
 
+    os.environ["DIST_C10D_KEY"] = secrets.token_hex(16)  # Not the one in the home folder.
     started = time.monotonic()
     plans, failures = run(options.rounds, options.seed, options.jobs, options.cuda, options.backend)
     faults = collections.Counter(f"{plan.fault} in {plan.moment}" for plan in plans)

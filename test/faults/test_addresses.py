@@ -103,7 +103,7 @@ def test_a_store_that_stays_on_loopback_says_so(why, tmp_path):
             ranks[0].run(ip, "link add name other type bridge")
             ranks[0].run(ip, "address add 198.51.100.1/24 dev other")
         calls = ranks.without(1).start(join, None, timeout=BRIEF)
-        calls[0].fail_with("StoreError", "rank 2", "loopback", "GLOO_SOCKET_IFNAME")
+        calls[0].fail_with("StoreError", "ranks 1, 2", "loopback", "GLOO_SOCKET_IFNAME")
         calls[1].fail_with("StoreError", "node0", ADDRESSES[0], "refused")
 
 

@@ -11,6 +11,7 @@ from remote_ranks import PATIENCE_SECONDS, group_of, join, me, processes_of, sta
 import dist_c10d as dist
 from support import hosts
 from support.board import wait_until
+from support.errors import raises
 
 # Rank 1 is rank 0's relay to ranks 9 and 14, and rank 7 alone has its local rank.
 PLACEMENT = [0] * 8 + [1] * 5 + [2] * 4
@@ -106,3 +107,14 @@ def test_32_ranks_on_4_hosts_make_100_groups_with_1024_descriptors():
         results = ranks.start(make_and_use).values(within=1100)
         print("descriptors:", max(len(proc_files.descriptors(rank.pid)) for rank in ranks))
     assert results == [({31 * 32 // 2}, {"cpu:shm+ucx,cuda:nccl"})] * 32
+
+
+def test_many_late_members_are_named_in_ranges():
+    def wait_alone(rank):
+        if rank == 3:
+            with raises("Timeout", "each of ranks 0-2, 4-19 has not arrived at call #1"):
+                dist.barrier(timeout_ms=200)
+        else:
+            wait_until(dist.ProcessGroup("world").error, 30)
+
+    dist.run_local(wait_alone, 20)

@@ -24,7 +24,7 @@ TORCHRUN_VARIABLES = dict.fromkeys(["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER
 
 @pytest.fixture
 def nodes(tmp_path):
-    with two_hosts(**TORCHRUN_VARIABLES) as ranks:
+    with two_hosts(**TORCHRUN_VARIABLES, DIST_C10D_KEY=None, HOME=tmp_path) as ranks:
         known = [f"127.0.1.1 node{i}\n{ADDRESSES[1 - i]} node{1 - i}" for i in (0, 1)]
         name_hosts(ranks, tmp_path, *known)
         yield ranks.without(1)
@@ -120,3 +120,46 @@ def test_srun(slurm):
         [0, 2, 0, 2, "127.0.0.1", "node1", 11],
         [1, 2, 1, 2, "127.0.0.1", "node1", 11],
     ]
+
+
+@pytest.mark.on_request
+@pytest.mark.deadline(900)
+def test_launchers_inside_slurm(slurm, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    program = f"{sys.executable} {tmp_path}/program.py"
+
+    def sbatch(options, script):
+        log = tmp_path / "log"
+        command = [
+            "sbatch",
+            "--wait",
+            f"--output={log}",
+            *options.split(),
+            f"--wrap={script} || true",
+        ]
+        slurm.start(output_of, *command).value(within=150)
+        return log.read_text()
+
+    def sums(output):
+        lines = [line[line.index("[") :] for line in output.splitlines() if '"node' in line]
+        return [(rank, size, total) for rank, size, *_, total in reports("\n".join(lines))]
+
+    two = [(0, 2, 11), (1, 2, 11)]
+    assert "put srun before the command" in sbatch("--ntasks=2", program)
+    for launcher in [
+        "srun",
+        "dist-c10d launch --no-label -n 2",
+        "mpirun.openmpi --allow-run-as-root --oversubscribe -n 2",
+        "mpirun.mpich -n 2",
+        f"srun -n 1 {sys.executable} -m torch.distributed.run --no-python --nproc-per-node 2",
+    ]:
+        output = sbatch("--nodes=1 --ntasks=2", f"{launcher} {program}")
+        assert sums(output) == two, output
+
+    agent = "--no-python --nnodes 2 --node-rank $SLURM_PROCID --master-addr " + ADDRESSES[0]
+    for launcher in f"{sys.executable} -m torch.distributed.run", "dist-c10d launch --no-label":
+        output = sbatch("--nodes=2 --ntasks=2", f"srun sh -c '{launcher} {agent} {program}'")
+        assert sums(output) == two, output
+
+    command = f"salloc -n4 srun --preserve-env -n2 {program}"
+    assert sums(slurm.start(output_of, *command.split()).value(within=150)) == two

@@ -10,6 +10,7 @@ import pytest
 from remote_ranks import group_of, join, me, on_both_backends, processes_of, total, within
 
 import dist_c10d as dist
+from support import processes
 
 BRIEF = timedelta(milliseconds=300)
 
@@ -100,6 +101,14 @@ def test_a_member_that_never_comes_is_named_and_a_second_try_works(backend):
         assert ranks.run(dist.is_initialized) == [False] * 3
         ranks.run(join, backend)
         assert ranks.run(total) == [111] * 3
+
+
+def test_many_members_that_never_come_are_named_in_ranges():
+    with processes_of(2, lambda rank: {"WORLD_SIZE": 65536, "RANK": 7 * rank}) as ranks:
+        ranks.run(lambda: setattr(me, "store", dist.FileStore(f"{processes.board().folder}/store")))
+        calls = ranks.start(lambda: join(None, store=me.store, timeout=timedelta(seconds=1)))
+        for error in calls.fail_with("StoreError", "for ranks 1-6, 8-65535 to join"):
+            assert len(error.message) < 200
 
 
 @on_both_backends

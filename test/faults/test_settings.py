@@ -83,74 +83,61 @@ def test_urls(backend, url, ranks_in, port, tmp_path):
             assert [path.name for path in tmp_path.iterdir()] == ["my store é"]
 
 
-LAUNCHERS = {
-    "Open MPI": lambda rank: {
-        "OMPI_COMM_WORLD_RANK": rank,
-        "OMPI_COMM_WORLD_SIZE": 2,
-        "OMPI_COMM_WORLD_LOCAL_RANK": rank,
-        "OMPI_COMM_WORLD_LOCAL_SIZE": 2,
-    },
-    "MPICH": lambda rank: {
-        "PMI_RANK": rank,
-        "PMI_SIZE": 2,
-        "MPI_LOCALRANKID": rank,
-        "MPI_LOCALNRANKS": 2,
-    },
-    "Slurm": lambda rank: {
-        "SLURM_PROCID": rank,
-        "SLURM_NTASKS": 2,
-        "SLURM_LOCALID": rank,
-        "SLURM_NNODES": 1,
-    },
-    "srun --mpi=pmi2": lambda rank: LAUNCHERS["Slurm"](rank) | {"PMI_RANK": rank, "PMI_SIZE": 2},
-    # There Slurm's variables describe MPICH's helper on each host.
-    "MPICH inside Slurm": lambda rank: (
-        LAUNCHERS["MPICH"](rank) | {"SLURM_PROCID": 0, "SLURM_NTASKS": 1}
-    ),
-    # In a batch script, Slurm's variables describe the script and not the processes it starts.
-    "torchrun inside Slurm": lambda rank: {
-        "SLURM_PROCID": 0,
-        "SLURM_NTASKS": 1,
-        "RANK": rank,
-        "WORLD_SIZE": 2,
-    },
-}
-
-
-@on_both_backends
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_a_launchers_variables(backend, launcher):
-    with group_of(2, backend, lambda rank: NO_RANKS | LAUNCHERS[launcher](rank)) as ranks:
+@pytest.mark.parametrize(
+    "address", ['"localhost"', "'127.0.0.1'\r", "localhost:{port}", '"[::1]:{port}"']
+)
+@pytest.mark.parametrize("has_port", [False, True])
+def test_master_addr_as_people_write_it(address, has_port, port):
+    if "::1" in address and not has_ipv6_loopback():
+        pytest.skip("this machine has no IPv6 loopback address")
+    env = {"MASTER_PORT": port if has_port or "port" not in address else None}
+    with group_of(2, "shm", env | {"MASTER_ADDR": address.format(port=port)}) as ranks:
         assert ranks.run(total) == [11, 11]
-        assert ranks.run(lambda: dist.world_info()[:4]) == [(0, 2, 0, 2), (1, 2, 1, 2)]
 
 
-def test_srun_on_several_nodes_meets_on_the_first():
-    def info(nodes):
-        os.environ["SLURM_STEP_NODELIST"] = nodes
-        return dist.world_info()[:5]
-
-    srun = {
-        "PMI_RANK": 3,
-        "PMI_SIZE": 5,
-        "SLURM_PROCID": 3,
-        "SLURM_NTASKS": 5,
-        "SLURM_LOCALID": 1,
-        "SLURM_NODEID": 1,
-        "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
-        "SLURM_JOB_NODELIST": "outside[1-9]",
+def test_an_address_that_cannot_be_one_is_refused():
+    addresses = {
+        "127.0.0.1 127.0.0.2": "several",
+        "a,b": "several",
+        "a\nb": '"a\\u000ab"',
+        "node[1-2]": "letters",
+        "$HEAD": "letters",
+        "“localhost”": "letters",
+        "a\x1b[2J": '"a\\u001b[2J"',
+        "tcp://localhost": "URL",
+        "localhost:http": "colons",
+        "localhost:1": "MASTER_PORT",
+        "127.0.0.256": "IPv4",
+        "a..b": "empty",
+        '""': "empty",
+        "a" * 300: "too long",
     }
-    first_nodes = {
-        "a,b,c": "a",
-        "gpu-a,gpu-b[1-2]": "gpu-a",
-        "node[007-009]": "node007",
-        "node[3,5],other": "node3",
-        "rack[1-2]-n[04,06-07].lan": "rack1-n04.lan",
-        "": "outside1",
+    with processes_of(2) as ranks:
+        for address, reason in addresses.items():
+            ranks.run(os.putenv, "MASTER_ADDR", address)
+            ranks.start(join, None).fail_with("InvalidArgument", "MASTER_ADDR", reason)
+        ranks.start(join, None, init_method="tcp://a b:1").fail_with("InvalidArgument", "several")
+
+
+def test_backends_by_device_as_torch_distributed_takes_them():
+    names = {
+        "cpu:gloo": "gloo",
+        "CPU:shm": "shm",
+        "cpu:gloo,cuda:gloo": "gloo",
+        "cuda:nccl, cpu:gloo": "cpu:gloo,cuda:nccl",
     }
-    with processes_of(1, NO_RANKS | NO_ADDRESS | srun) as (rank,):
-        for nodes, first in first_nodes.items():
-            assert rank.run(info, nodes) == (3, 5, 1, 2, first)
+    with group_of(2, "shm") as ranks:
+        for name, meaning in names.items():
+            ranks.run(dist.new_group, backend=name, name=name)
+            assert ranks.run(dist.get_backend, name) == [meaning] * 2
+            assert ranks.run(total, name) == [11, 11]
+        for name in "cpu:nccl", "cpu:glue", "xpu:gloo", "cpu:gloo,cpu:shm", "cpu:":
+            ranks.start(dist.new_group, backend=name).fail_with("InvalidArgument", name)
+
+
+def test_a_store_file_in_the_home_folder(tmp_path):
+    with group_of(2, "shm", {"HOME": tmp_path}, init_method="file://~/store"):
+        assert (tmp_path / "store").exists()
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,15 @@ def test_it_finds_the_hosts_processes_and_asks_other_hosts_through_them():
         }
 
 
+def test_a_name_with_a_newline_or_an_escape_stays_on_its_line():
+    name = "a\nb\x1b[2J"
+    with group_of(2, "shm") as ranks:
+        ranks.run(dist.new_group, name=name)
+        ranks[0].start(total, name, timeout_ms=100).fail_with("Timeout", '"a\\u000ab\\u001b[2J"')
+        output = run_status(ranks[0].pid).stdout
+        assert '"a\\u000ab\\u001b[2J" on shm\n' in output and "\x1b" not in output
+
+
 def test_members_that_nobody_watches_are_marked():
     with processes_of(2) as ranks:
         ranks[0].run(join, "null", timeout=timedelta(seconds=5))

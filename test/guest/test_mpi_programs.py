@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import dist_c10d as dist
 from support import mpi, processes
@@ -100,6 +101,19 @@ def test_python_starts_from_any_communicator():
     with processes.Job(2) as job:
         job.start_all(start_with_no_variables)
         assert job.results(60) == [("job", 1, "127.0.0.1"), ("job", 0, "127.0.0.1")]
+
+
+def start_with_no_key_in_common(rank):
+    os.environ["DIST_C10D_KEY"] = f"of rank {rank}"
+    dist.init_from_mpi(Communicator(rank))
+    dist.ProcessGroup("world").rebuild()
+    return dist.functional.all_reduce(torch.tensor(rank + 1), group=dist.new_group()).item()
+
+
+def test_hosts_need_no_key_in_common():
+    with processes.Job(2, placement=[0, 1]) as job:
+        job.start_all(start_with_no_key_in_common)
+        assert job.results(60) == [3, 3]
 
 
 class ElsewhereToo(Communicator):

@@ -10,13 +10,15 @@ namespace {
 
 constexpr const char* kDescription = R"(usage: dist-c10d info
 
-Shows the versions, for each backend that it can run here or why not, and the network that "auto"
-would use between hosts.)";
+Shows the versions, for each backend that it can run here or why not, the network that "auto"
+would use between hosts, and how UCX would be set up.)";
 
 int info(const Arguments& arguments) {
   Options(kDescription).parse_all(arguments);
   fmt::print("dist_c10d {}\nlibtorch  {}\n\n", version(), torch_version());
-  fmt::print("auto, between hosts: {}\n\nbackends:\n", describe_network());
+  fmt::print("auto, between hosts: {}\n\n", describe_network());
+  if (const std::string ucx = describe_ucx_settings(); !ucx.empty()) fmt::print("{}\n", ucx);
+  fmt::print("backends:\n");
   for (const auto& [name, obstacle] : probe_backends()) {
     fmt::print("  {:10}{}\n", name, obstacle.empty() ? "available" : "unavailable: " + obstacle);
   }

@@ -20,7 +20,7 @@ struct StartOptions {
 
 /// Creates the default group, with no address, port or variable. Every process calls `all_gather`
 /// three times, on this thread and before this returns. Rank 0 serves the group's store, on a free
-/// port.
+/// port. A key for this one job passes through `all_gather`, and admits the members.
 DIST_C10D_API ProcessGroup init_from_all_gather(int64_t rank, int64_t size,
                                                 const AllGather& all_gather,
                                                 const StartOptions& options = {});

@@ -1,16 +1,121 @@
 #include "transport/gloo/connect.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
 #include "base/background.h"
 #include "base/process.h"
 #include "dist_c10d/errors.h"
-#include "store/c10d_store.h"
 #include "transport/gloo/gloo_network.h"
 #include "transport/gloo/stock_gloo.h"
 
 namespace dist_c10d {
+namespace {
 
-std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap, const Store& store,
-                                      std::shared_ptr<Doorbell> doorbell,
+// For the proofs, in the first attempt. Each later one waits this much longer.
+constexpr Duration kTimeToProve{2000};
+
+struct GlooAddress {
+  std::string key;
+  std::string value;
+
+  static void fields(auto& self, auto& visit) { visit(self.key, self.value); }
+};
+
+/// Gloo's store. It sets one key, to its address, and then reads the others'. They travel over the
+/// members' links, where no stranger can read or change them.
+class AddressBook final : public c10d::HashStore {
+ public:
+  AddressBook(std::promise<std::string> own, std::future<std::vector<std::string>> all)
+      : own_(std::move(own)), all_(std::move(all)) {}
+
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    own_.set_value(encode(GlooAddress{key, {value.begin(), value.end()}}));
+    for (const std::string& frame : all_.get()) {
+      const auto address = decode<GlooAddress>(frame);
+      HashStore::set(address.key, {address.value.begin(), address.value.end()});
+    }
+  }
+
+ private:
+  std::promise<std::string> own_;
+  std::future<std::vector<std::string>> all_;
+};
+
+c10::intrusive_ptr<c10d::Backend> start_gloo(Bootstrap& bootstrap, const Deadline& deadline) {
+  using Gloo = c10::intrusive_ptr<c10d::Backend>;
+  std::promise<std::string> tell_own;
+  std::future<std::string> own = tell_own.get_future();
+  // Dropping it releases a Gloo that is waiting for the addresses.
+  std::promise<std::vector<std::string>> all;
+  auto task = std::make_shared<std::packaged_task<Gloo()>>(
+      [book = c10::make_intrusive<AddressBook>(std::move(tell_own), all.get_future()),
+       rank = bootstrap.rank(), size = bootstrap.size(), address = bootstrap.address(),
+       limit = deadline.remaining()]() mutable {
+        try {
+          return make_stock_gloo(std::exchange(book, {}), rank, size, address, limit);
+        } catch (const std::exception& error) {
+          throw StoreError("Gloo could not connect: ", message_of(error));
+        }
+      });
+  std::future<Gloo> gloo = task->get_future();
+  run_in_background([task = std::move(task)] { (*task)(); });
+
+  const auto wait_for = [&](auto& future) {
+    while (future.wait_for(kWaitSlice) != std::future_status::ready) {
+      bootstrap.check_connected();
+      if (!deadline.lasts())
+        throw StoreError("Gloo did not connect within ", describe(deadline.timeout()));
+    }
+    return future.get();
+  };
+  try {
+    try {
+      all.set_value(bootstrap.swap(wait_for(own), deadline));
+    } catch (const std::future_error&) {  // NOLINT(bugprone-empty-catch): Gloo says why, below.
+    }
+    return wait_for(gloo);
+  } catch (const StoreError&) {
+    bootstrap.check_connected();  // A better reason, if there is one.
+    throw;
+  }
+}
+
+/// Gloo's listener takes any connection that names a counter for the member with that counter. So
+/// each member sends every other a proof. Returns what went wrong, if anything did.
+std::string exchange_proofs(Network& network, const Bootstrap& bootstrap, const Deadline& limit) {
+  struct Exchange {
+    std::string sent;
+    std::string heard = std::string(Key::kBytes, '\0');
+    Transfer send;
+    Transfer receive;
+  };
+  const Roster& roster = bootstrap.roster();
+  const int rank = bootstrap.rank();
+  std::map<int, Exchange> exchanges;
+  auto give_up = c10::make_scope_exit([&] { network.abandon(); });
+  for (const int peer : all_ranks(bootstrap.size())) {
+    if (peer == rank) continue;
+    auto& [sent, heard, send, receive] = exchanges[peer];
+    sent = roster.secret.sign("gloo", rank, peer);
+    network.post(receive.receiving({peer, Lane::Step}, std::as_writable_bytes(std::span(heard))));
+    network.post(send.sending({peer, Lane::Step}, std::as_bytes(std::span(sent))));
+  }
+  for (const auto& [peer, own] : exchanges) {
+    if (!limit.poll_until([&] { return own.send.has_ended && own.receive.has_ended; }) ||
+        !own.send.symptom.empty() || !roster.secret.has_signed(own.heard, "gloo", peer, rank)) {
+      return "its connection did not prove to lead to " + roster.entries[peer].member.name();
+    }
+  }
+  give_up.release();
+  return "";
+}
+
+}  // namespace
+
+std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap,
+                                      const std::shared_ptr<Doorbell>& doorbell,
                                       const Deadline& deadline) {
   survive_broken_pipes();
   // Gloo's listener ends the process if it cannot accept. The vote makes members that are threads
@@ -20,28 +125,23 @@ std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap, const Store& store,
   bootstrap.vote("", deadline);
   reserved.clear();
 
-  const auto view = c10::make_intrusive<StoreView>(store, deadline.remaining());
-  const Deadline while_all_are_here(deadline.remaining(), [&] { bootstrap.check_connected(); });
-  std::optional<c10::intrusive_ptr<c10d::Backend>> gloo;
-  try {
-    gloo = call_abandonably(while_all_are_here,
-                            [view, rank = bootstrap.rank(), size = bootstrap.size(),
-                             address = bootstrap.address(), limit = deadline.remaining()] {
-                              try {
-                                return make_stock_gloo(view, rank, size, address, limit);
-                              } catch (const std::exception& error) {
-                                throw StoreError("Gloo could not connect: ", message_of(error));
-                              }
-                            });
-    if (!gloo) throw StoreError("Gloo did not connect within ", describe(deadline.timeout()));
-  } catch (...) {
-    view->cancel();
-    bootstrap.check_connected();  // A better reason, if there is one.
-    throw;
+  for (Duration patience = kTimeToProve;; patience += kTimeToProve) {
+    auto network = std::make_unique<GlooNetwork>(start_gloo(bootstrap, deadline), doorbell);
+    bootstrap.vote("", deadline);
+    const Deadline limit(std::min(patience, deadline.remaining()), [&] {
+      deadline.lasts();
+      bootstrap.check_connected();
+    });
+    const std::string objection =
+        bootstrap.vote(exchange_proofs(*network, bootstrap, limit), deadline);
+    if (objection.empty()) return network;
+    network->disconnect();
+    network->close();
+    if (!deadline.lasts()) throw StoreError("Gloo could not connect: ", objection);
+    if (bootstrap.rank() == 0) {
+      TORCH_WARN("dist_c10d: Gloo connects again: ", objection);
+    }
   }
-  bootstrap.vote("", deadline);  // After this, nobody needs our keys.
-  view->forget_own_keys();
-  return std::make_unique<GlooNetwork>(*std::move(gloo), std::move(doorbell));
 }
 
 }  // namespace dist_c10d

@@ -7,8 +7,9 @@
 
 namespace dist_c10d {
 
-/// Every member calls this, with a store that no other group uses.
-std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap, const Store& store,
-                                      std::shared_ptr<Doorbell> doorbell, const Deadline& deadline);
+/// Every member calls this. It returns once each connection has proved to lead to its member.
+std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap,
+                                      const std::shared_ptr<Doorbell>& doorbell,
+                                      const Deadline& deadline);
 
 }  // namespace dist_c10d

@@ -95,8 +95,11 @@ std::string probe_ucx() {
   }
 }
 
-std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap, const Store& /*store*/,
-                                     std::shared_ptr<Doorbell> doorbell, const Deadline& deadline) {
+std::string describe_ucx(const std::string& host) { return plugin().describe(host); }
+
+std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap,
+                                     const std::shared_ptr<Doorbell>& doorbell,
+                                     const Deadline& deadline) {
   const auto require_of_all = [&](const std::string& objection) {
     const std::string first = bootstrap.vote(objection, deadline);
     if (!first.empty()) throw Unavailable("ucx cannot join the members: ", first);
@@ -106,8 +109,11 @@ std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap, const Store& /*store*
   // UCX may end the process if it runs out of descriptors as it starts.
   constexpr int kToStart = 32;
   reserve_descriptors(kToStart);
-  const UcxSettings settings{bootstrap.rank(), bootstrap.address(), std::move(doorbell),
-                             run_in_background};
+  const UcxSettings settings{
+      bootstrap.rank(), bootstrap.address(), doorbell, run_in_background,
+      [secret = bootstrap.roster().secret](int purpose, int from, int to) {
+        return decode<uint64_t>(secret.sign("ucx", purpose, from, to).substr(0, sizeof(uint64_t)));
+      }};
   std::unique_ptr<UcxPort> port;
   std::string objection;
   try {
@@ -123,6 +129,9 @@ std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap, const Store& /*store*
   require_of_all(objection);
   port->introduce(bootstrap.swap(port->address(), deadline));
   require_of_all(try_exchange(*port, bootstrap, deadline));
+  port->outlast_outages({deadline.timeout(), [departures = bootstrap.departures()](int rank) {
+                           return departures->at(rank).load();
+                         }});
   return port;
 }
 

@@ -10,6 +10,7 @@
 
 #include "transport/ucx/endpoints.h"
 #include "transport/ucx/plugin.h"
+#include "transport/ucx/settings.h"
 #include "transport/ucx/worker.h"
 
 namespace dist_c10d {
@@ -27,15 +28,19 @@ class UcxNetwork final : public UcxPort {
  public:
   explicit UcxNetwork(const UcxSettings& settings)
       : UcxPort(settings.doorbell),
-        rank_(settings.rank),
         worker_(std::make_unique<Worker>(settings.host)),
-        address_(worker_->address()) {
+        address_(worker_->address()),
+        endpoints_(worker_->get(), settings) {
     settings.run_in_background([this] { keep(); });
   }
   ~UcxNetwork() override { stop(State::Abandoning); }
 
   const std::string& address() const override { return address_; }
   void introduce(std::vector<std::string> addresses) override;
+  void outlast_outages(Patience patience) override {
+    const std::lock_guard lock(mutex_);
+    endpoints_.outlast_outages(std::move(patience));
+  }
 
   void post(Transfer& transfer) override;
   bool is_polled() const override { return true; }
@@ -56,25 +61,25 @@ class UcxNetwork final : public UcxPort {
 
   // These expect `mutex_` to be held.
   void start(Transfer& transfer);
-  ucs_status_ptr_t start_send(Pending& pending, ucp_ep_h endpoint) const;
+  static ucs_status_ptr_t start_send(Pending& pending, const Endpoints::Peer& peer);
   ucs_status_ptr_t start_receive(Pending& pending);
   void end(Transfer& transfer, ucs_status_t status);
   /// Returns whether anything has moved.
   bool advance();
+  void start_held();
   void wake_keeper();
   void shut_down();
 
   void keep();
   void stop(State manner);
 
-  const int rank_;
   std::unique_ptr<Worker> worker_;
   const std::string address_;
 
   std::mutex mutex_;
   std::condition_variable news_;
   State state_ = State::Open;
-  Endpoints endpoints_{worker_->get(), rank_};
+  Endpoints endpoints_;
   std::unordered_map<Transfer*, Pending> pending_;
   /// The sends among those whose peers have yet to answer a greeting, in order.
   std::vector<Transfer*> held_;
@@ -105,9 +110,9 @@ void UcxNetwork::start(Transfer& transfer) {
   Pending& pending = pending_.at(&transfer);
   void* request = nullptr;
   if (transfer.is_send) {
-    const auto [endpoint, status] = endpoints_.reach(transfer.label.peer);
-    if (status == UCS_INPROGRESS) return held_.push_back(&transfer);
-    request = status == UCS_OK ? start_send(pending, endpoint) : UCS_STATUS_PTR(status);
+    const Endpoints::Peer& peer = endpoints_.reach(transfer.label.peer);
+    if (peer.status == UCS_INPROGRESS) return held_.push_back(&transfer);
+    request = peer.status == UCS_OK ? start_send(pending, peer) : UCS_STATUS_PTR(peer.status);
   } else {
     request = start_receive(pending);
   }
@@ -116,7 +121,7 @@ void UcxNetwork::start(Transfer& transfer) {
   pending.request = request;
 }
 
-ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, ucp_ep_h endpoint) const {
+ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, const Endpoints::Peer& peer) {
   const Transfer& transfer = *pending.transfer;
   const Transfer::Label& label = transfer.label;
   const ucp_request_param_t options{
@@ -130,7 +135,7 @@ ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, ucp_ep_h endpoint) con
       .user_data = &pending};
   const bool awaits_receive = label.lane == Lane::Partial || label.lane == Lane::Payload;
   return (awaits_receive ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
-      endpoint, transfer.bytes.data(), transfer.bytes.size(), tag_from(rank_, label.tag()),
+      peer.endpoint, transfer.bytes.data(), transfer.bytes.size(), peer.tags ^ label.tag(),
       &options);
 }
 
@@ -152,7 +157,7 @@ ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
                  }},
       .user_data = &pending};
   return ucp_tag_recv_nbx(worker_->get(), transfer.bytes.data(), transfer.bytes.size(),
-                          tag_from(label.peer, label.tag()),
+                          endpoints_.tags_from(label.peer) ^ label.tag(),
                           label.peer == kAnyone ? kLabelBits : ~ucp_tag_t{0}, &options);
 }
 
@@ -166,8 +171,12 @@ void UcxNetwork::end(Transfer& transfer, ucs_status_t status) {
 bool UcxNetwork::advance() {
   if (ucp_worker_progress(worker_->get()) == 0) return false;
   endpoints_.answer_greetings();
-  for (Transfer* transfer : std::exchange(held_, {})) start(*transfer);
+  start_held();
   return true;
+}
+
+void UcxNetwork::start_held() {
+  for (Transfer* transfer : std::exchange(held_, {})) start(*transfer);
 }
 
 bool UcxNetwork::progress() {
@@ -191,13 +200,15 @@ void UcxNetwork::wake_keeper() {
 void UcxNetwork::keep() {
   std::unique_lock lock(mutex_);
   for (uint64_t seen = attention_; state_ == State::Open;) {
+    if (endpoints_.retry_if_due()) start_held();
     if (!has_sleeper_ && std::exchange(seen, attention_) != attention_) {
       news_.wait_for(lock, kNap);
     } else if (!advance() && ucp_worker_arm(worker_->get()) == UCS_OK) {
       pollfd watched{.fd = worker_->descriptor(), .events = POLLIN};
+      const int limit = endpoints_.awaits_retry() ? Endpoints::kBetweenRetries.count() : -1;
       is_keeper_on_descriptor_ = true;
       lock.unlock();
-      poll(&watched, 1, -1);
+      poll(&watched, 1, limit);
       lock.lock();
       is_keeper_on_descriptor_ = false;
     }
@@ -250,5 +261,5 @@ std::unique_ptr<UcxPort> open(const UcxSettings& settings) {
 }  // namespace
 }  // namespace dist_c10d
 
-extern "C"
-    [[gnu::visibility("default")]] const dist_c10d::UcxPlugin dist_c10d_ucx_plugin{dist_c10d::open};
+extern "C" [[gnu::visibility("default")]] const dist_c10d::UcxPlugin dist_c10d_ucx_plugin{
+    dist_c10d::open, dist_c10d::describe_settings};

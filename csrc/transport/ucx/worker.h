@@ -10,8 +10,8 @@ namespace dist_c10d {
 /// A UCX worker, with a context of its own. One thread at a time may use it.
 class Worker {
  public:
-  /// It keeps to the interface that has the numeric address `host`, and to the RDMA devices behind
-  /// that. UCX's own variables override this. Throws `std::runtime_error`.
+  /// It uses the RDMA devices, and TCP on the interface that has the numeric address `host`, unless
+  /// the site says otherwise. Throws `std::runtime_error`.
   explicit Worker(const std::string& host);
 
   ucp_worker_h get() const { return worker_.get(); }
