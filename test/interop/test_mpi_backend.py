@@ -11,6 +11,7 @@ import dist_c10d as dist
 from conformance.member import Backend, Promise
 from conformance.suite import conform
 from support import mpi
+from support.errors import raises
 from support.models import RowParallel, assert_is_the_whole_layer
 
 
@@ -38,7 +39,36 @@ def conformance(rank):
     conform(rank, Backend("mpi", exempt=Promise.ARITHMETIC))
 
 
-@pytest.mark.parametrize("check", [subgroups, conformance])
+def mismatches(rank):
+    for length, told in (2, "sent 8 bytes"), (6, "sent more"):
+        group = dist.new_group()
+        if rank == 0:
+            dist.send(torch.ones(length), 1, group)
+        if rank == 1:
+            with raises("Mismatch", told, "16 bytes"):
+                dist.recv(torch.zeros(4), 0, group)
+    with raises("Mismatch"):
+        dist.all_reduce(torch.ones(4), "max" if rank == 1 else "sum", dist.new_group())
+
+
+def gather_of_3_gib(rank):
+    own = torch.full([1 << 28], rank + 1, dtype=torch.int32)
+    own[-1] = -rank
+    parts = [torch.empty_like(own) for _ in range(3)] if rank == 0 else None
+    dist.gather(own, parts, 0)
+    for sender, part in enumerate(parts or []):
+        assert part[:-1].aminmax() == (sender + 1, sender + 1) and part[-1] == -sender
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        subgroups,
+        conformance,
+        mismatches,
+        pytest.param(gather_of_3_gib, marks=pytest.mark.on_request),
+    ],
+)
 def test_under_mpirun(check):
     if "mpi" not in dist.available_backends():
         pytest.skip("needs a build that found Open MPI")

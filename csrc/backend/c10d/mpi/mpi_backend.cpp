@@ -1,36 +1,15 @@
 // The "mpi" backend, and the worked example of a backend: it uses nothing of dist_c10d but its
 // public headers. The library hands it dense CPU tensors of the common dtypes, one call at a time,
 // on a thread that may block. So the collectives here simply block.
-#include <dist_c10d/embedding.h>
 #include <dist_c10d/interop.h>
-#include <mpi.h>
 
-#include <cstdlib>
-#include <set>
+#include "communicator.h"
 
 namespace {
 
+using namespace dist_c10d::mpi;
 using dist_c10d::Tensors;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-
-void check(int status) {
-  if (status == MPI_SUCCESS) return;
-  std::string text(MPI_MAX_ERROR_STRING, '\0');
-  int length = 0;
-  MPI_Error_string(status, text.data(), &length);
-  throw std::runtime_error(text.substr(0, length));
-}
-
-bool has_ended() {
-  int flag = 0;
-  MPI_Finalized(&flag);
-  return flag != 0;
-}
-
-/// Any other call of MPI's would end the process.
-void check_has_not_ended() {
-  if (has_ended()) throw dist_c10d::Unavailable("the program has called MPI_Finalize");
-}
 
 int to_count(int64_t count) {
   if (count > INT_MAX) throw dist_c10d::Unavailable("MPI cannot count to ", count);
@@ -73,20 +52,77 @@ at::Tensor widened(const at::Tensor& tensor) {
   return at::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
 }
 
+/// The parts of a flat tensor, as `MPI_Alltoallw` takes them. Only some members know that a gather
+/// is too large for MPI's counts, so it cannot be refused: such a part gets a datatype of its own.
+struct Parts {
+  Parts(const at::Tensor& tensor, const std::vector<int64_t>& splits) {
+    MPI_Aint offset = 0;
+    for (const int64_t split : splits) {
+      const MPI_Aint bytes = split * tensor.element_size();
+      const bool fits = bytes == 0 || offset + bytes <= INT_MAX;
+      counts.push_back(fits ? static_cast<int>(bytes) : 1);
+      offsets.push_back(fits && bytes != 0 ? static_cast<int>(offset) : 0);
+      types.push_back(fits ? MPI_BYTE : make_type(offset, bytes));
+      offset += bytes;
+    }
+  }
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+  ~Parts() {
+    for (MPI_Datatype& type : types) {
+      if (type != MPI_BYTE) MPI_Type_free(&type);
+    }
+  }
+
+  static MPI_Datatype make_type(MPI_Aint offset, MPI_Aint bytes) {
+    constexpr MPI_Aint kLongestPiece = MPI_Aint{1} << 30;
+    std::vector<int> lengths;
+    std::vector<MPI_Aint> starts;
+    for (MPI_Aint done = 0; done < bytes; done += kLongestPiece) {
+      lengths.push_back(static_cast<int>(std::min(kLongestPiece, bytes - done)));
+      starts.push_back(offset + done);
+    }
+    MPI_Datatype type = MPI_DATATYPE_NULL;
+    check(MPI_Type_create_hindexed(static_cast<int>(lengths.size()), lengths.data(), starts.data(),
+                                   MPI_BYTE, &type));
+    check(MPI_Type_commit(&type));
+    return type;
+  }
+
+  std::vector<int> counts;
+  std::vector<int> offsets;
+  std::vector<MPI_Datatype> types;
+};
+
 /// With no request, a call that has already ended.
 class MpiWork final : public c10d::Work {
  public:
   bool wait(std::chrono::milliseconds /*timeout*/) override {
     if (request == MPI_REQUEST_NULL) return true;
     check_has_not_ended();
-    check(MPI_Wait(&request, &status_));
+    const int status = MPI_Wait(&request, &status_);
+    if (expected_bytes) check_length(status);
+    check(status);
     return true;
   }
   int sourceRank() const override { return status_.MPI_SOURCE; }
 
   MPI_Request request = MPI_REQUEST_NULL;
+  /// For a receive.
+  std::optional<int> expected_bytes;
 
  private:
+  void check_length(int status) {
+    int kind = MPI_SUCCESS;
+    int bytes = 0;
+    MPI_Error_class(status, &kind);
+    if (kind == MPI_SUCCESS) MPI_Get_count(&status_, MPI_BYTE, &bytes);
+    if (kind != MPI_ERR_TRUNCATE && (kind != MPI_SUCCESS || bytes == expected_bytes)) return;
+    throw dist_c10d::Mismatch("the group's rank ", status_.MPI_SOURCE, " sent ",
+                              kind == MPI_SUCCESS ? std::to_string(bytes) + " bytes" : "more",
+                              " to a buffer of ", *expected_bytes, " bytes");
+  }
+
   MPI_Status status_{};
 };
 
@@ -145,11 +181,12 @@ class MpiBackend final : public c10d::Backend {
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                         std::vector<int64_t>& input_splits,
                         const c10d::AllToAllOptions& /*opts*/) override {
+    check_has_not_ended();
     const Parts sent(input, input_splits);
     const Parts received(output, output_splits);
-    return done(MPI_Alltoallv(data_of(input), sent.sizes.data(), sent.offsets.data(), MPI_BYTE,
-                              data_of(output), received.sizes.data(), received.offsets.data(),
-                              MPI_BYTE, comm()));
+    return done(MPI_Alltoallw(data_of(input), sent.counts.data(), sent.offsets.data(),
+                              sent.types.data(), data_of(output), received.counts.data(),
+                              received.offsets.data(), received.types.data(), comm()));
   }
 
   WorkPtr send(Tensors& tensors, int dst, int tag) override {
@@ -161,6 +198,7 @@ class MpiBackend final : public c10d::Backend {
 
   WorkPtr recv(Tensors& tensors, int src, int tag) override {
     auto work = c10::make_intrusive<MpiWork>();
+    work->expected_bytes = bytes_in(tensors[0]);
     check(MPI_Irecv(data_of(tensors[0]), bytes_in(tensors[0]), MPI_BYTE, src, tag, comm(),
                     &work->request));
     return work;
@@ -171,20 +209,6 @@ class MpiBackend final : public c10d::Backend {
   }
 
  private:
-  /// In bytes, for a flat tensor.
-  struct Parts {
-    Parts(const at::Tensor& tensor, const std::vector<int64_t>& splits) {
-      int64_t offset = 0;
-      for (const int64_t split : splits) {
-        offsets.push_back(to_count(offset));
-        sizes.push_back(to_count(split * tensor.element_size()));
-        offset += sizes.back();
-      }
-    }
-    std::vector<int> sizes;
-    std::vector<int> offsets;
-  };
-
   static WorkPtr done(int status = MPI_SUCCESS) {
     check(status);
     return c10::make_intrusive<MpiWork>();
@@ -204,65 +228,9 @@ class MpiBackend final : public c10d::Backend {
   MPI_Comm own_comm_;
 };
 
-void finalize(int exit_status, void* /*unused*/) {
-  dist_c10d::embedding::prepare_for_exit();
-  // MPI_Finalize waits for the others. After a failure, mpirun should end them instead.
-  if (exit_status == 0 && !has_ended()) MPI_Finalize();
-}
-
-/// The program's own MPI comes before this library's, and the two families agree on no handle.
-void check_is_our_mpi() {
-  std::string version(size_t{1} << 16, '\0');  // They differ on its greatest length, too.
-  int length = 0;
-  MPI_Get_library_version(version.data(), &length);
-  if (version.starts_with("Open MPI") == std::is_pointer_v<MPI_Comm>) return;
-  throw dist_c10d::Unavailable(
-      "the program's MPI is not the one that the mpi backend was built with");
-}
-
-void initialize() {
-  check_is_our_mpi();
-  int is_initialized = 0;
-  int level = MPI_THREAD_SINGLE;
-  MPI_Initialized(&is_initialized);
-  if (is_initialized != 0) {
-    MPI_Query_thread(&level);
-  } else {
-    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
-    on_exit(finalize, nullptr);
-  }
-  if (level != MPI_THREAD_MULTIPLE)
-    throw dist_c10d::Unavailable("the mpi backend needs MPI_THREAD_MULTIPLE");
-}
-
-/// The members tell each other their MPI ranks through the store, so only they need to take part.
 dist_c10d::TorchGroup create(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                              dist_c10d::Duration /*timeout*/) {
-  static std::once_flag once;
-  check_has_not_ended();
-  std::call_once(once, initialize);
-  int own = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &own);
-  store->set(std::to_string(rank), std::to_string(own));
-  std::vector<int> members(size);
-  for (int member = 0; member < size; ++member)
-    members[member] = std::stoi(store->get_to_str(std::to_string(member)));
-  if (std::ssize(std::set(members.begin(), members.end())) != size) {
-    throw dist_c10d::Unavailable(
-        "the members are not one MPI job; start them with the mpirun of the MPI that dist_c10d was "
-        "built with");
-  }
-
-  MPI_Group world = MPI_GROUP_NULL;
-  MPI_Group group = MPI_GROUP_NULL;
-  MPI_Comm comm = MPI_COMM_NULL;
-  check(MPI_Comm_group(MPI_COMM_WORLD, &world));
-  check(MPI_Group_incl(world, size, members.data(), &group));
-  check(MPI_Comm_create_group(MPI_COMM_WORLD, group, /*tag=*/0, &comm));
-  MPI_Group_free(&group);
-  MPI_Group_free(&world);
-  MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-  return c10::make_intrusive<MpiBackend>(comm, rank, size);
+  return c10::make_intrusive<MpiBackend>(make_communicator(*store, rank, size), rank, size);
 }
 
 [[maybe_unused]] const bool kRegistered = (dist_c10d::register_backend("mpi", create), true);
