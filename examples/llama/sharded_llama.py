@@ -63,8 +63,9 @@ def save_shards(llama: Any, ranks: int, folder: Path) -> None:
         raise ValueError(f"this model's heads allow 1 to {most} ranks, not {ranks}")
     ends = llama.generation_config.eos_token_id
     folder.mkdir(parents=True, exist_ok=True)
+    plan = dist.plan(llama, ranks)
     for rank in range(ranks):
-        shard = CachedLlama(dist.shard(llama, rank, ranks)).eval().requires_grad_(False)
+        shard = CachedLlama(dist.shard(llama, rank, ranks, plan=plan)).eval().requires_grad_(False)
         facts = {
             "vocabulary": [config.vocab_size],
             "cache_shape": [config.max_position_embeddings, *shard.cached_per_token],

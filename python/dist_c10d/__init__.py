@@ -99,7 +99,7 @@ from .ranks import (
     get_world_size,
     is_initialized,
 )
-from .sharding import shard
+from .sharding import merge, plan, shard
 
 __all__ = [
     "Backend",
@@ -173,6 +173,7 @@ __all__ = [
     "isend",
     "jit",
     "load",
+    "merge",
     "monitored_barrier",
     "new_group",
     "new_mesh",
@@ -181,6 +182,7 @@ __all__ = [
     "nn",
     "on_completion",
     "package",
+    "plan",
     "recv",
     "recv_object_list",
     "reduce",

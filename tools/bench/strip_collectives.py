@@ -6,8 +6,10 @@ communication were free.
 
 import runpy
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 from torch import Tensor
@@ -32,7 +34,14 @@ def collectives_left_out() -> AbstractContextManager[object]:
     )
 
 
+def with_collectives(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A plan is proved with real calls."""
+    names = ("copy_to_group", "reduce_from_group", "gather_from_group")
+    real = {name: getattr(dist.functional, name) for name in names}
+    return mock.patch.multiple(dist.functional, **real)(function)
+
+
 if __name__ == "__main__":
     sys.path.append(str(EXAMPLES))
-    with collectives_left_out():
+    with mock.patch.object(dist, "plan", with_collectives(dist.plan)), collectives_left_out():
         runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")

@@ -7,6 +7,7 @@ from .tensor_parallel import (
     VocabParallelEmbedding,
     VocabParallelHead,
 )
+from .training import clip_grad_norm_
 
 __all__ = [
     "ColumnParallelLinear",
@@ -14,4 +15,5 @@ __all__ = [
     "SyncBatchNorm",
     "VocabParallelEmbedding",
     "VocabParallelHead",
+    "clip_grad_norm_",
 ]

@@ -5,28 +5,16 @@ whole layer would have got.
 """
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed import DistError
 
 from .. import functional
 from .._classes import ProcessGroup
-
-
-def invalid(reason: str) -> DistError:
-    return DistError(f"[dist_c10d:InvalidArgument] {reason}")
-
-
-def check_place(rank: int, size: int) -> None:
-    if not 0 <= rank < size:
-        raise invalid(f"there is no rank {rank} of {size}")
-
-
-def split_evenly(whole: int, parts: int) -> list[int]:
-    """The first parts take the remainder, as in `torch.tensor_split`."""
-    return [whole // parts + (part < whole % parts) for part in range(parts)]
+from .cuts import Cut, Place, invalid, split_evenly
+from .parts import Parts
 
 
 class SplitLayer(nn.Module):
@@ -35,8 +23,9 @@ class SplitLayer(nn.Module):
     split_dim = 0
     """Of the weight. A bias is split along with its rows, and is otherwise whole."""
 
-    weight: Tensor
-    bias: Tensor | None
+    if TYPE_CHECKING:  # To TorchScript, a bias must be a tensor or None, as a Linear's is.
+        weight: Tensor
+        bias: Tensor | None
 
     def __init__(
         self,
@@ -46,39 +35,40 @@ class SplitLayer(nn.Module):
         group: str = "tp",
         sizes: Sequence[int] | None = None,
     ) -> None:
-        super().__init__()
-        check_place(rank, size)
-        self.group, self.rank = ProcessGroup(group, rank, size), rank
-        self.whole = layer.get_parameter("weight").shape[self.split_dim]
-        self.sizes = split_evenly(self.whole, size) if sizes is None else list(sizes)
-        if len(self.sizes) != size or sum(self.sizes) != self.whole or min(self.sizes) < 1:
+        place, whole = Place(group, rank, size), layer.get_parameter("weight").size(self.split_dim)
+        handle = place.handle()
+        sizes = split_evenly(whole, size) if sizes is None else list(sizes)
+        if len(sizes) != size or sum(sizes) != whole or min(sizes) < 1:
             raise invalid(
-                f"{self.whole} features cannot be split as {self.sizes}: each of {size} ranks "
+                f"{whole} features cannot be split as {sizes}: each of {size} ranks "
                 "needs at least one, and none may be left over"
             )
-        self.start, self.stop = sum(self.sizes[:rank]), sum(self.sizes[: rank + 1])
-        for name, parameter in layer._parameters.items():
-            if parameter is not None:
-                # A view would bring the whole tensor into a saved file.
-                part = parameter.detach()[self.index_of(name)]
-                part = part.clone(memory_format=torch.contiguous_format)
-                parameter = nn.Parameter(part, parameter.requires_grad)
-            self.register_parameter(name, parameter)
+        cut = Cut.of_sizes(self.split_dim, sizes)
+        self.take_over(layer, cut, rank, handle)
+        cuts = {name: cut for name, each in layer.named_parameters() if each.dim() > cut.dim}
+        for name, parameter in layer.named_parameters():
+            part = cut.take(parameter.detach(), rank) if name in cuts else parameter.detach()
+            # A view would bring the whole tensor into a saved file.
+            part = part.clone(memory_format=torch.contiguous_format)
+            self.register_parameter(name, nn.Parameter(part, parameter.requires_grad))
+        Parts(cuts, place).attach(self)
+
+    def take_over(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
+        """Initialises this layer with the very parameters of `layer`."""
+        nn.Module.__init__(self)
+        self.group, self.rank, self.whole, self.sizes = group, rank, cut.whole, cut.sizes
+        self.start, self.stop = cut.runs[rank][0][0], cut.runs[rank][-1][1]
+        self._parameters.update(layer._parameters)
+        for name, buffer in layer._buffers.items():
+            self.register_buffer(name, buffer, name not in layer._non_persistent_buffers_set)
         # Models read these, and expect the whole layer's.
         for name in ("in_features", "out_features", "num_embeddings", "embedding_dim"):
             if hasattr(layer, name):
                 setattr(self, name, getattr(layer, name))
         self.train(layer.training)
 
-    def index_of(self, parameter: str) -> tuple[slice, ...]:
-        """What selects this rank's part from the whole layer's parameter of this name."""
-        part = slice(self.start, self.stop)
-        if self.split_dim == 0:
-            return (part,)
-        return (slice(None), part) if parameter == "weight" else ()
-
     def extra_repr(self) -> str:
-        return f"{self.start}:{self.stop} of {self.whole}, group={self.group.name()!r}"
+        return f"{self.sizes[self.rank]} of {self.whole}, group={self.group.name()!r}"
 
 
 class ColumnParallelLinear(SplitLayer):
@@ -125,6 +115,32 @@ class RowParallelLinear(SplitLayer):
         return total if bias is None else total + bias.to(total.dtype)
 
 
+def look_up(
+    tokens: Tensor,
+    weight: Tensor,
+    start: int,
+    whole: int,
+    padding: Optional[int],
+    sparse: bool,
+    group: ProcessGroup,
+) -> Tensor:
+    """The vectors of any tokens. `weight` holds those from `start` on, and `padding` is its row."""
+    elsewhere = (tokens < start) | (tokens >= start + weight.size(0))
+    rows = (tokens - start).masked_fill(elsewhere, 0)
+    # A token that no rank holds must raise on all of them, rather than come out as zeros.
+    rows = rows.masked_fill((tokens < 0) | (tokens >= whole), whole)
+    vectors = F.embedding(rows, weight, padding, sparse=sparse)
+    return functional.reduce_from_group(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), group)
+
+
+def padding_row(embedding: nn.Module, cut: Cut, rank: int) -> int | None:
+    assert isinstance(embedding, nn.Embedding)
+    if embedding.max_norm is not None or embedding.scale_grad_by_freq:
+        raise invalid("an embedding with max_norm or scale_grad_by_freq cannot be split")
+    (start, stop), padding = cut.runs[rank][0], embedding.padding_idx
+    return padding - start if padding is not None and start <= padding < stop else None
+
+
 class VocabParallelEmbedding(SplitLayer):
     """Holds some tokens' vectors, and gives those of any tokens."""
 
@@ -136,20 +152,13 @@ class VocabParallelEmbedding(SplitLayer):
         group: str = "tp",
         sizes: Sequence[int] | None = None,
     ) -> None:
-        if embedding.max_norm is not None or embedding.scale_grad_by_freq:
-            raise invalid("an embedding with max_norm or scale_grad_by_freq cannot be split")
         super().__init__(embedding, rank, size, group, sizes)
-        self.sparse = embedding.sparse
-        padding = embedding.padding_idx
-        self.padding_idx = None
-        if padding is not None and self.start <= padding < self.stop:
-            self.padding_idx = padding - self.start
+
+    def take_over(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
+        super().take_over(layer, cut, rank, group)
+        self.sparse, self.padding_idx = bool(layer.sparse), padding_row(layer, cut, rank)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        elsewhere = (tokens < self.start) | (tokens >= self.stop)
-        rows = (tokens - self.start).masked_fill(elsewhere, 0)
-        # A token that no rank holds must raise on all of them, rather than come out as zeros.
-        rows = rows.masked_fill((tokens < 0) | (tokens >= self.whole), self.whole)
-        vectors = F.embedding(rows, self.weight, self.padding_idx, sparse=self.sparse)
-        ours = vectors.masked_fill(elsewhere.unsqueeze(-1), 0)
-        return functional.reduce_from_group(ours, self.group)
+        return look_up(
+            tokens, self.weight, self.start, self.whole, self.padding_idx, self.sparse, self.group
+        )
