@@ -42,17 +42,20 @@ GradientBuckets::GradientBuckets(Tensors parameters, int64_t bucket_bytes, Proce
 }
 
 void GradientBuckets::add_bucket(std::vector<size_t> members) {
+  for (const size_t i : members) slots_[i].bucket = buckets_.size();
+  buckets_.push_back({std::move(members)});
+}
+
+void GradientBuckets::allocate(Bucket& bucket) {
   int64_t elements = 0;
-  for (const size_t i : members) elements += parameters_[i].numel();
-  const at::Tensor values = at::empty({elements}, parameters_[members[0]].options());
+  for (const size_t i : bucket.parameters) elements += parameters_[i].numel();
+  bucket.values = at::empty({elements}, parameters_[bucket.parameters[0]].options());
   int64_t offset = 0;
-  for (const size_t i : members) {
+  for (const size_t i : bucket.parameters) {
     const at::Tensor& parameter = parameters_[i];
-    slots_[i] = {buckets_.size(),
-                 values.narrow(0, offset, parameter.numel()).view(parameter.sizes())};
+    slots_[i].place = bucket.values.narrow(0, offset, parameter.numel()).view(parameter.sizes());
     offset += parameter.numel();
   }
-  buckets_.push_back({std::move(members), values});
 }
 
 void GradientBuckets::begin_pass() {
@@ -68,14 +71,17 @@ void GradientBuckets::on_ready(size_t parameter) {
   --buckets_[slots_[parameter].bucket].unready;
   // Gradients come roughly last parameter first.
   for (; buckets_sent_ < buckets_.size(); ++buckets_sent_) {
-    const Bucket& next = buckets_.rbegin()[static_cast<int64_t>(buckets_sent_)];
+    Bucket& next = buckets_.rbegin()[static_cast<int64_t>(buckets_sent_)];
     if (next.unready != 0) return;
     send(next);
   }
 }
 
-void GradientBuckets::send(const Bucket& bucket) {
+void GradientBuckets::send(Bucket& bucket) {
   const c10::NoGradGuard no_grad;
+  // Only now, so that it lies above the gradients in the heap. Otherwise malloc hands their memory
+  // back to the kernel after each step, and the next faults it in again.
+  if (!bucket.values.defined()) allocate(bucket);
   for (const size_t i : bucket.parameters) {
     Slot& slot = slots_[i];
     slot.sent = parameters_[i].grad();
@@ -113,7 +119,7 @@ bool GradientBuckets::finish_pass(bool vote) {
   };
 
   wait_all(std::exchange(works_, {}));
-  for (const Bucket& bucket : buckets_) {
+  for (Bucket& bucket : buckets_) {
     if (std::ranges::any_of(bucket.parameters, is(ChangedSince))) send(bucket);
   }
   wait_all(std::exchange(works_, {}));

@@ -38,7 +38,8 @@ class GradientBuckets {
   };
 
   void add_bucket(std::vector<size_t> members);
-  void send(const Bucket& bucket);
+  void allocate(Bucket& bucket);
+  void send(Bucket& bucket);
 
   const Tensors parameters_;
   const ProcessGroup group_;

@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/background.h"
@@ -85,8 +86,11 @@ void Monitor::run() {
     for (const auto& watch : due) watch->read_notices();
     const auto now = Clock::now();
     if (now < next_tick) continue;
-    next_tick = now + kWaitSlice / 2;
     for (const auto& watch : due) watch->tick();
+    // A tick visits every pending call, so with very many it must come less often.
+    constexpr int kRestPerWork = 50;
+    next_tick = now + std::clamp<Clock::duration>(kRestPerWork * (Clock::now() - now),
+                                                  kWaitSlice / 2, 5 * kWaitSlice);
   }
 }
 
