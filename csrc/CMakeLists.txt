@@ -82,13 +82,14 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
 endif()
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.
+set(hot_path backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/process calls/call
+    calls/exchange_counts calls/functional calls/functional_call calls/in_place calls/messages
+    calls/new_tensor calls/out_of_place calls/rehearsal calls/stage frontend/frontend
+    frontend/transports group/cpu_runs group/progress transport/shm/messages transport/shm/steps)
+list(TRANSFORM hot_path APPEND .cpp)
+# With any compiler, so that the same files share their names in every build.
+set_property(SOURCE ${hot_path} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
-  set(hot_path backend/cpu/mailbox backend/cpu/schedule base/process calls/call calls/in_place
-      calls/messages calls/stage frontend/frontend frontend/transports group/cpu_runs group/progress
-      transport/shm/messages transport/shm/steps)
-  list(APPEND hot_path calls/exchange_counts calls/functional calls/functional_call
-       backend/cpu/outbox calls/new_tensor calls/out_of_place calls/rehearsal)
-  list(TRANSFORM hot_path APPEND .cpp)
   set_property(SOURCE ${hot_path} APPEND PROPERTY COMPILE_OPTIONS -flto -O3 -fno-plt -fno-tree-slp-vectorize)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)
 endif()

@@ -44,33 +44,33 @@ class Transfer {
  public:
   Transfer(const char* name, P2POp::Kind kind, const at::Tensor& tensor, std::optional<Rank> peer,
            const MessageOptions& options)
-      : group_(Frontend::current().get(options.group.name())),
-        call_(*group_, name, false),
-        tensor_(&tensor) {
-    group_->check_healthy(call_.info());
+      : group_(Frontend::current().get(options.group.name())), tensor_(&tensor) {
+    Call call(*group_, name, false);
+    group_->check_healthy(call.info());
     message_.is_send = kind == Send;
     message_.tag = options.tag;
     try {
       group_->wait_for_callbacks(/*is_collective=*/false);
-      call_.begin(options.group, options.timeout);
-      message_.is_send ? call_.reads(tensor) : call_.writes(tensor);
+      call.begin(options.group, options.timeout);
+      message_.is_send ? call.reads(tensor) : call.writes(tensor);
       if (message_.is_send && needs_gradient(tensor)) {
         is_source_ = true;
-        call_.moves_one_way();
-        message_.needs_gradient = call_.sends_what_needs_gradient();
+        call.moves_one_way();
+        message_.needs_gradient = call.sends_what_needs_gradient();
       }
-      if (peer) message_.peer = call_.root(*peer);
+      if (peer) message_.peer = call.root(*peer);
       if (message_.is_send && !peer) throw InvalidArgument("a send needs a destination");
-      if (message_.peer == call_.rank())
-        throw InvalidArgument("rank ", call_.info().root, " cannot exchange a message with itself");
-      if (call_.size() == 1) throw InvalidArgument("the group has no other member");
+      if (message_.peer == call.rank())
+        throw InvalidArgument("rank ", call.info().root, " cannot exchange a message with itself");
+      if (call.size() == 1) throw InvalidArgument("the group has no other member");
       if (options.tag < 0 || options.tag > INT32_MAX)
         throw InvalidArgument("a tag must be from 0 to ", INT32_MAX, ", not ", options.tag);
       if (is_on_stream()) group_->gpu_backend().check_can(message_, tensor.device());
-      call_.accept(is_on_stream());
+      call.accept(is_on_stream());
     } catch (const Error& error) {
-      call_.raise(error);
+      call.raise(error);
     }
+    call_ = call.info();
     message_.dtype = tensor.scalar_type();
   }
 
@@ -94,8 +94,7 @@ class Transfer {
 
   Work start() {
     if (is_on_stream()) return launch({this});
-    return group_->start(std::make_unique<StagedMessage>(call_.info(), message_, *tensor_),
-                         {*tensor_});
+    return group_->start(std::make_unique<StagedMessage>(call_, message_, *tensor_), {*tensor_});
   }
 
   /// Starts them so that none waits for another. Returns a work for each.
@@ -126,7 +125,7 @@ class Transfer {
  private:
   bool is_on_stream() const { return group_->is_on_stream(tensor_->device()); }
 
-  StagedMessage staged() const { return {call_.info(), message_, *tensor_}; }
+  StagedMessage staged() const { return {call_, message_, *tensor_}; }
 
   /// Marks what is received in exchange for tensors that need a gradient.
   static void mark_exchange(std::span<Transfer> transfers) {
@@ -137,7 +136,7 @@ class Transfer {
       if (transfer.is_source_) sources.push_back(*transfer.tensor_);
       if (!transfer.message_.is_send) received.push_back(*transfer.tensor_);
     }
-    mark_cut(transfers[0].call_.info().name, received, sources);
+    mark_cut(transfers[0].call_.name, received, sources);
   }
 
   /// Refuses receives that overlap, and gives a copy to each send that one might overwrite.
@@ -147,7 +146,8 @@ class Transfer {
       if (!transfer.message_.is_send) received.push_back(transfer.tensor_);
     }
     if (received.size() > 1 && elements_overlap(received)) {
-      transfers[0].call_.raise(InvalidArgument("the tensors that receive overlap in memory"));
+      throw InvalidArgument(transfers[0].call_.error_prefix(transfers[0].group_->name()),
+                            "the tensors that receive overlap in memory");
     }
     const Spans written(received);
     for (Transfer& transfer : transfers) {
@@ -160,12 +160,12 @@ class Transfer {
   /// For messages with one peer, on one GPU.
   static Work launch(const std::vector<Transfer*>& transfers) {
     const Transfer& first = *transfers[0];
-    CallInfo call = first.call_.info();
+    CallInfo call = first.call_;
     call.bytes = 0;
     MessageCounts counts;
     Tensors tensors;
     for (const Transfer* transfer : transfers) {
-      call.bytes += transfer->call_.info().bytes;
+      call.bytes += transfer->call_.bytes;
       ++(transfer->message_.is_send ? counts.sent : counts.received);
       tensors.push_back(*transfer->tensor_);
     }
@@ -186,7 +186,7 @@ class Transfer {
   }
 
   std::shared_ptr<Group> group_;
-  Call call_;
+  CallInfo call_;
   const at::Tensor* tensor_;
   at::Tensor copy_;
   Message message_;
