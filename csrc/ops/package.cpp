@@ -5,6 +5,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
+#include <mutex>
+
 #include "base/text.h"
 #include "calls/overlap.h"
 #include "dist_c10d/saved_file.h"
@@ -79,6 +81,9 @@ Package load_package(const std::string& path, const PackageOptions& options) {
     if (model.empty()) throw InvalidArgument("it holds several models; give model_name");
     for (const ProcessGroup& handle : saved.groups) bind_to_live_group(handle, options.groups);
     const std::string file = expand_home(path);
+    // libtorch parses every package's JSON into one static object, so threads get each other's.
+    static std::mutex loading;
+    const std::scoped_lock lock(loading);
     const auto found = AOTIModelPackageLoader::load_metadata_from_package(file, model);
     const Texts metadata(found.begin(), found.end());
     prepare_host_for(metadata, options.device_index, has_ptx);

@@ -191,6 +191,18 @@ def test_a_package_runs_on_the_threads_of_run_local(folder):
     assert dist.run_local(serve, 2) == [(expected(0), "42"), (expected(1), None)]
 
 
+def test_threads_that_load_at_once_get_their_own_packages(folder):
+    def load(rank):
+        dist.new_group(name="tp")
+        answers = set()
+        for _ in range(40):
+            dist.barrier()
+            answers.add(dist.load(folder / f"package{rank}.pt2").metadata.get("answer"))
+        return answers
+
+    assert dist.run_local(load, 2) == [{"42"}, {None}]
+
+
 def interrupt_a_package(rank, folder):
     if regroup(rank, [0, 1]) and rank == 0:
         model = dist.load(folder / "package0.pt2")
