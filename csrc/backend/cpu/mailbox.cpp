@@ -103,7 +103,8 @@ void Mailbox::advance_receives(int peer, Messages& ended) {
   Peer& from = peers_[peer];
   if (from.silence) return;
   try {
-    while (read_one(peer, ended) && is_awaited(from)) {
+    // A notice goes first. A peer that sends as fast as this reads would never get its throttle.
+    while (read_one(peer, ended) && is_awaited(from) && !from.outbox.has_reply()) {
     }
   } catch (const std::exception&) {
     from.silence = std::current_exception();

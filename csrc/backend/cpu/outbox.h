@@ -16,6 +16,7 @@ class Outbox {
   /// An acceptance or a throttle, which goes before any message that has not begun.
   void add(const Envelope& notice) { replies_.push_back({notice}); }
 
+  bool has_reply() const { return !replies_.empty(); }
   bool has_more() const { return current_ || !replies_.empty() || !unsent_.empty(); }
   /// Moves the next thing along, and returns whether it has gone. A send that thereby ends, well or
   /// badly, is put in `ended`.
