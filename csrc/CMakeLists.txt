@@ -68,7 +68,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE backend/cpu/kernel_avx2.cpp PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
   set_property(SOURCE backend/cpu/kernel_avx512.cpp PROPERTY COMPILE_OPTIONS -mavx512bw)
   # Where it is not implemented, PREFETCHW does nothing.
-  set_property(SOURCE transport/shm/messages.cpp transport/shm/steps.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
+  set_property(SOURCE transport/shm/messages.cpp transport/shm/exchanges.cpp PROPERTY COMPILE_OPTIONS -mprfchw)
 endif()
 
 # Stands in for the Gloo headers that ProcessGroupGloo.hpp includes, where libtorch lacks them.
@@ -82,10 +82,10 @@ if(NOT EXISTS ${DIST_C10D_TORCH_INCLUDE_DIR}/gloo/context.h)
 endif()
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.
-set(hot_path backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/process calls/call
+set(hot_path backend/cpu/mailbox backend/cpu/outbox backend/cpu/executor backend/cpu/plan backend/cpu/plan_flat base/process calls/call
     calls/exchange_counts calls/functional calls/functional_call calls/in_place calls/messages
     calls/new_tensor calls/out_of_place calls/rehearsal calls/stage frontend/frontend
-    frontend/transports group/cpu_runs group/progress transport/shm/messages transport/shm/steps)
+    frontend/transports group/cpu_runs group/progress transport/shm/messages transport/shm/exchanges)
 list(TRANSFORM hot_path APPEND .cpp)
 # With any compiler, so that the same files share their names in every build.
 set_property(SOURCE ${hot_path} PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

@@ -13,10 +13,11 @@
 #include <thread>
 
 #include "base/bytes.h"
+#include "base/doorbell.h"
 #include "base/intrusive_queue.h"
 #include "dist_c10d/errors.h"
 #include "dist_c10d/types.h"
-#include "transport/transport.h"
+#include "transport/polling.h"
 
 namespace at {
 class Tensor;

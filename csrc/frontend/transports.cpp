@@ -1,12 +1,10 @@
 #include "frontend/transports.h"
 
-#include "backend/cpu/hosts_schedule.h"
 #include "backend/cpu/transport_backend.h"
 #include "base/text.h"
 #include "dist_c10d/network.h"
 #include "store/interfaces.h"
 #include "transport/gloo/connect.h"
-#include "transport/network/flat_transport.h"
 #include "transport/shm/connect.h"
 #include "transport/ucx/connect.h"
 
@@ -26,9 +24,9 @@ std::string objection_to(const NetworkEntry& entry) {
   return "DIST_C10D_NETWORK is " + quote(*forced);
 }
 
-class Connector {
+class TransportChooser {
  public:
-  Connector(Bootstrap& bootstrap, const Deadline& deadline)
+  TransportChooser(Bootstrap& bootstrap, const Deadline& deadline)
       : bootstrap_(bootstrap), deadline_(deadline) {}
 
   CpuConnection connect_named(const Transports& named) {
@@ -72,31 +70,22 @@ class Connector {
     shm_ = connect_shm(bootstrap_, host_, /*count=*/is_one_host() ? 1 : 2, deadline_);
   }
 
-  CpuConnection connect_over_shm() const {
-    return {{.has_shm = true}, make_backend<Schedule>(shm_[0])};
-  }
+  CpuConnection connect_over_shm() const { return {{.has_shm = true}, make_backend(shm_[0])}; }
 
   CpuConnection connect_over(const NetworkEntry& entry) {
     const Transports chosen{!shm_.empty(), &entry};
     const auto doorbell = chosen.has_shm ? std::shared_ptr<Doorbell>(shm_[0], &shm_[0]->doorbell())
                                          : std::make_shared<Doorbell>();
     auto network = entry.connect(bootstrap_, doorbell, deadline_);
-    // A network that is not polled has threads, which need the cores.
-    const Polling polling = network->is_polled() ? host_.polling : Polling::None;
-    const int rank = bootstrap_.rank();
-    if (!chosen.has_shm) {
-      return {chosen, make_backend<Schedule>(std::make_shared<FlatTransport>(
-                          std::move(network), rank, bootstrap_.size(), polling))};
-    }
-    return {chosen, make_backend<HostsSchedule>(std::make_shared<HostsTransport>(
-                        HostsTransport::Local{shm_[0], shm_[1]}, std::move(network),
-                        host_.placement, rank, polling))};
+    std::optional<NetworkTransport::SharedMemory> shared;
+    if (chosen.has_shm) shared = {host_.placement, shm_[0], shm_[1]};
+    network->open(bootstrap_.rank(), bootstrap_.size(), host_.polling, std::move(shared));
+    return {chosen, make_backend(std::move(network))};
   }
 
-  template <class Schedule, class Carrier>
-  std::shared_ptr<CpuBackend> make_backend(std::shared_ptr<Carrier> transport) const {
-    return std::make_shared<TransportBackend<Schedule, Carrier>>(
-        std::move(transport), bootstrap_.roster().members(), bootstrap_.rank());
+  std::shared_ptr<CpuBackend> make_backend(std::shared_ptr<Transport> transport) const {
+    return std::make_shared<TransportBackend>(std::move(transport), bootstrap_.roster().members(),
+                                              bootstrap_.rank());
   }
 
   void warn_of_fallback(std::string_view from, const Unavailable& error) const {
@@ -131,8 +120,8 @@ std::vector<Transports> named_transports() {
 
 CpuConnection connect_cpu(const std::optional<Transports>& named, Bootstrap& bootstrap,
                           const Deadline& deadline) {
-  Connector connector(bootstrap, deadline);
-  return named ? connector.connect_named(*named) : connector.connect_best();
+  TransportChooser chooser(bootstrap, deadline);
+  return named ? chooser.connect_named(*named) : chooser.connect_best();
 }
 
 std::string describe_network() {

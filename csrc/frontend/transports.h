@@ -5,7 +5,7 @@
 
 #include "backend/backend.h"
 #include "membership/bootstrap.h"
-#include "transport/network.h"
+#include "transport/network/network_transport.h"
 
 namespace dist_c10d {
 
@@ -15,9 +15,9 @@ struct NetworkEntry {
   std::string (*probe)();
   /// Every member calls this. If it cannot join these members,
   /// all of them get `Unavailable`.
-  std::unique_ptr<Network> (*connect)(Bootstrap& bootstrap,
-                                      const std::shared_ptr<Doorbell>& doorbell,
-                                      const Deadline& deadline);
+  std::unique_ptr<NetworkTransport> (*connect)(Bootstrap& bootstrap,
+                                               const std::shared_ptr<Doorbell>& doorbell,
+                                               const Deadline& deadline);
 };
 
 /// What joins the members.

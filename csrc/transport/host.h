@@ -2,7 +2,7 @@
 
 #include "membership/placement.h"
 #include "membership/roster.h"
-#include "transport/transport.h"
+#include "transport/polling.h"
 
 namespace dist_c10d {
 

@@ -1,12 +1,13 @@
 // Something that moves bytes between a group's members, and never blocks. It knows no tensor.
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <stdexcept>
+#include <optional>
+#include <vector>
 
-#include "base/bytes.h"
 #include "base/doorbell.h"
+#include "membership/placement.h"
+#include "transport/polling.h"
+#include "transport/transfer.h"
 
 namespace dist_c10d {
 
@@ -22,15 +23,45 @@ struct Header {
   uint64_t balance = 0;
 };
 
-/// What one step carries between this member and one other.
+/// What an exchange carries between this member and one other.
 struct Parcel {
+  int peer = 0;
   ConstBytes outgoing;
   size_t incoming_size = 0;
   /// Where the incoming bytes are headed, if the transport may put them straight there. It may be
   /// where `outgoing` begins.
   std::byte* destination = nullptr;
-  /// Set by the transport: where they are, until the next step.
+  /// Set by the transport: where they are, until its next exchange.
   const std::byte* incoming = nullptr;
+};
+
+/// Parcels that move together. One that this member addresses to itself is left alone.
+struct Exchange {
+  /// If this is not empty, the exchange is an opening, in which all members take part. It then has
+  /// a header and a parcel for each, by rank. It sends this member's header to all and fills in the
+  /// rest, writes to no destination, and is safe even if the members disagree on sizes.
+  std::span<Header> headers;
+  std::vector<Parcel> parcels;
+  /// Exchanges with the same lane and origin match in the order posted.
+  Lane lane = Lane::Block;
+  int origin = 0;
+  /// For the transport's own use.
+  std::vector<Transfer> transfers;
+};
+
+/// What some members are to get. If all get the same bytes, one copy serves them.
+struct Outgoing {
+  Outgoing(std::span<const Parcel> parcels, const auto& receivers, int sender) {
+    for (const int receiver : receivers) {
+      const ConstBytes bytes = parcels[receiver].outgoing;
+      if (receiver == sender || bytes.empty()) continue;
+      is_common &= longest.empty() || bytes.data() == longest.data();
+      if (bytes.size() > longest.size()) longest = bytes;
+    }
+  }
+
+  ConstBytes longest;
+  bool is_common = true;
 };
 
 /// Goes before each message, so that a receiver never asks for the wrong number of bytes.
@@ -49,48 +80,38 @@ struct Envelope {
   uint64_t size = 0;
 };
 
-/// A connection ended. The group's watch finds out why.
-struct Disconnected : std::runtime_error {
-  Disconnected(int peer, const std::string& symptom) : std::runtime_error(symptom), peer(peer) {}
-  int peer;
-};
-
-/// What is worth doing before going to sleep, when there is nothing to move.
-enum class Polling : uint8_t {
-  Spin,
-  /// There are more members than cores, so spinning would only keep the awaited one from running.
-  Yield,
-  None,
-};
-
-/// Spans are by group rank, and this member's own parcel is ignored. Steps and messages may throw
-/// `Disconnected`. One thread at a time uses it, except where that is said.
+/// Exchanges and messages may throw `Disconnected`. One thread at a time uses a transport, except
+/// where that is said.
 class Transport {
  public:
   struct Traits {
-    /// The most bytes in a parcel of an opening step, and of a later one. Multiples of 64.
+    /// The most bytes in a parcel of an opening, and of another exchange. Multiples of 64.
     size_t opening_bytes = 0;
-    size_t step_bytes = 0;
+    size_t parcel_bytes = 0;
+    /// The same for an opening in which each member gets other bytes. A multiple of 16.
+    size_t distinct_opening_bytes = opening_bytes;
     /// Whether the same bytes cost as much again for each member that they go to.
     bool pays_per_receiver = false;
-    /// From this size, two members save more by each reducing half than the extra steps cost.
+    /// From this size, two members save more by each reducing half than the extra exchange costs.
     size_t halved_bytes = 0;
+    /// Set if it uses shared memory within these hosts and a network between them. Any members may
+    /// then take part in an exchange, and any number of those may be pending. Otherwise there is
+    /// one at a time, and it has a parcel for each member, by rank.
+    std::optional<Placement> hosts;
     Polling polling = Polling::None;
   };
 
   virtual ~Transport() = default;
   virtual Traits traits() const = 0;
 
-  // A collective is a series of steps, which all members take together. Its opening step has
-  // headers, and the others have none. That one sends `headers[rank]` to all and fills in the rest,
-  // writes to no destination, and is safe even if the members disagree on sizes.
+  virtual void post(Exchange& exchange) = 0;
+  /// Moves the pending exchanges along. An opening needs only `test`.
+  virtual void progress() {}
+  /// True once it is complete.
+  virtual bool test(Exchange& exchange) = 0;
 
-  virtual void post_step(std::span<Header> headers, std::span<Parcel> parcels) = 0;
-  /// Takes the same arguments. True once the step is complete.
-  virtual bool test_step(std::span<Header> headers, std::span<Parcel> parcels) = 0;
-
-  // Messages with each peer keep their order, apart from the steps. `send` and `receive` move what
-  // they can, and are called with the same arguments until they return true.
+  // Messages with each peer keep their order, apart from the exchanges. `send` and `receive` move
+  // what they can, and are called with the same arguments until they return true.
 
   /// With `is_receiving`, this member has messages to take in meanwhile.
   virtual bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) = 0;
@@ -103,10 +124,12 @@ class Transport {
   uint64_t moves() const { return moves_; }
   /// It rings whenever something may have become able to move. Any thread may use it.
   virtual Doorbell& doorbell() = 0;
+  /// A thread is about to sleep on it. Any thread may call this.
+  virtual void before_sleep() {}
 
   /// Gives up what is in progress. From then on nothing touches the caller's bytes, and only
   /// `disconnect` and `close` follow.
-  virtual void abandon() {}
+  virtual void abandon() = 0;
   /// The group has failed: makes the members' calls throw. Any thread may call it.
   virtual void disconnect() = 0;
   /// Ends the members' waits for this one, and lets go of what it can.

@@ -4,7 +4,8 @@ add_custom_target(cpp_tests)
 find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(dist_c10d_tests adapter_test.cpp allocation_test.cpp api_test.cpp cores_test.cpp
-                 data_parallel_test.cpp engine_test.cpp faults_test.cpp joining_test.cpp loan_test.cpp
+                 data_parallel_test.cpp kernel_test.cpp mailbox_test.cpp plan_test.cpp
+                 faults_test.cpp joining_test.cpp cross_memory_test.cpp
                  parsers_test.cpp recorder_test.cpp scale_test.cpp uncached_copy_test.cpp watch_test.cpp)
   # The objects, not the library, so that the tests can reach what it does not export.
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_plumbing dist_c10d_tensors
@@ -31,9 +32,10 @@ check_linker_flag(CXX -fsanitize=thread HAS_THREAD_SANITIZER)
 if(NOT HAS_THREAD_SANITIZER)
   message(STATUS "dist_c10d: skipping engine_stress: the compiler has no ThreadSanitizer")
 elseif(NOT DIST_C10D_SANITIZE)
-  set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/background base/process
+  set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/executor backend/cpu/plan
+      backend/cpu/plan_flat base/background base/process
       group/progress membership/deadlines membership/watch transport/shm/messages
-      transport/shm/steps transport/shm/uncached_copy)
+      transport/shm/exchanges transport/shm/uncached_copy)
   list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
   # From an archive, the linker takes only what those leave undefined.
   add_library(plumbing_archive STATIC $<TARGET_OBJECTS:dist_c10d_plumbing>)

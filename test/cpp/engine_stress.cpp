@@ -9,7 +9,6 @@
 #include <thread>
 #include <vector>
 
-#include "backend/cpu/schedule.h"
 #include "backend/cpu/transport_backend.h"
 #include "group/progress.h"
 #include "transport/shm/shm_transport.h"
@@ -49,8 +48,8 @@ struct AllToAll final : CollectiveRequest {
   bool is_posted = false;
 };
 
-struct Transfer final : MessageRequest {
-  Transfer(bool is_send, int peer, Payload& bytes)
+struct SendOrReceive final : MessageRequest {
+  SendOrReceive(bool is_send, int peer, Payload& bytes)
       : MessageRequest(kCall, {.is_send = is_send, .peer = peer, .block = {.bytes = bytes}}) {}
   void deliver() override {}
 };
@@ -123,7 +122,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
     for (int round = 0; round < kRounds; ++round) {
       const Payload expected = payload(round, from, to);
       Payload bytes = is_send ? expected : Payload(expected.size());
-      Transfer request(is_send, is_send ? to : from, bytes);
+      SendOrReceive request(is_send, is_send ? to : from, bytes);
       complete(request, random, [&] { post(request); });
       expect(bytes == expected, "a message arrived");
     }
@@ -132,7 +131,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
   /// Rank 0 fails during a wait of its own, and then its closing ends those of the others.
   void end_hopeless_wait() {
     Payload never(1);
-    Transfer request(/*is_send=*/false, rank_ == 0 ? 1 : 0, never);
+    SendOrReceive request(/*is_send=*/false, rank_ == 0 ? 1 : 0, never);
     const std::jthread failure([&] {
       if (rank_ != 0) return;
       std::this_thread::sleep_for(20ms);
@@ -147,7 +146,7 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
 
   const int rank_;
   const int size_;
-  TransportBackend<Schedule> backend_;
+  TransportBackend backend_;
   Watch watch_;
   Progress progress_;
 };

@@ -28,8 +28,9 @@ std::pair<bool, bool> exchange_with(const SecretBits& bits_of_rank_1, Duration l
           {1, "127.0.0.1", std::make_shared<Doorbell>(), run_in_background, bits_of_rank_1})};
   for (const int rank : {0, 1}) {
     ports[rank]->introduce({ports[0]->address(), ports[1]->address()});
-    ports[rank]->post(transfers[rank].receiving({kAnyone, Lane::Envelope}, bytes_of(heard[rank])));
-    ports[rank]->post(
+    ports[rank]->post_transfer(
+        transfers[rank].receiving({kAnyone, Lane::Envelope}, bytes_of(heard[rank])));
+    ports[rank]->post_transfer(
         transfers[2 + rank].sending({1 - rank, Lane::Envelope}, bytes_of(sent[rank])));
   }
   Deadline(limit).poll_until([&] { return transfers[0].has_ended && transfers[1].has_ended; });

@@ -12,9 +12,9 @@ constexpr size_t kLargestWholeMessage = size_t{64} << 20;
 
 }  // namespace
 
-Outbox::Outgoing Outbox::take_next() {
+Outbox::Item Outbox::take_next() {
   if (!replies_.empty()) [[unlikely]] {
-    const Outgoing reply = replies_.front();
+    const Item reply = replies_.front();
     replies_.pop_front();
     return reply;
   }
@@ -69,8 +69,8 @@ void Outbox::on_silence() {
 void Outbox::abandon(Messages& ended) {
   on_silence();
   if (current_) replies_.push_front(*std::exchange(current_, std::nullopt));
-  for (const Outgoing& outgoing : std::exchange(replies_, {})) {
-    if (outgoing.send != nullptr) ended.push(*outgoing.send);
+  for (const Item& item : std::exchange(replies_, {})) {
+    if (item.send != nullptr) ended.push(*item.send);
   }
   while (!unsent_.empty()) ended.push(unsent_.pop());
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "transport/transport.h"
 
 namespace dist_c10d {
 
@@ -31,18 +32,18 @@ class Outbox {
   void abandon(Messages& ended);
 
  private:
-  struct Outgoing {
+  struct Item {
     Envelope envelope;
     /// Null for a notice.
     Message* send = nullptr;
   };
 
-  Outgoing take_next();
+  Item take_next();
   void release(std::map<uint32_t, Message*>::iterator offer);
 
-  std::optional<Outgoing> current_;
+  std::optional<Item> current_;
   /// Notices, and the payloads that have been accepted.
-  std::list<Outgoing> replies_;
+  std::list<Item> replies_;
   Messages unsent_;
   /// By their numbers, which both ends count alike.
   std::map<uint32_t, Message*> offered_;

@@ -1,33 +1,31 @@
 #pragma once
 
+#include "backend/cpu/executor.h"
 #include "backend/cpu/mailbox.h"
 
 namespace dist_c10d {
 
-/// Our own backend for CPU tensors, over any transport that the schedule can use.
-template <class Schedule, class Carrier = Transport>
+/// Our own backend for CPU tensors, over any transport.
 class TransportBackend final : public CpuBackend {
  public:
-  TransportBackend(std::shared_ptr<Carrier> transport, Members members, int rank)
-      : CpuBackend({.swaps_in_place = Schedule::kSwapsInPlace}, transport->traits().polling),
+  TransportBackend(std::shared_ptr<Transport> transport, Members members, int rank)
+      : CpuBackend({.swaps_in_place = !transport->traits().hosts}, transport->traits().polling),
         transport_(std::move(transport)),
         members_(std::move(members)),
-        schedule_(*transport_, members_, rank),
+        executor_(*transport_, members_, rank),
         mailbox_(*transport_, members_, rank) {}
-  /// The schedule may own what the transport is moving.
+  /// The executor may own what the transport is moving.
   ~TransportBackend() override { transport_->abandon(); }
 
-  void post(const Collective& call) override { schedule_.start(call); }
-  bool advance_collective() override { return schedule_.advance(); }
-  bool awaits_members() const override { return schedule_.is_opening(); }
-  bool root_needed_gradient() const override { return schedule_.root_needed_gradient(); }
+  void post(const Collective& call) override { executor_.start(call); }
+  bool advance_collective() override { return executor_.advance(); }
+  bool awaits_members() const override { return executor_.is_opening(); }
+  bool root_needed_gradient() const override { return executor_.root_needed_gradient(); }
   void post(Message& message, Messages& ended) override { mailbox_.post(message, ended); }
   void advance_messages(Messages& ended) override { mailbox_.advance(ended); }
   uint64_t moves() const override { return transport_->moves(); }
   Doorbell& doorbell() override { return transport_->doorbell(); }
-  void before_sleep() override {
-    if constexpr (requires { transport_->before_sleep(); }) transport_->before_sleep();
-  }
+  void before_sleep() override { transport_->before_sleep(); }
 
   void note_departure(int peer) override { mailbox_.note_departure(peer); }
   void abandon(Messages& ended) override {
@@ -38,9 +36,9 @@ class TransportBackend final : public CpuBackend {
   void close() override { transport_->close(); }
 
  private:
-  const std::shared_ptr<Carrier> transport_;
+  const std::shared_ptr<Transport> transport_;
   const Members members_;
-  Schedule schedule_;
+  Executor executor_;
   Mailbox mailbox_;
 };
 

@@ -6,15 +6,13 @@
 
 #include "base/background.h"
 #include "base/process.h"
+#include "base/timing.h"
 #include "dist_c10d/errors.h"
-#include "transport/gloo/gloo_network.h"
+#include "transport/gloo/gloo_transport.h"
 #include "transport/gloo/stock_gloo.h"
 
 namespace dist_c10d {
 namespace {
-
-// For the proofs, in the first attempt. Each later one waits this much longer.
-constexpr Duration kTimeToProve{2000};
 
 struct GlooAddress {
   std::string key;
@@ -84,8 +82,9 @@ c10::intrusive_ptr<c10d::Backend> start_gloo(Bootstrap& bootstrap, const Deadlin
 
 /// Gloo's listener takes any connection that names a counter for the member with that counter. So
 /// each member sends every other a proof. Returns what went wrong, if anything did.
-std::string exchange_proofs(Network& network, const Bootstrap& bootstrap, const Deadline& limit) {
-  struct Exchange {
+std::string exchange_proofs(NetworkTransport& network, const Bootstrap& bootstrap,
+                            const Deadline& limit) {
+  struct Proofs {
     std::string sent;
     std::string heard = std::string(Key::kBytes, '\0');
     Transfer send;
@@ -93,16 +92,17 @@ std::string exchange_proofs(Network& network, const Bootstrap& bootstrap, const 
   };
   const Roster& roster = bootstrap.roster();
   const int rank = bootstrap.rank();
-  std::map<int, Exchange> exchanges;
+  std::map<int, Proofs> proofs;
   auto give_up = c10::make_scope_exit([&] { network.abandon(); });
   for (const int peer : all_ranks(bootstrap.size())) {
     if (peer == rank) continue;
-    auto& [sent, heard, send, receive] = exchanges[peer];
+    auto& [sent, heard, send, receive] = proofs[peer];
     sent = roster.secret.sign("gloo", rank, peer);
-    network.post(receive.receiving({peer, Lane::Step}, std::as_writable_bytes(std::span(heard))));
-    network.post(send.sending({peer, Lane::Step}, std::as_bytes(std::span(sent))));
+    network.post_transfer(
+        receive.receiving({peer, Lane::Block}, std::as_writable_bytes(std::span(heard))));
+    network.post_transfer(send.sending({peer, Lane::Block}, std::as_bytes(std::span(sent))));
   }
-  for (const auto& [peer, own] : exchanges) {
+  for (const auto& [peer, own] : proofs) {
     if (!limit.poll_until([&] { return own.send.has_ended && own.receive.has_ended; }) ||
         !own.send.symptom.empty() || !roster.secret.has_signed(own.heard, "gloo", peer, rank)) {
       return "its connection did not prove to lead to " + roster.entries[peer].member.name();
@@ -114,9 +114,9 @@ std::string exchange_proofs(Network& network, const Bootstrap& bootstrap, const 
 
 }  // namespace
 
-std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap,
-                                      const std::shared_ptr<Doorbell>& doorbell,
-                                      const Deadline& deadline) {
+std::unique_ptr<NetworkTransport> connect_gloo(Bootstrap& bootstrap,
+                                               const std::shared_ptr<Doorbell>& doorbell,
+                                               const Deadline& deadline) {
   survive_broken_pipes();
   // Gloo's listener ends the process if it cannot accept. The vote makes members that are threads
   // of one process count together.
@@ -125,8 +125,8 @@ std::unique_ptr<Network> connect_gloo(Bootstrap& bootstrap,
   bootstrap.vote("", deadline);
   reserved.clear();
 
-  for (Duration patience = kTimeToProve;; patience += kTimeToProve) {
-    auto network = std::make_unique<GlooNetwork>(start_gloo(bootstrap, deadline), doorbell);
+  for (Duration patience = timing::kTimeToProve;; patience += timing::kTimeToProve) {
+    auto network = std::make_unique<GlooTransport>(start_gloo(bootstrap, deadline), doorbell);
     bootstrap.vote("", deadline);
     const Deadline limit(std::min(patience, deadline.remaining()), [&] {
       deadline.lasts();

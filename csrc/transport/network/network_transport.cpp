@@ -1,55 +1,130 @@
-// Even an empty message has a payload. So a send ends only when its receiver has seen its envelope,
-// and once a member has left, none of its messages is on the way.
 #include "transport/network/network_transport.h"
 
-#include <utility>
+#include <bit>
+#include <numeric>
 
 namespace dist_c10d {
+namespace {
 
-bool NetworkTransport::send(int peer, const Envelope& envelope, ConstBytes payload,
-                            bool /*is_receiving*/) {
-  Peer& to = peers_[peer];
-  if (!to.is_sending) {
-    to.outgoing = envelope;
-    network_->post(to.envelope.sending({peer, Lane::Envelope}, bytes_of(to.outgoing)));
-    network_->post(to.sending.sending({peer, Lane::Payload},
-                                      payload.empty() ? bytes_of(to.tokens[0]) : payload));
-    to.is_sending = true;
-  }
-  poll_network();
-  return to.envelope.has_ended && finish(to.sending, to.is_sending);
+// These budgets are for all members together. An exchange costs a round trip, and on a busy host a
+// time slice, so they are large. The buffers' pages are touched only as they are used.
+constexpr size_t kOpeningBudget = size_t{256} << 10;
+constexpr size_t kParcelBudget = size_t{32} << 20;
+// A polled network's exchanges cost less than adding tensors that overflow the core's cache.
+constexpr size_t kHalvedBytesIfPolled = size_t{1} << 20;
+// With shared memory. Past this, passing one sum from host to host is quicker than giving every
+// host every term.
+constexpr size_t kHostsOpeningBudget = size_t{128} << 10;
+// Large blocks move in pieces, so that all the links on their way are busy at once.
+constexpr size_t kHostsParcelBytes = size_t{128} << 10;
+// Room to explain a mismatch.
+constexpr size_t kLeastOpeningBytes = 512;
+constexpr size_t kWidestElement = 16;
+
+Transport::Traits flat_traits(int size, bool is_polled) {
+  const size_t opening = std::max(std::bit_floor(kOpeningBudget / size), 2 * kLeastOpeningBytes);
+  return {.opening_bytes = opening,
+          .parcel_bytes = std::max(std::bit_floor(kParcelBudget / size), opening),
+          .pays_per_receiver = true,
+          .halved_bytes = is_polled ? kHalvedBytesIfPolled : kParcelBudget};
 }
 
-const Envelope* NetworkTransport::peek(int peer) {
-  const std::list<Envelope>& arrived = peers_[peer].arrived;
-  poll_network();
-  while (listener_.has_ended && listener_.symptom.empty()) {
-    if (!listener_.bytes.empty()) peers_[listener_.label.peer].arrived.push_back(heard_);
-    network_->post(listener_.receiving({kAnyone, Lane::Envelope}, bytes_of(heard_)));
-    ++moves_;
-  }
-  if (!arrived.empty()) return &arrived.front();
-  if (listener_.has_ended && !listener_.symptom.empty())
-    throw Disconnected(peer, listener_.symptom);
-  return nullptr;
+Transport::Traits hosts_traits(const Placement& hosts) {
+  size_t most_on_a_host = 0;
+  for (int host = 0; host < hosts.hosts(); ++host)
+    most_on_a_host = std::max(most_on_a_host, hosts.members_on(host).size());
+  const size_t opening =
+      std::max(std::bit_floor(kHostsOpeningBudget / hosts.size()), kLeastOpeningBytes);
+  return {.opening_bytes = opening,
+          .parcel_bytes = kHostsParcelBytes,
+          .distinct_opening_bytes = opening / most_on_a_host / kWidestElement * kWidestElement,
+          .hosts = hosts};
 }
 
-bool NetworkTransport::receive(int peer, Bytes payload) {
-  Peer& from = peers_[peer];
-  if (!std::exchange(from.is_receiving, true)) {
-    from.arrived.pop_front();
-    network_->post(from.receiving.receiving({peer, Lane::Payload},
-                                            payload.empty() ? bytes_of(from.tokens[1]) : payload));
+}  // namespace
+
+void NetworkTransport::open(int rank, int size, Polling polling,
+                            std::optional<SharedMemory> shared) {
+  rank_ = rank;
+  traits_ = shared ? hosts_traits(shared->placement) : flat_traits(size, is_polled_);
+  // A network that is not polled has threads, which need the cores.
+  traits_.polling = is_polled_ ? polling : Polling::None;
+  if (shared) {
+    placement_ = std::move(shared->placement);
+    near_messages_ = std::move(shared->messages);
+    near_transfers_.emplace(std::move(shared->transfers),
+                            placement_->members_on(placement_->host_of(rank)));
+  } else {
+    std::vector<uint64_t> host_ids(size);
+    std::iota(host_ids.begin(), host_ids.end(), 0);
+    placement_.emplace(host_ids);
+    inboxes_ = std::make_unique_for_overwrite<std::byte[]>(size * traits_.parcel_bytes);
   }
-  poll_network();
-  return finish(from.receiving, from.is_receiving);
+  opening_.emplace(*placement_, rank, traits_.opening_bytes,
+                   [this](Transfer& transfer) { route(transfer); });
+  peers_ = std::vector<Peer>(size);
 }
 
-bool NetworkTransport::finish(const Transfer& payload, bool& is_busy) {
-  if (!payload.has_ended) return false;
-  is_busy = false;
+void NetworkTransport::route(Transfer& transfer) {
+  const int peer = transfer.label.peer;
+  is_near(peer) ? near_transfers_->post(placement_->local_rank(peer), transfer)
+                : post_transfer(transfer);
   ++moves_;
-  return payload.test();
+}
+
+void NetworkTransport::post(Exchange& exchange) {
+  ++moves_;
+  if (!exchange.headers.empty()) return opening_->post(exchange);
+  const size_t count = exchange.parcels.size();
+  if (exchange.transfers.size() < 2 * count) exchange.transfers = std::vector<Transfer>(2 * count);
+  // Receives first. Each member starts after its own rank, so that they do not all turn to rank 0.
+  for (size_t i = 0; i < 2 * count; ++i) {
+    Parcel& parcel = exchange.parcels[(rank_ + i) % count];
+    if (parcel.peer == rank_) continue;
+    const Transfer::Label label{parcel.peer, exchange.lane, exchange.origin};
+    if (i >= count && !parcel.outgoing.empty()) {
+      route(exchange.transfers[i].sending(label, parcel.outgoing));
+    } else if (i < count && parcel.incoming_size != 0) {
+      std::byte* landing = parcel.destination;
+      if (landing == nullptr || landing == parcel.outgoing.data())
+        landing = &inboxes_[parcel.peer * traits_.parcel_bytes];
+      parcel.incoming = landing;
+      route(exchange.transfers[i].receiving(label, {landing, parcel.incoming_size}));
+    }
+  }
+}
+
+void NetworkTransport::progress() {
+  if (near_transfers_) moves_ += near_transfers_->progress();
+  moves_ += poll();
+}
+
+bool NetworkTransport::test(Exchange& exchange) {
+  bool is_complete = false;
+  if (exchange.headers.empty()) {
+    is_complete = std::ranges::all_of(exchange.transfers, &Transfer::test);
+  } else {
+    if (near_transfers_) moves_ += near_transfers_->progress();
+    if (opening_->needs_network()) moves_ += poll();
+    is_complete = opening_->test(exchange);
+  }
+  moves_ += is_complete;
+  return is_complete;
+}
+
+void NetworkTransport::abandon() {
+  if (near_messages_) near_messages_->abandon();
+  stop(Stop::Abandon);
+}
+
+void NetworkTransport::disconnect() {
+  if (near_messages_) near_messages_->disconnect();
+  stop(Stop::Disconnect);
+}
+
+void NetworkTransport::close() {
+  if (near_messages_) near_messages_->close();
+  stop(Stop::Close);
 }
 
 }  // namespace dist_c10d

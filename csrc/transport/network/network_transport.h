@@ -2,43 +2,59 @@
 
 #include <array>
 #include <list>
-#include <vector>
 
-#include "transport/network.h"
+#include "transport/network/opening.h"
+#include "transport/network/ring_transfers.h"
 
 namespace dist_c10d {
 
-/// What the transports over a network have in common: its lifetime, and messages. Their
-/// destructors must `abandon` it, since it may be using their transfers.
+/// The base of the transports that reach other hosts. It makes exchanges and messages of a network
+/// library's transfers, and uses shared memory within each host, if it is given any.
+///
+/// A subclass may end transfers on a thread of its own, and then rings the doorbell. Its destructor
+/// must `stop` it, since it may be using the transfers of this class.
 class NetworkTransport : public Transport {
  public:
-  NetworkTransport(std::unique_ptr<Network> network, int size)
-      : network_(std::move(network)), peers_(size) {}
+  /// Two transports that join only this host's members, and ring the same doorbell. With one, a
+  /// message that nobody has asked for would be in the way of collectives.
+  struct SharedMemory {
+    Placement placement;
+    std::shared_ptr<Transport> messages;
+    std::shared_ptr<Transport> transfers;
+  };
 
-  bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override;
-  const Envelope* peek(int peer) override;
-  bool receive(int peer, Bytes payload) override;
+  /// With `is_polled`, `poll` does the work, so it is worth calling again and again.
+  NetworkTransport(std::shared_ptr<Doorbell> doorbell, bool is_polled)
+      : doorbell_(std::move(doorbell)), is_polled_(is_polled) {}
 
-  Doorbell& doorbell() override { return network_->doorbell(); }
-  void before_sleep() { network_->before_sleep(); }
-  void abandon() override { network_->abandon(); }
-  void disconnect() override { network_->disconnect(); }
-  void close() override { network_->close(); }
+  /// A send of a `Partial` or a `Payload` ends only once its receive has been posted. Except for
+  /// messages, a transfer may be slow to end until the earlier ones of its lane and direction have.
+  virtual void post_transfer(Transfer& transfer) = 0;
+  /// Until this is called it carries only such transfers, with which to try its connections.
+  void open(int rank, int size, Polling polling, std::optional<SharedMemory> shared);
 
-  /// For work that has several transfers under way. If it throws, none is left to touch its bytes.
-  template <class Work>
-  auto or_abandon(Work work) {
-    try {
-      return work();
-    } catch (...) {
-      network_->abandon();
-      throw;
-    }
-  }
+  Traits traits() const final { return traits_; }
+  void post(Exchange& exchange) final;
+  void progress() final;
+  bool test(Exchange& exchange) final;
+
+  bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) final;
+  const Envelope* peek(int peer) final;
+  bool receive(int peer, Bytes payload) final;
+
+  Doorbell& doorbell() final { return *doorbell_; }
+  void abandon() final;
+  void disconnect() final;
+  void close() final;
 
  protected:
-  Network& network() const { return *network_; }
-  void poll_network() { moves_ += network_->progress(); }
+  enum class Stop : uint8_t { Abandon, Disconnect, Close };
+
+  /// Returns whether anything has moved.
+  virtual bool poll() { return false; }
+  /// As the method of that name. Once abandoned, it ends all transfers, and later ones as they
+  /// come.
+  virtual void stop(Stop manner) = 0;
 
  private:
   struct Peer {
@@ -51,10 +67,27 @@ class NetworkTransport : public Transport {
     std::list<Envelope> arrived;
   };
 
+  bool is_near(int peer) const { return placement_->host_of(peer) == placement_->host_of(rank_); }
+  /// Makes a call of `near_messages_`, which knows members by their local ranks.
+  auto locally(int peer, auto call);
+  /// By shared memory or by the network.
+  void route(Transfer& transfer);
   /// Tests a message's payload, and clears `is_busy` once that has ended.
   bool finish(const Transfer& payload, bool& is_busy);
 
-  const std::unique_ptr<Network> network_;
+  const std::shared_ptr<Doorbell> doorbell_;
+  const bool is_polled_;
+  int rank_ = 0;
+  Traits traits_;
+  /// Without shared memory, each member counts as a host.
+  std::optional<Placement> placement_;
+  std::shared_ptr<Transport> near_messages_;
+  std::optional<RingTransfers> near_transfers_;
+
+  std::optional<Opening> opening_;
+  /// For each member, room for a parcel that cannot go straight to its destination.
+  std::unique_ptr<std::byte[]> inboxes_;
+
   std::vector<Peer> peers_;
   /// One receive takes the envelopes of all members, so that none needs a thread of its own.
   Transfer listener_;

@@ -5,6 +5,7 @@
 
 #include "membership/bootstrap.h"
 #include "transport/host.h"
+#include "transport/transport.h"
 
 namespace dist_c10d {
 

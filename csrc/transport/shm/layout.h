@@ -12,10 +12,10 @@ namespace dist_c10d {
 // Processors fetch lines in pairs, so what different members write is kept two lines apart.
 inline constexpr size_t kApart = 2 * kCacheLine;
 
-/// What a member publishes in a step. The flag, the header and the first bytes of the payload that
+/// What a member publishes in a round. The flag, the header and the first bytes of the payload that
 /// follows share a cache line, so a small call moves one line per member.
 struct Slot {
-  std::atomic<uint32_t> step;
+  std::atomic<uint32_t> round;
   /// The distance between the parcels for successive receivers; 0 if all read the same bytes.
   uint32_t stride : 31;
   /// The parcel is in the member's `Layout::bulk` instead.
@@ -29,8 +29,8 @@ struct Slot {
 struct alignas(32) Frame {
   /// One more than the size of its payload, and 0 until that is there.
   std::atomic<uint32_t> size_and_one;
-  /// Its payload is a `Loan` of the rest of the message.
-  bool is_loan;
+  /// Its payload is a `RemoteBuffer` with the rest of the message.
+  bool is_remote;
   Envelope envelope;
 
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -39,8 +39,8 @@ struct alignas(32) Frame {
 /// What the reader of a ring of frames tells its writer.
 struct Ring {
   alignas(kApart) std::atomic<uint64_t> consumed;
-  /// It could not read a loan, so that and all later bytes must come in frames.
-  std::atomic<bool> declines_loans;
+  /// It could not read a `RemoteBuffer`, so that and all later bytes must come in frames.
+  std::atomic<bool> cannot_pull;
 };
 
 class Layout {
@@ -57,17 +57,17 @@ class Layout {
   std::span<Doorbell> doorbells() const { return {&at<Doorbell>(0), size_}; }
   std::atomic<bool>& has_closed(int member) const { return at<std::atomic<bool>>(flags_ + member); }
 
-  /// Steps alternate between two slots. A member starts step n + 2 only after all have published
+  /// Rounds alternate between two slots. A member starts round n + 2 only after all have published
   /// n + 1, which they do only after reading n, so no slot is overwritten while it is read.
-  Slot& slot(int member, uint32_t step) const {
-    const size_t index = is_pair() ? (member + step) % 2 : 2 * member + step % 2;
+  Slot& slot(int member, uint32_t round) const {
+    const size_t index = is_pair() ? (member + round) % 2 : 2 * member + round % 2;
     return at<Slot>(slots_ + index * slot_bytes_);
   }
   /// Two members swap one pair of slots, so that each writes the lines that it has just read and
   /// already holds. Between cores that share no cache, that doubles the bandwidth.
   bool is_pair() const { return size_ == 2; }
-  /// Their parcels of several lines have areas apart, which they swap only after a step that used
-  /// one. A small step between two larger ones would otherwise undo the swap.
+  /// Their parcels of several lines have areas apart, which they swap only after a round that used
+  /// one. A small round between two larger ones would otherwise undo the swap.
   bool is_bulk(size_t bytes) const { return is_pair() && bytes >= kLeastBulk; }
   std::byte* bulk(int member, uint32_t swaps) const {
     return reinterpret_cast<std::byte*>(&slot(member, swaps)) + kBulkOffset;

@@ -9,9 +9,9 @@ namespace {
 // A long message is cut up, so that its reader works while its writer does.
 constexpr size_t kLeastFramesInRing = 8;
 // Past the caches, the kernel's copy is slower than two of ours.
-constexpr size_t kLargestLentMessage = size_t{8} << 20;
-// The most that is read of a loan before other calls get a turn.
-constexpr size_t kLargestBorrowing = size_t{2} << 20;
+constexpr size_t kLargestPulledMessage = size_t{8} << 20;
+// The most that is pulled before other calls get a turn.
+constexpr size_t kLargestPull = size_t{2} << 20;
 
 size_t room_for(size_t payload) { return round_up(sizeof(Frame) + payload, kCacheLine); }
 
@@ -20,31 +20,32 @@ size_t room_for(size_t payload) { return round_up(sizeof(Frame) + payload, kCach
 bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) {
   Cursor& out = outboxes_[peer];
   const Ring& ring = layout_.ring(rank_, peer);
-  if (out.has_lent) {
-    const auto is_returned = [&] {
+  if (out.has_exposed) {
+    const auto is_pulled = [&] {
       return ring.consumed.load(std::memory_order_acquire) == out.position;
     };
-    if (!has_made(peer, is_returned)) return false;
-    out.has_lent = false;
-    if (!ring.declines_loans) out.bytes_moved = payload.size();
+    if (!has_made(peer, is_pulled)) return false;
+    out.has_exposed = false;
+    if (!ring.cannot_pull) out.bytes_moved = payload.size();
     ++moves_;
   } else if (layout_.has_closed(peer)) {
     throw Disconnected(peer, "it has left the shared memory");
   } else if (payload.empty()) {
-    return write_frame(peer, envelope, {}, /*is_loan=*/false).has_value();
+    return write_frame(peer, envelope, {}, /*is_remote=*/false).has_value();
   }
 
   while (out.bytes_moved < payload.size()) {
     const ConstBytes rest = payload.subspan(out.bytes_moved);
     // Two copies side by side are quicker than the kernel's one, unless this core has other copying
-    // to do. What the ring can hold is never lent, so that its sender need not wait.
+    // to do. What the ring can hold is never exposed, so that its sender need not wait.
     if (is_receiving && rest.size() >= layout_.ring_bytes() &&
-        payload.size() <= kLargestLentMessage && !ring.declines_loans) {
-      Loan loan = lender_.lend(rest.data());
-      out.has_lent = write_frame(peer, envelope, bytes_of(loan), /*is_loan=*/true).has_value();
+        payload.size() <= kLargestPulledMessage && !ring.cannot_pull) {
+      RemoteBuffer remote = exporter_.expose(rest.data());
+      out.has_exposed =
+          write_frame(peer, envelope, bytes_of(remote), /*is_remote=*/true).has_value();
       return false;
     }
-    const auto written = write_frame(peer, envelope, rest, /*is_loan=*/false);
+    const auto written = write_frame(peer, envelope, rest, /*is_remote=*/false);
     if (!written) return false;
     out.bytes_moved += *written;
   }
@@ -53,8 +54,8 @@ bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload, 
 }
 
 std::optional<size_t> ShmTransport::write_frame(int peer, const Envelope& envelope,
-                                                ConstBytes bytes, bool is_loan) {
-  static_assert(sizeof(Frame) + sizeof(Loan) <= kCacheLine);
+                                                ConstBytes bytes, bool is_remote) {
+  static_assert(sizeof(Frame) + sizeof(RemoteBuffer) <= kCacheLine);
   const size_t capacity = layout_.ring_bytes();
   Cursor& out = outboxes_[peer];
   const size_t largest =
@@ -71,7 +72,7 @@ std::optional<size_t> ShmTransport::write_frame(int peer, const Envelope& envelo
   layout_.frame(rank_, peer, end).size_and_one.store(0, std::memory_order_relaxed);
   Frame& frame = layout_.frame(rank_, peer, out.position);
   (part.size() >= options_.uncached_from ? copy_uncached : copy_bytes)(part, frame.payload());
-  frame.is_loan = is_loan;
+  frame.is_remote = is_remote;
   frame.envelope = envelope;
   frame.size_and_one.store(static_cast<uint32_t>(part.size() + 1), std::memory_order_release);
   layout_.doorbells()[peer].ring();
@@ -92,19 +93,19 @@ const Envelope* ShmTransport::peek(int peer) {
   return frame ? &frame->envelope : nullptr;
 }
 
-bool ShmTransport::borrow(int peer, const Loan& loan, Bytes rest) {
+bool ShmTransport::pull(int peer, const RemoteBuffer& remote, Bytes rest) {
   Cursor& in = inboxes_[peer];
-  const Bytes part = clip(rest, in.bytes_borrowed, kLargestBorrowing);
+  const Bytes part = clip(rest, in.bytes_pulled, kLargestPull);
   // The first read is of the proof alone, so that none is of a stranger's data.
-  if ((in.bytes_borrowed == 0 && !loan.read(0, {})) || !loan.read(in.bytes_borrowed, part)) {
-    layout_.ring(peer, rank_).declines_loans = true;
-  } else if (in.bytes_borrowed + part.size() < rest.size()) {
-    in.bytes_borrowed += part.size();
+  if ((in.bytes_pulled == 0 && !remote.read(0, {})) || !remote.read(in.bytes_pulled, part)) {
+    layout_.ring(peer, rank_).cannot_pull = true;
+  } else if (in.bytes_pulled + part.size() < rest.size()) {
+    in.bytes_pulled += part.size();
     return false;
   } else {
     in.bytes_moved += rest.size();
   }
-  in.bytes_borrowed = 0;
+  in.bytes_pulled = 0;
   return true;
 }
 
@@ -116,10 +117,10 @@ bool ShmTransport::receive(int peer, Bytes payload) {
     const ConstBytes part(frame->payload(),
                           frame->size_and_one.load(std::memory_order_relaxed) - 1);
     ++moves_;
-    if (frame->is_loan) {
-      Loan loan;
-      copy_bytes(part, bytes_of(loan).data());
-      if (!borrow(peer, loan, payload.subspan(in.bytes_moved))) return false;
+    if (frame->is_remote) {
+      RemoteBuffer remote;
+      copy_bytes(part, bytes_of(remote).data());
+      if (!pull(peer, remote, payload.subspan(in.bytes_moved))) return false;
     } else {
       prefetch_start(part);
       copy_bytes(part, payload.data() + in.bytes_moved);
@@ -127,7 +128,8 @@ bool ShmTransport::receive(int peer, Bytes payload) {
     }
     in.position += room_for(part.size());
     // Small frames are handed back in batches, which spares each a fence.
-    if (frame->is_loan || in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
+    if (frame->is_remote ||
+        in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
       layout_.ring(peer, rank_)
           .consumed.store(in.consumed = in.position, std::memory_order_release);
       layout_.doorbells()[peer].ring();

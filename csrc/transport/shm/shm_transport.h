@@ -4,16 +4,16 @@
 #include <optional>
 #include <vector>
 
+#include "transport/shm/cross_memory.h"
 #include "transport/shm/layout.h"
-#include "transport/shm/loan.h"
 #include "transport/shm/segment.h"
 #include "transport/shm/uncached_copy.h"
 #include "transport/transport.h"
 
 namespace dist_c10d {
 
-/// Moves bytes through a segment that all members have mapped. steps.cpp has its steps, and
-/// messages.cpp its messages.
+/// Moves bytes through a segment that all members have mapped. exchanges.cpp has its
+/// exchanges, and messages.cpp its messages.
 class ShmTransport final : public Transport {
  public:
   struct Options {
@@ -36,18 +36,18 @@ class ShmTransport final : public Transport {
 
   Traits traits() const override {
     return {.opening_bytes = layout_.parcel_bytes(),
-            .step_bytes = layout_.parcel_bytes(),
+            .parcel_bytes = layout_.parcel_bytes(),
             .polling = options_.polling};
   }
 
-  void post_step(std::span<Header> headers, std::span<Parcel> parcels) override;
-  bool test_step(std::span<Header> headers, std::span<Parcel> parcels) override;
+  void post(Exchange& exchange) override;
+  bool test(Exchange& exchange) override;
   bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override;
   const Envelope* peek(int peer) override;
   bool receive(int peer, Bytes payload) override;
 
   Doorbell& doorbell() override { return layout_.doorbells()[rank_]; }
-  void abandon() override { lender_.withdraw(); }
+  void abandon() override { exporter_.withdraw(); }
   void disconnect() override { close(); }
   void close() override {
     layout_.has_closed(rank_) = true;
@@ -62,10 +62,10 @@ class ShmTransport final : public Transport {
     uint64_t consumed = 0;
     /// Of the message in progress.
     size_t bytes_moved = 0;
-    /// For the writer: whether the rest is on loan.
-    bool has_lent = false;
-    /// For the reader: how much of the loan it has read.
-    size_t bytes_borrowed = 0;
+    /// For the writer: whether it has exposed the rest, for the reader to pull.
+    bool has_exposed = false;
+    /// For the reader: how much of that it has pulled.
+    size_t bytes_pulled = 0;
   };
 
   /// Whether `peer` has made `is_ready` true. Throws if it never will.
@@ -78,15 +78,16 @@ class ShmTransport final : public Transport {
     throw Disconnected(peer, "it has left the shared memory");
   }
 
-  /// Copies into this step's slot.
+  /// Copies into this round's slot.
   void fill(std::byte* to, ConstBytes bytes) const;
-  /// Returns how much of `bytes` went into it, or nothing if the ring is full. A loan goes whole.
+  /// Returns how much of `bytes` went into it, or nothing if the ring is full. A `RemoteBuffer`
+  /// goes whole.
   std::optional<size_t> write_frame(int peer, const Envelope& envelope, ConstBytes bytes,
-                                    bool is_loan);
+                                    bool is_remote);
   /// Null until it has come.
   Frame* next_frame(int peer);
-  /// Reads some of the loan. True once it has all been read, or has been declined.
-  bool borrow(int peer, const Loan& loan, Bytes rest);
+  /// Reads some of the buffer. True once it has all been read, or has been declined.
+  bool pull(int peer, const RemoteBuffer& remote, Bytes rest);
 
   std::shared_ptr<Segment> segment_;
   const Layout layout_;
@@ -94,8 +95,9 @@ class ShmTransport final : public Transport {
   const int size_;
   const Options options_;
 
-  uint32_t step_ = 0;
-  /// The members before this one have published the current step.
+  /// The number of the latest exchange.
+  uint32_t round_ = 0;
+  /// The members before this one have published the current round.
   int awaited_ = 0;
   /// How often a pair has swapped its areas for bulk.
   uint32_t swaps_ = 0;
@@ -104,7 +106,7 @@ class ShmTransport final : public Transport {
   bool has_read_bulk_ = false;
   std::vector<Cursor> outboxes_;
   std::vector<Cursor> inboxes_;
-  Lender lender_;
+  BufferExporter exporter_;
 };
 
 }  // namespace dist_c10d

@@ -7,7 +7,9 @@ if(NOT ucx_FOUND)
   return()
 endif()
 
-add_library(dist_c10d_ucx MODULE endpoints.cpp settings.cpp ucx_network.cpp worker.cpp)
+add_library(dist_c10d_ucx MODULE endpoints.cpp settings.cpp ucx_transport.cpp worker.cpp
+            ../network/messages.cpp ../network/network_transport.cpp ../network/opening.cpp)
+set_target_properties(dist_c10d_ucx PROPERTIES UNITY_BUILD ON)
 target_include_directories(dist_c10d_ucx PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(dist_c10d_ucx PRIVATE ucx::ucp ucx::ucs Threads::Threads)
 add_dependencies(product dist_c10d_ucx)

@@ -12,13 +12,12 @@
 #include "base/plugin.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "base/timing.h"
 #include "dist_c10d/errors.h"
 #include "transport/ucx/plugin.h"
 
 namespace dist_c10d {
 namespace {
-
-constexpr Duration kLongestTrial{5000};
 
 /// As it loads, UCX takes SIGHUP and the signals of faults, and sets a stack for them.
 const UcxPlugin* load_keeping_signals() {
@@ -59,7 +58,8 @@ std::pair<int, int> place_in_ring(const Bootstrap& bootstrap) {
 }
 
 /// Each member sends its rank to the next. Returns what went wrong, if anything did.
-std::string try_exchange(Network& network, const Bootstrap& bootstrap, const Deadline& deadline) {
+std::string try_exchange(NetworkTransport& network, const Bootstrap& bootstrap,
+                         const Deadline& deadline) {
   int rank = bootstrap.rank();
   const auto [previous, next] = place_in_ring(bootstrap);
   if (next == rank) return "";
@@ -67,9 +67,9 @@ std::string try_exchange(Network& network, const Bootstrap& bootstrap, const Dea
   Transfer send;
   Transfer receive;
   auto give_up = c10::make_scope_exit([&] { network.abandon(); });
-  network.post(receive.receiving({previous, Lane::Payload}, bytes_of(heard)));
-  network.post(send.sending({next, Lane::Payload}, bytes_of(rank)));
-  const Deadline limit(std::min(kLongestTrial, deadline.remaining() / 2),
+  network.post_transfer(receive.receiving({previous, Lane::Payload}, bytes_of(heard)));
+  network.post_transfer(send.sending({next, Lane::Payload}, bytes_of(rank)));
+  const Deadline limit(std::min(timing::kLongestUcxTrial, deadline.remaining() / 2),
                        [&] { bootstrap.check_connected(); });
   try {
     if (!limit.poll_until([&] { return send.test() && receive.test() && heard == previous; })) {
@@ -97,9 +97,9 @@ std::string probe_ucx() {
 
 std::string describe_ucx(const std::string& host) { return plugin().describe(host); }
 
-std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap,
-                                     const std::shared_ptr<Doorbell>& doorbell,
-                                     const Deadline& deadline) {
+std::unique_ptr<NetworkTransport> connect_ucx(Bootstrap& bootstrap,
+                                              const std::shared_ptr<Doorbell>& doorbell,
+                                              const Deadline& deadline) {
   const auto require_of_all = [&](const std::string& objection) {
     const std::string first = bootstrap.vote(objection, deadline);
     if (!first.empty()) throw Unavailable("ucx cannot join the members: ", first);

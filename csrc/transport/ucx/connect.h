@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "membership/bootstrap.h"
-#include "transport/network.h"
+#include "transport/network/network_transport.h"
 
 namespace dist_c10d {
 
@@ -14,8 +14,8 @@ std::string probe_ucx();
 std::string describe_ucx(const std::string& host);
 
 /// Every member calls this. Unless a trial exchange succeeds on all, all get `Unavailable`.
-std::unique_ptr<Network> connect_ucx(Bootstrap& bootstrap,
-                                     const std::shared_ptr<Doorbell>& doorbell,
-                                     const Deadline& deadline);
+std::unique_ptr<NetworkTransport> connect_ucx(Bootstrap& bootstrap,
+                                              const std::shared_ptr<Doorbell>& doorbell,
+                                              const Deadline& deadline);
 
 }  // namespace dist_c10d

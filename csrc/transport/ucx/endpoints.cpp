@@ -79,7 +79,7 @@ void Endpoints::connect(Peer& peer) {
 void Endpoints::note_failure(Peer& peer, ucs_status_t status) {
   if (peer.status == UCS_INPROGRESS && may_be_outage(status) && is_worth_retrying(peer)) {
     peer.setback = status;
-    if (!next_retry_) next_retry_ = std::chrono::steady_clock::now() + kBetweenRetries;
+    if (!next_retry_) next_retry_ = std::chrono::steady_clock::now() + timing::kBetweenUcxRetries;
   } else {
     peer.status = status;
   }

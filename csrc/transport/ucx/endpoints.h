@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/timing.h"
 #include "transport/ucx/plugin.h"
 
 namespace dist_c10d {
@@ -31,8 +32,6 @@ inline int sender_of(const ucp_tag_recv_info_t& info) {
 /// comes in.
 class Endpoints {
  public:
-  static constexpr std::chrono::milliseconds kBetweenRetries{200};
-
   struct Peer {
     ucp_ep_h endpoint = nullptr;
     /// `UCS_INPROGRESS` until it has answered, or the connection has failed for good.

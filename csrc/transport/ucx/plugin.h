@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "transport/network.h"
+#include "transport/network/network_transport.h"
 
 namespace dist_c10d {
 
@@ -17,10 +17,10 @@ struct Patience {
   std::function<bool(int rank)> has_left;
 };
 
-/// A network that connects two members when one first sends to the other.
-class UcxPort : public Network {
+/// A transport that connects two members when one first sends to the other.
+class UcxPort : public NetworkTransport {
  public:
-  using Network::Network;
+  using NetworkTransport::NetworkTransport;
 
   /// What the others need in order to reach this member.
   virtual const std::string& address() const = 0;

@@ -1,4 +1,4 @@
-#include "transport/shm/loan.h"
+#include "transport/shm/cross_memory.h"
 
 #include <sys/uio.h>
 #include <unistd.h>
@@ -10,9 +10,9 @@
 
 namespace dist_c10d {
 
-Lender::Lender() : pid_(getpid()), token_(random_id() | 1) {}
+BufferExporter::BufferExporter() : pid_(getpid()), token_(random_id() | 1) {}
 
-bool Loan::read(size_t offset, Bytes to) const {
+bool RemoteBuffer::read(size_t offset, Bytes to) const {
   uint64_t seen = 0;
   // The kernel reads them in order.
   const std::array<iovec, 2> theirs{{{const_cast<std::byte*>(data + offset), to.size()},

@@ -3,11 +3,10 @@
 // on the doorbell.
 #include <poll.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <unordered_map>
 #include <utility>
 
+#include "base/mutex.h"
 #include "transport/ucx/endpoints.h"
 #include "transport/ucx/plugin.h"
 #include "transport/ucx/settings.h"
@@ -16,97 +15,85 @@
 namespace dist_c10d {
 namespace {
 
-using namespace std::chrono_literals;
-
-// Every message would wake a keeper on the descriptor, so it naps for as long as others call UCX.
-constexpr auto kNap = 1ms;
-// For what has been sent, but has yet to leave the process.
-constexpr auto kLongestFlush = 1s;
-constexpr std::string_view kInterrupted = "interrupted";
-
-class UcxNetwork final : public UcxPort {
+class UcxTransport final : public UcxPort {
  public:
-  explicit UcxNetwork(const UcxSettings& settings)
-      : UcxPort(settings.doorbell),
+  explicit UcxTransport(const UcxSettings& settings)
+      : UcxPort(settings.doorbell, /*is_polled=*/true),
         worker_(std::make_unique<Worker>(settings.host)),
         address_(worker_->address()),
         endpoints_(worker_->get(), settings) {
     settings.run_in_background([this] { keep(); });
   }
-  ~UcxNetwork() override { stop(State::Abandoning); }
+  ~UcxTransport() override { stop(Stop::Abandon); }
 
   const std::string& address() const override { return address_; }
   void introduce(std::vector<std::string> addresses) override;
   void outlast_outages(Patience patience) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     endpoints_.outlast_outages(std::move(patience));
   }
 
-  void post(Transfer& transfer) override;
-  bool is_polled() const override { return true; }
-  bool progress() override;
+  void post_transfer(Transfer& transfer) override;
   void before_sleep() override;
-  void abandon() override { stop(State::Abandoning); }
-  void disconnect() override { stop(State::Abandoning); }
-  void close() override { stop(State::Flushing); }
 
  private:
   enum class State : uint8_t { Open, Flushing, Abandoning, Closed };
 
   struct Pending {
-    UcxNetwork* network;
+    UcxTransport* transport;
     Transfer* transfer;
     void* request = nullptr;
   };
 
-  // These expect `mutex_` to be held.
-  void start(Transfer& transfer);
-  static ucs_status_ptr_t start_send(Pending& pending, const Endpoints::Peer& peer);
-  ucs_status_ptr_t start_receive(Pending& pending);
-  void end(Transfer& transfer, ucs_status_t status);
-  /// Returns whether anything has moved.
-  bool advance();
-  void start_held();
-  void wake_keeper();
-  void shut_down();
-
+  bool poll() override;
+  void stop(Stop manner) override;
   void keep();
-  void stop(State manner);
 
-  std::unique_ptr<Worker> worker_;
+  void start(Transfer& transfer) REQUIRES(mutex_);
+  static ucs_status_ptr_t start_send(Pending& pending, const Endpoints::Peer& peer);
+  ucs_status_ptr_t start_receive(Pending& pending) REQUIRES(mutex_);
+  void end(Transfer& transfer, ucs_status_t status) REQUIRES(mutex_);
+  /// Returns whether anything has moved.
+  bool advance() REQUIRES(mutex_);
+  void start_held() REQUIRES(mutex_);
+  void wake_keeper() REQUIRES(mutex_);
+  /// Lets UCX finish a request, but not for long.
+  void await(void* request) REQUIRES(mutex_);
+  void shut_down() REQUIRES(mutex_);
+
+  Mutex mutex_;
+  CondVar news_;
+  std::unique_ptr<Worker> worker_ GUARDED_BY(mutex_);
   const std::string address_;
-
-  std::mutex mutex_;
-  std::condition_variable news_;
-  State state_ = State::Open;
-  Endpoints endpoints_;
-  std::unordered_map<Transfer*, Pending> pending_;
+  State state_ GUARDED_BY(mutex_) = State::Open;
+  Endpoints endpoints_ GUARDED_BY(mutex_);
+  std::unordered_map<Transfer*, Pending> pending_ GUARDED_BY(mutex_);
   /// The sends among those whose peers have yet to answer a greeting, in order.
-  std::vector<Transfer*> held_;
+  std::vector<Transfer*> held_ GUARDED_BY(mutex_);
   /// Grows whenever a thread other than the keeper wants UCX.
   std::atomic<uint64_t> attention_ = 0;
   /// Until a transfer ends.
-  bool has_sleeper_ = false;
-  bool is_keeper_on_descriptor_ = false;
+  bool has_sleeper_ GUARDED_BY(mutex_) = false;
+  bool is_keeper_on_descriptor_ GUARDED_BY(mutex_) = false;
 };
 
-void UcxNetwork::introduce(std::vector<std::string> addresses) {
-  const std::lock_guard lock(mutex_);
+void UcxTransport::introduce(std::vector<std::string> addresses) {
+  const MutexLock lock(mutex_);
   if (state_ != State::Open) return;
   wake_keeper();
   endpoints_.introduce(std::move(addresses));
 }
 
-void UcxNetwork::post(Transfer& transfer) {
+void UcxTransport::post_transfer(Transfer& transfer) {
   ++attention_;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (state_ != State::Open) return transfer.end(kInterrupted);
   wake_keeper();
   pending_[&transfer] = {this, &transfer};
   start(transfer);
 }
 
-void UcxNetwork::start(Transfer& transfer) {
+void UcxTransport::start(Transfer& transfer) {
   Pending& pending = pending_.at(&transfer);
   void* request = nullptr;
   if (transfer.is_send) {
@@ -121,7 +108,7 @@ void UcxNetwork::start(Transfer& transfer) {
   pending.request = request;
 }
 
-ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, const Endpoints::Peer& peer) {
+ucs_status_ptr_t UcxTransport::start_send(Pending& pending, const Endpoints::Peer& peer) {
   const Transfer& transfer = *pending.transfer;
   const Transfer::Label& label = transfer.label;
   const ucp_request_param_t options{
@@ -129,7 +116,8 @@ ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, const Endpoints::Peer&
       .cb = {.send =
                  [](void* request, ucs_status_t status, void* data) {
                    const Pending& sent = *static_cast<Pending*>(data);
-                   sent.network->end(*sent.transfer, status);
+                   sent.transport->mutex_.assume_held();
+                   sent.transport->end(*sent.transfer, status);
                    ucp_request_free(request);
                  }},
       .user_data = &pending};
@@ -139,7 +127,7 @@ ucs_status_ptr_t UcxNetwork::start_send(Pending& pending, const Endpoints::Peer&
       &options);
 }
 
-ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
+ucs_status_ptr_t UcxTransport::start_receive(Pending& pending) {
   const Transfer& transfer = *pending.transfer;
   const Transfer::Label label = transfer.label;
   const ucp_request_param_t options{
@@ -152,7 +140,8 @@ ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
                    const Pending& received = *static_cast<Pending*>(data);
                    int& peer = received.transfer->label.peer;
                    if (status == UCS_OK) peer = sender_of(*info);
-                   received.network->end(*received.transfer, status);
+                   received.transport->mutex_.assume_held();
+                   received.transport->end(*received.transfer, status);
                    ucp_request_free(request);
                  }},
       .user_data = &pending};
@@ -161,54 +150,55 @@ ucs_status_ptr_t UcxNetwork::start_receive(Pending& pending) {
                           label.peer == kAnyone ? kLabelBits : ~ucp_tag_t{0}, &options);
 }
 
-void UcxNetwork::end(Transfer& transfer, ucs_status_t status) {
+void UcxTransport::end(Transfer& transfer, ucs_status_t status) {
   pending_.erase(&transfer);
   transfer.end(status == UCS_OK ? "" : ucs_status_string(status));
   has_sleeper_ = false;
   doorbell().ring();
 }
 
-bool UcxNetwork::advance() {
+bool UcxTransport::advance() {
   if (ucp_worker_progress(worker_->get()) == 0) return false;
   endpoints_.answer_greetings();
   start_held();
   return true;
 }
 
-void UcxNetwork::start_held() {
+void UcxTransport::start_held() {
   for (Transfer* transfer : std::exchange(held_, {})) start(*transfer);
 }
 
-bool UcxNetwork::progress() {
+bool UcxTransport::poll() {
   ++attention_;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (state_ != State::Open || !advance()) return false;
   wake_keeper();
   return true;
 }
 
-void UcxNetwork::before_sleep() {
-  const std::lock_guard lock(mutex_);
+void UcxTransport::before_sleep() {
+  const MutexLock lock(mutex_);
   has_sleeper_ = true;
   news_.notify_all();
 }
 
-void UcxNetwork::wake_keeper() {
+void UcxTransport::wake_keeper() {
   if (std::exchange(is_keeper_on_descriptor_, false)) ucp_worker_signal(worker_->get());
 }
 
-void UcxNetwork::keep() {
-  std::unique_lock lock(mutex_);
+void UcxTransport::keep() {
+  MutexLock lock(mutex_);
   for (uint64_t seen = attention_; state_ == State::Open;) {
     if (endpoints_.retry_if_due()) start_held();
     if (!has_sleeper_ && std::exchange(seen, attention_) != attention_) {
-      news_.wait_for(lock, kNap);
+      news_.wait_for(mutex_, timing::kUcxNap,
+                     [&]() REQUIRES(mutex_) { return has_sleeper_ || state_ != State::Open; });
     } else if (!advance() && ucp_worker_arm(worker_->get()) == UCS_OK) {
       pollfd watched{.fd = worker_->descriptor(), .events = POLLIN};
-      const int limit = endpoints_.awaits_retry() ? Endpoints::kBetweenRetries.count() : -1;
+      const int limit = endpoints_.awaits_retry() ? timing::kBetweenUcxRetries.count() : -1;
       is_keeper_on_descriptor_ = true;
       lock.unlock();
-      poll(&watched, 1, limit);
+      ::poll(&watched, 1, limit);
       lock.lock();
       is_keeper_on_descriptor_ = false;
     }
@@ -218,22 +208,23 @@ void UcxNetwork::keep() {
   news_.notify_all();
 }
 
-void UcxNetwork::shut_down() {
-  const auto finish = [&](void* request) {
-    if (!UCS_PTR_IS_PTR(request)) return;
-    const auto limit = std::chrono::steady_clock::now() + kLongestFlush;
-    while (ucp_request_check_status(request) == UCS_INPROGRESS &&
-           std::chrono::steady_clock::now() < limit) {
-      if (ucp_worker_progress(worker_->get()) == 0) poll(nullptr, 0, 1);
-    }
-    ucp_request_free(request);
-  };
+void UcxTransport::await(void* request) {
+  if (!UCS_PTR_IS_PTR(request)) return;
+  const auto limit = std::chrono::steady_clock::now() + timing::kLongestFlush;
+  while (ucp_request_check_status(request) == UCS_INPROGRESS &&
+         std::chrono::steady_clock::now() < limit) {
+    if (ucp_worker_progress(worker_->get()) == 0) ::poll(nullptr, 0, 1);
+  }
+  ucp_request_free(request);
+}
+
+void UcxTransport::shut_down() {
   const ucp_request_param_t plain{};
-  if (state_ == State::Flushing) finish(ucp_worker_flush_nbx(worker_->get(), &plain));
+  if (state_ == State::Flushing) await(ucp_worker_flush_nbx(worker_->get(), &plain));
   const ucp_request_param_t by_force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
   for (const auto& [rank, peer] : endpoints_.peers()) {
-    if (peer.endpoint != nullptr) finish(ucp_ep_close_nbx(peer.endpoint, &by_force));
+    if (peer.endpoint != nullptr) await(ucp_ep_close_nbx(peer.endpoint, &by_force));
   }
   for (Transfer* transfer : held_) end(*transfer, UCS_ERR_CANCELED);
   for (const auto& [transfer, pending] : std::unordered_map(pending_)) {
@@ -244,18 +235,18 @@ void UcxNetwork::shut_down() {
   while (!pending_.empty()) end(*pending_.begin()->first, UCS_ERR_CANCELED);
 }
 
-void UcxNetwork::stop(State manner) {
-  std::unique_lock lock(mutex_);
+void UcxTransport::stop(Stop manner) {
+  const MutexLock lock(mutex_);
   if (state_ == State::Open) {
-    state_ = manner;
+    state_ = manner == Stop::Close ? State::Flushing : State::Abandoning;
     wake_keeper();
     news_.notify_all();
   }
-  news_.wait(lock, [&] { return state_ == State::Closed; });
+  news_.wait(mutex_, [&]() REQUIRES(mutex_) { return state_ == State::Closed; });
 }
 
 std::unique_ptr<UcxPort> open(const UcxSettings& settings) {
-  return std::make_unique<UcxNetwork>(settings);
+  return std::make_unique<UcxTransport>(settings);
 }
 
 }  // namespace

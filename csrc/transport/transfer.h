@@ -1,18 +1,23 @@
-// What a library that reaches other hosts must offer. network/ makes transports of it.
+// One send or one receive, as a network library knows them.
 #pragma once
 
 #include <atomic>
-#include <memory>
+#include <stdexcept>
 #include <string>
 
-#include "transport/transport.h"
+#include "base/bytes.h"
 
 namespace dist_c10d {
+
+/// A connection ended. The group's watch finds out why.
+struct Disconnected : std::runtime_error {
+  Disconnected(int peer, const std::string& symptom) : std::runtime_error(symptom), peer(peer) {}
+  int peer;
+};
 
 /// Keeps apart what passes between two members for different purposes.
 enum class Lane : uint8_t {
   Opening,
-  Step,
   /// Part of a large collective's block.
   Block,
   /// Part of a large reduction, over the ranks so far.
@@ -23,8 +28,10 @@ enum class Lane : uint8_t {
 };
 
 inline constexpr int kAnyone = -1;
+/// The symptom of a transfer that was given up.
+inline constexpr std::string_view kInterrupted = "interrupted";
 
-/// A send or a receive. They match by member, lane and origin, in the order posted. A receive's
+/// Sends and receives match by member, lane and origin, in the order posted. A receive's
 /// buffer may be larger than what is sent, but never smaller.
 struct Transfer {
   struct Label {
@@ -69,33 +76,6 @@ struct Transfer {
   std::string symptom;
   std::atomic<bool> has_ended = true;
   Transfer* next = nullptr;
-};
-
-/// Carries transfers between any two members. It may end them on a thread of its own, and then
-/// rings the doorbell. What shares its name with a method of `Transport` means the same.
-class Network {
- public:
-  explicit Network(std::shared_ptr<Doorbell> doorbell) : doorbell_(std::move(doorbell)) {}
-  virtual ~Network() = default;
-
-  /// A send of a `Partial` or a `Payload` ends only once its receive has been posted. Except for
-  /// messages, a transfer may be slow to end until the earlier ones of its lane and direction have.
-  virtual void post(Transfer& transfer) = 0;
-  /// Whether `progress` does the work, so that it is worth calling again and again.
-  virtual bool is_polled() const { return false; }
-  /// Returns whether anything has moved.
-  virtual bool progress() { return false; }
-
-  Doorbell& doorbell() const { return *doorbell_; }
-  /// A thread is about to sleep on it. Any thread may call this.
-  virtual void before_sleep() {}
-  /// Ends all transfers, and later ones as they are posted.
-  virtual void abandon() = 0;
-  virtual void disconnect() = 0;
-  virtual void close() = 0;
-
- private:
-  std::shared_ptr<Doorbell> doorbell_;
 };
 
 }  // namespace dist_c10d

@@ -1,24 +1,17 @@
-// In a step, each member publishes its parcels in a slot of its own, and reads the others' slots.
-#include <algorithm>
+// In an exchange, each member publishes its parcels in a slot of its own, and reads the others'.
+#include <ranges>
 
 #include "transport/shm/shm_transport.h"
 
 namespace dist_c10d {
 
-void ShmTransport::post_step(std::span<Header> headers, std::span<Parcel> parcels) {
-  ConstBytes longest;
-  bool all_read_the_same = true;
-  for (int peer = 0; peer < size_; ++peer) {
-    const ConstBytes outgoing = parcels[peer].outgoing;
-    if (peer == rank_ || outgoing.empty()) continue;
-    all_read_the_same &= longest.empty() || outgoing.data() == longest.data();
-    if (outgoing.size() > longest.size()) longest = outgoing;
-  }
-
-  Slot& slot = layout_.slot(rank_, ++step_);
-  const size_t stride = all_read_the_same ? 0 : round_up(longest.size(), alignof(max_align_t));
+void ShmTransport::post(Exchange& exchange) {
+  const std::span<const Parcel> parcels = exchange.parcels;
+  const auto [longest, is_common] = Outgoing(parcels, std::views::iota(0, size_), rank_);
+  Slot& slot = layout_.slot(rank_, ++round_);
+  const size_t stride = is_common ? 0 : round_up(longest.size(), alignof(max_align_t));
   has_sent_bulk_ = layout_.is_bulk(longest.size());
-  if (!all_read_the_same) {
+  if (!is_common) {
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       fill(slot.payload() + Layout::lane(rank_, peer) * stride, parcels[peer].outgoing);
@@ -28,8 +21,8 @@ void ShmTransport::post_step(std::span<Header> headers, std::span<Parcel> parcel
   }
   slot.stride = static_cast<uint32_t>(stride);
   slot.is_bulk = has_sent_bulk_;
-  if (!headers.empty()) slot.header = headers[rank_];
-  slot.step.store(step_, std::memory_order_release);
+  if (!exchange.headers.empty()) slot.header = exchange.headers[rank_];
+  slot.round.store(round_, std::memory_order_release);
   awaited_ = 0;
   ++moves_;
 }
@@ -42,19 +35,19 @@ void ShmTransport::fill(std::byte* to, ConstBytes bytes) const {
   }
 }
 
-bool ShmTransport::test_step(std::span<Header> headers, std::span<Parcel> parcels) {
+bool ShmTransport::test(Exchange& exchange) {
   for (; awaited_ < size_; ++awaited_) {
     const int peer = awaited_;
     if (peer == rank_) continue;
-    Slot& slot = layout_.slot(peer, step_);
-    if (!has_made(peer, [&] { return slot.step.load(std::memory_order_acquire) == step_; })) {
+    Slot& slot = layout_.slot(peer, round_);
+    if (!has_made(peer, [&] { return slot.round.load(std::memory_order_acquire) == round_; })) {
       return false;
     }
-    Parcel& parcel = parcels[peer];
+    Parcel& parcel = exchange.parcels[peer];
     parcel.incoming = slot.is_bulk ? layout_.bulk(peer, swaps_)
                                    : slot.payload() + Layout::lane(peer, rank_) * slot.stride;
     prefetch_start({parcel.incoming, parcel.incoming_size});
-    if (!headers.empty()) headers[peer] = slot.header;
+    if (!exchange.headers.empty()) exchange.headers[peer] = slot.header;
     if (has_sent_bulk_ || slot.is_bulk) {
       has_read_bulk_ = slot.is_bulk;
       ++swaps_;
@@ -64,7 +57,7 @@ bool ShmTransport::test_step(std::span<Header> headers, std::span<Parcel> parcel
   // stores have drained, and the fence is nearly free.
   Doorbell::ring_all(layout_.doorbells());
   // Everyone has finished with our other slot, so its line can be on its way back to this core.
-  __builtin_prefetch(&layout_.slot(rank_, step_ + 1), /*for_writing=*/1);
+  __builtin_prefetch(&layout_.slot(rank_, round_ + 1), /*for_writing=*/1);
   ++moves_;
   return true;
 }

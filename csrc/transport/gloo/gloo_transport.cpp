@@ -1,4 +1,4 @@
-#include "transport/gloo/gloo_network.h"
+#include "transport/gloo/gloo_transport.h"
 
 #include <ATen/ops/from_blob.h>
 
@@ -9,7 +9,6 @@
 namespace dist_c10d {
 namespace {
 
-constexpr std::string_view kInterrupted = "interrupted";
 constexpr int kTagNeverSent = 255;
 
 std::vector<at::Tensor> wrap(Bytes bytes) {
@@ -30,7 +29,7 @@ std::string wait_for(c10d::Work& work, Transfer& transfer) {
 
 }  // namespace
 
-void GlooNetwork::post(Transfer& transfer) {
+void GlooTransport::post_transfer(Transfer& transfer) {
   if (is_abandoned_) return transfer.end(kInterrupted);
   c10::intrusive_ptr<c10d::Work> work;
   try {
@@ -38,7 +37,7 @@ void GlooNetwork::post(Transfer& transfer) {
   } catch (const std::exception& error) {
     return transfer.end(message_of(error));
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Line& line = line_for(transfer);
   if (line.empty()) {
     run_in_background([this, &line] { serve(line); });
@@ -47,7 +46,7 @@ void GlooNetwork::post(Transfer& transfer) {
   line.emplace_back(&transfer, std::move(work));
 }
 
-c10::intrusive_ptr<c10d::Work> GlooNetwork::start(const Transfer& transfer) {
+c10::intrusive_ptr<c10d::Work> GlooTransport::start(const Transfer& transfer) {
   auto tensors = wrap(transfer.bytes);
   const Transfer::Label& label = transfer.label;
   if (transfer.is_send) return gloo_->send(tensors, label.peer, label.tag());
@@ -55,35 +54,33 @@ c10::intrusive_ptr<c10d::Work> GlooNetwork::start(const Transfer& transfer) {
   return gloo_->recv(tensors, label.peer, label.tag());
 }
 
-GlooNetwork::Line& GlooNetwork::line_for(const Transfer& transfer) {
+GlooTransport::Line& GlooTransport::line_for(const Transfer& transfer) {
   const auto [peer, lane, origin] = transfer.label;
   const bool is_message = lane == Lane::Envelope || lane == Lane::Payload;
   return lines_[{is_message ? Lane::Payload : lane, transfer.is_send, is_message ? peer : 0}];
 }
 
-void GlooNetwork::serve(Line& line) {
-  std::unique_lock lock(mutex_);
+void GlooTransport::serve(Line& line) {
   for (bool has_more = true; has_more;) {
-    Transfer& transfer = *line.front().first;
-    auto work = line.front().second;
+    MutexLock lock(mutex_);
+    auto [transfer, work] = line.front();
     const bool is_wanted = !is_abandoned_;
     lock.unlock();
-    const std::string symptom = is_wanted ? wait_for(*work, transfer) : std::string(kInterrupted);
+    const std::string symptom = is_wanted ? wait_for(*work, *transfer) : std::string(kInterrupted);
     lock.lock();
     line.pop_front();
     has_more = !line.empty();
     lock.unlock();
     work.reset();
-    transfer.end(symptom);
+    transfer->end(symptom);
     doorbell().ring();
-    if (has_more) lock.lock();
   }
   --threads_;
 }
 
-void GlooNetwork::abandon() {
+void GlooTransport::end_transfers() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     is_abandoned_ = true;
     for (const auto& [key, line] : lines_) {
       if (!line.empty()) line.front().second->abort();
@@ -94,8 +91,8 @@ void GlooNetwork::abandon() {
 
 // Gloo's thread spins when data comes for a transfer that was given up. Its abort() does nothing,
 // but a wait that times out closes every connection.
-void GlooNetwork::disconnect() {
-  const std::shared_lock lock(closing_);
+void GlooTransport::close_connections() {
+  const MutexLock lock(closing_);
   if (!gloo_ || gloo_->getSize() == 1) return;
   std::byte unused{};
   auto tensors = wrap({&unused, 1});
@@ -105,9 +102,11 @@ void GlooNetwork::disconnect() {
   }
 }
 
-void GlooNetwork::close() {
-  abandon();
-  const std::unique_lock lock(closing_);
+void GlooTransport::stop(Stop manner) {
+  if (manner == Stop::Disconnect) return close_connections();
+  end_transfers();
+  if (manner == Stop::Abandon) return;
+  const MutexLock lock(closing_);
   gloo_.reset();
 }
 

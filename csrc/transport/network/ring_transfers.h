@@ -3,16 +3,16 @@
 #include <vector>
 
 #include "base/intrusive_queue.h"
-#include "transport/network.h"
+#include "transport/transport.h"
 
 namespace dist_c10d {
 
 /// Carries transfers between the members of one host, as the messages of a transport that joins
 /// only them. What comes before its receive has been posted holds up what is behind it.
-class Neighbours {
+class RingTransfers {
  public:
   /// `members` are their group ranks, by their ranks in `rings`.
-  Neighbours(std::shared_ptr<Transport> rings, const std::vector<int>& members)
+  RingTransfers(std::shared_ptr<Transport> rings, const std::vector<int>& members)
       : rings_(std::move(rings)), members_(members), queues_(members.size()) {}
 
   void post(int local_rank, Transfer& transfer) {

@@ -32,21 +32,22 @@ class LongMessage : public ::testing::Test {
   std::vector<int> received = std::vector<int>(sent.size());
 };
 
-TEST_F(LongMessage, IsLentByASenderThatIsReceivingToo) {
+TEST_F(LongMessage, IsPulledFromASenderThatIsReceivingToo) {
   EXPECT_LT(finish(), 5);
   EXPECT_EQ(received, sent);
 }
 
-TEST_F(LongMessage, MayBeginInFramesAndEndOnLoan) {
+TEST_F(LongMessage, MayBeginInFramesAndEndByBeingPulled) {
   EXPECT_FALSE(send(/*is_receiving=*/false));
   EXPECT_LT(finish(), 6);
   EXPECT_EQ(received, sent);
 }
 
-TEST_F(LongMessage, GoesInFramesIfTheLoanCannotBeRead) {
+TEST_F(LongMessage, GoesInFramesIfItCannotBePulled) {
   EXPECT_FALSE(send());
-  auto& loan = *reinterpret_cast<Loan*>(Layout(2, segment->data()).frame(0, 1, 0).payload());
-  loan.proof = nullptr;
+  auto& remote =
+      *reinterpret_cast<RemoteBuffer*>(Layout(2, segment->data()).frame(0, 1, 0).payload());
+  remote.proof = nullptr;
   EXPECT_GT(finish(), 10);
   EXPECT_TRUE(receive());
   EXPECT_EQ(received, sent);

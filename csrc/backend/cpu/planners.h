@@ -1,0 +1,44 @@
+// The algorithms. plan.cpp chooses among them.
+#pragma once
+
+#include "backend/cpu/plan.h"
+
+namespace dist_c10d {
+
+/// The stretch of each block that one step moves: the head, and then whole parcels.
+struct Piece {
+  Piece(const Role& role, size_t number)
+      : offset(number == 0 ? 0 : role.head + (number - 1) * role.transport.parcel_bytes),
+        size(number == 0 ? role.head : role.transport.parcel_bytes) {}
+
+  /// How many it takes to cover `bytes`.
+  static size_t count(const Role& role, size_t bytes) {
+    const size_t size = role.transport.parcel_bytes;
+    return 1 + round_up(bytes - std::min(bytes, role.head), size) / size;
+  }
+
+  Bytes of(const Block& block) const { return clip(block.bytes, offset, size); }
+
+  size_t offset;
+  size_t size;
+};
+
+// In these, all members take each step together.
+
+/// Every member sends a piece of each block straight to its receiver.
+void plan_direct(const Role& role, int origin, size_t number, Step& step);
+/// For a tensor that several members want, or contribute to. Each member takes on a slice, and then
+/// passes it to the others, so that none sends more than in a ring.
+void plan_sliced(const Role& role, int origin, size_t number, Step& step);
+
+// These are for several hosts, and move what comes after the head.
+
+/// Takes the origin's block to every member, each of which passes a piece on as soon as it has it.
+void plan_relay(const Role& role, int origin, size_t number, Step& step);
+/// Takes each piece of a reduction through the ranks in order. Each adds its own term, so the bits
+/// are those of one host. Where ranks are dealt to hosts in runs, a piece leaves each host once.
+void plan_chain(const Role& role, int origin, size_t number, Step& step);
+/// Receives this member's part of what the chain's last rank has made.
+void plan_results(const Role& role, int origin, size_t number, Step& step);
+
+}  // namespace dist_c10d
