@@ -80,16 +80,21 @@ struct Envelope {
   uint64_t size = 0;
 };
 
+/// The most bytes in a parcel, as multiples of the widest element.
+struct ParcelLimit {
+  /// If all who get a parcel get the same bytes.
+  size_t common = 0;
+  size_t distinct = common;
+};
+
 /// Exchanges and messages may throw `Disconnected`. One thread at a time uses a transport, except
 /// where that is said.
 class Transport {
  public:
   struct Traits {
-    /// The most bytes in a parcel of an opening, and of another exchange. Multiples of 64.
-    size_t opening_bytes = 0;
-    size_t parcel_bytes = 0;
-    /// The same for an opening in which each member gets other bytes. A multiple of 16.
-    size_t distinct_opening_bytes = opening_bytes;
+    ParcelLimit opening;
+    /// For the other exchanges.
+    ParcelLimit later;
     /// Whether the same bytes cost as much again for each member that they go to.
     bool pays_per_receiver = false;
     /// From this size, two members save more by each reducing half than the extra exchange costs.

@@ -7,29 +7,22 @@ using enum Primitive;
 
 // Up to here, a second exchange costs more than every member reading every other's whole tensor.
 constexpr size_t kLargestUnslicedBytes = size_t{16} << 10;
+// The same for all the others' tensors together, in shared memory, where an exchange is cheap.
+constexpr size_t kMostReadUnsliced = size_t{32} << 10;
 // Enough to keep a link busy while the news that a partial result has arrived crosses it.
 constexpr size_t kChainWindow = 8;
 
-size_t choose_head(const Collective& call, const Transport::Traits& transport) {
-  if (!transport.hosts) [[likely]]
-    return transport.opening_bytes;
-  const bool is_distinct =
-      call.primitive == Scatter || call.primitive == AllToAll || call.primitive == ReduceScatter;
-  const size_t head = is_distinct ? transport.distinct_opening_bytes : transport.opening_bytes;
-  // The opening would carry every rank's term between hosts, where the chain carries one sum.
-  const size_t longest = std::ranges::max(call.sends, {}, &Block::size).size();
-  return is_reduction(call.primitive) && longest > head ? 0 : head;
-}
-
-bool gains_from_slices(const Role& role) {
-  const Collective& call = role.call;
+bool gains_from_slices(const Collective& call, const Transport::Traits& transport) {
+  const size_t others = call.sends.size() - 1;
   const size_t bytes = std::max(call.sends[call.root].size(), call.receives[call.root].size());
-  if (bytes <= kLargestUnslicedBytes || role.size() == 1 || role.transport.hosts) return false;
+  const bool is_large = bytes > kLargestUnslicedBytes ||
+                        (bytes * others > kMostReadUnsliced && !transport.pays_per_receiver);
+  if (!is_large || others == 0 || transport.hosts) return false;
   switch (call.primitive) {
     // Two members send as much either way.
-    case AllReduce: return role.size() > 2 || bytes >= role.transport.halved_bytes;
-    case Reduce: return role.size() > 2;
-    case Broadcast: return role.size() > 2 && role.transport.pays_per_receiver;
+    case AllReduce: return others > 1 || bytes >= transport.halved_bytes;
+    case Reduce: return others > 1;
+    case Broadcast: return others > 1 && transport.pays_per_receiver;
     default: return false;
   }
 }
@@ -60,17 +53,26 @@ void plan_across_hosts(const Role& role, size_t longest, std::vector<Pipeline>& 
 }  // namespace
 
 Role::Role(const Collective& call, int rank, const Transport::Traits& transport)
-    : call(call), rank(rank), transport(transport), head(choose_head(call, transport)) {}
+    : call(call), rank(rank), transport(transport), is_sliced(gains_from_slices(call, transport)) {
+  const bool is_distinct = is_sliced || call.primitive == Scatter || call.primitive == AllToAll ||
+                           call.primitive == ReduceScatter;
+  head = is_distinct ? transport.opening.distinct : transport.opening.common;
+  piece = is_distinct ? transport.later.distinct : transport.later.common;
+  // The opening would carry every rank's term between hosts, where the chain carries one sum.
+  if (transport.hosts && is_reduction(call.primitive) &&
+      std::ranges::max(call.sends, {}, &Block::size).size() > head) {
+    head = 0;
+  }
+}
 
 void plan_opening(const Role& role, Step& step) {
-  gains_from_slices(role) ? plan_sliced(role, 0, 0, step) : plan_direct(role, 0, 0, step);
+  role.is_sliced ? plan_sliced(role, 0, 0, step) : plan_direct(role, 0, 0, step);
 }
 
 void plan_pipelines(const Role& role, size_t longest, std::vector<Pipeline>& pipelines) {
   pipelines.clear();
   if (role.transport.hosts) return plan_across_hosts(role, longest, pipelines);
-  if (!gains_from_slices(role))
-    return pipelines.push_back({plan_direct, Piece::count(role, longest)});
+  if (!role.is_sliced) return pipelines.push_back({plan_direct, Piece::count(role, longest)});
   const size_t slice = round_up(longest, role.size()) / role.size();
   pipelines.push_back({plan_sliced, Piece::count(role, slice)});
 }

@@ -46,8 +46,11 @@ struct Role {
   const Collective& call;
   int rank;
   const Transport::Traits& transport;
-  /// How much of each block goes with the opening.
+  /// Each member takes on a slice of the tensor.
+  bool is_sliced;
+  /// How much of each block goes with the opening, and with each later step.
   size_t head;
+  size_t piece;
 };
 
 /// Steps that begin and end in order. A collective's pipelines run side by side.

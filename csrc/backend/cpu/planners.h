@@ -5,16 +5,15 @@
 
 namespace dist_c10d {
 
-/// The stretch of each block that one step moves: the head, and then whole parcels.
+/// The stretch of each block that one step moves: the head, or what follows it.
 struct Piece {
   Piece(const Role& role, size_t number)
-      : offset(number == 0 ? 0 : role.head + (number - 1) * role.transport.parcel_bytes),
-        size(number == 0 ? role.head : role.transport.parcel_bytes) {}
+      : offset(number == 0 ? 0 : role.head + (number - 1) * role.piece),
+        size(number == 0 ? role.head : role.piece) {}
 
   /// How many it takes to cover `bytes`.
   static size_t count(const Role& role, size_t bytes) {
-    const size_t size = role.transport.parcel_bytes;
-    return 1 + round_up(bytes - std::min(bytes, role.head), size) / size;
+    return 1 + round_up(bytes - std::min(bytes, role.head), role.piece) / role.piece;
   }
 
   Bytes of(const Block& block) const { return clip(block.bytes, offset, size); }

@@ -23,8 +23,8 @@ constexpr size_t kWidestElement = 16;
 
 Transport::Traits flat_traits(int size, bool is_polled) {
   const size_t opening = std::max(std::bit_floor(kOpeningBudget / size), 2 * kLeastOpeningBytes);
-  return {.opening_bytes = opening,
-          .parcel_bytes = std::max(std::bit_floor(kParcelBudget / size), opening),
+  return {.opening = {opening},
+          .later = {std::max(std::bit_floor(kParcelBudget / size), opening)},
           .pays_per_receiver = true,
           .halved_bytes = is_polled ? kHalvedBytesIfPolled : kParcelBudget};
 }
@@ -35,9 +35,8 @@ Transport::Traits hosts_traits(const Placement& hosts) {
     most_on_a_host = std::max(most_on_a_host, hosts.members_on(host).size());
   const size_t opening =
       std::max(std::bit_floor(kHostsOpeningBudget / hosts.size()), kLeastOpeningBytes);
-  return {.opening_bytes = opening,
-          .parcel_bytes = kHostsParcelBytes,
-          .distinct_opening_bytes = opening / most_on_a_host / kWidestElement * kWidestElement,
+  return {.opening = {opening, opening / most_on_a_host / kWidestElement * kWidestElement},
+          .later = {kHostsParcelBytes},
           .hosts = hosts};
 }
 
@@ -58,9 +57,9 @@ void NetworkTransport::open(int rank, int size, Polling polling,
     std::vector<uint64_t> host_ids(size);
     std::iota(host_ids.begin(), host_ids.end(), 0);
     placement_.emplace(host_ids);
-    inboxes_ = std::make_unique_for_overwrite<std::byte[]>(size * traits_.parcel_bytes);
+    inboxes_ = std::make_unique_for_overwrite<std::byte[]>(size * traits_.later.common);
   }
-  opening_.emplace(*placement_, rank, traits_.opening_bytes,
+  opening_.emplace(*placement_, rank, traits_.opening.common,
                    [this](Transfer& transfer) { route(transfer); });
   peers_ = std::vector<Peer>(size);
 }
@@ -87,7 +86,7 @@ void NetworkTransport::post(Exchange& exchange) {
     } else if (i < count && parcel.incoming_size != 0) {
       std::byte* landing = parcel.destination;
       if (landing == nullptr || landing == parcel.outgoing.data())
-        landing = &inboxes_[parcel.peer * traits_.parcel_bytes];
+        landing = &inboxes_[parcel.peer * traits_.later.common];
       parcel.incoming = landing;
       route(exchange.transfers[i].receiving(label, {landing, parcel.incoming_size}));
     }

@@ -51,7 +51,7 @@ class Layout {
       : size_(size), base_(base), start_(start) {}
 
   size_t total_bytes() const { return rings_data_ + size_ * peers_ * ring_bytes_; }
-  size_t parcel_bytes() const { return parcel_bytes_; }
+  ParcelLimit parcel_limit() const { return {kLargestChunk, parcel_bytes_}; }
   size_t ring_bytes() const { return ring_bytes_; }
 
   std::span<Doorbell> doorbells() const { return {&at<Doorbell>(0), size_}; }

@@ -35,8 +35,8 @@ class ShmTransport final : public Transport {
         inboxes_(size) {}
 
   Traits traits() const override {
-    return {.opening_bytes = layout_.parcel_bytes(),
-            .parcel_bytes = layout_.parcel_bytes(),
+    return {.opening = layout_.parcel_limit(),
+            .later = layout_.parcel_limit(),
             .polling = options_.polling};
   }
 
