@@ -8,7 +8,7 @@ endif()
 file(GLOB launcher CONFIGURE_DEPENDS cli/launch/*.cpp)
 add_library(tools_common STATIC
             cli/command_line.cpp cli/options.cpp cli/status.cpp ${launcher}
-            bench/case.cpp bench/measure.cpp bench/sweep.cpp)
+            bench/case.cpp bench/measure.cpp bench/sweep.cpp bench/turns.cpp)
 target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt
                       PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
@@ -37,7 +37,11 @@ endif()
 add_custom_target(benchmarks ALL)
 add_tensor_program(package_bench bench/package_bench.cpp dist_c10d_core)
 add_tensor_program(trainer_bench bench/trainer_bench.cpp dist_c10d_core)
-add_dependencies(benchmarks product gpt2_server llama_server package_bench trainer_bench)
+add_tensor_program(limits_bench bench/limits_bench.cpp tools_common dist_c10d::torch)
+# Until bench/peers.py links it with DeepSpeed's code.
+add_library(deepspeed_bench STATIC EXCLUDE_FROM_ALL bench/deepspeed_bench.cpp)
+target_link_libraries(deepspeed_bench PRIVATE tools_common dist_c10d::torch)
+add_dependencies(benchmarks product limits_bench gpt2_server llama_server package_bench trainer_bench)
 foreach(flavor IN LISTS MPI_FLAVORS)
   add_executable(mpi_bench_${flavor} bench/mpi_bench.cpp)
   target_link_libraries(mpi_bench_${flavor} PRIVATE tools_common mpi::${flavor})

@@ -13,6 +13,7 @@
 
 #include "bench/sweep.h"
 #include "dist_c10d/collectives.h"
+#include "dist_c10d/functional.h"
 #include "dist_c10d/messages.h"
 #include "dist_c10d/setup.h"
 
@@ -81,67 +82,95 @@ int count_gpus() {
   return gpus;
 }
 
-std::function<void(int64_t)> calls_of(const Case& job, const at::Tensor& out,
-                                      const at::Tensor& in) {
+std::span<std::byte> memory_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+/// A functional call replaces `out`.
+struct Operands : Buffers {
+  Operands(const at::Tensor& in, const at::Tensor& out)
+      : Buffers{memory_of(in), memory_of(out)}, in(in), out(out) {}
+  at::Tensor in;
+  at::Tensor out;
+};
+
+Calls in_place_calls(const Case& job, const std::shared_ptr<Operands>& operands) {
+  const at::Tensor in = operands->in;
+  const at::Tensor out = operands->out;
   const CallOptions options;
   const MessageOptions message;
   const std::vector<int64_t> equal;
+  const auto each = [&](const auto& call) { return repeat(job, operands, call); };
   switch (job.collective) {
-    case Collective::AllReduce:
-      return repeat(job.ranks, [=](int) { all_reduce(out, ReduceOp::Sum, options); });
-    case Collective::AllGather:
-      return repeat(job.ranks, [=](int) { all_gather_into_tensor(out, in, options); });
+    case Collective::AllReduce: return each([=](int) { all_reduce(out, ReduceOp::Sum, options); });
+    case Collective::AllGather: return each([=](int) { all_gather_into_tensor(out, in, options); });
     case Collective::ReduceScatter:
-      return repeat(job.ranks,
-                    [=](int) { reduce_scatter_tensor(out, in, ReduceOp::Sum, options); });
-    case Collective::Broadcast:
-      return repeat(job.ranks, [=](int root) { broadcast(out, root, options); });
+      return each([=](int) { reduce_scatter_tensor(out, in, ReduceOp::Sum, options); });
+    case Collective::Broadcast: return each([=](int root) { broadcast(out, root, options); });
     case Collective::AllToAll:
-      return repeat(job.ranks, [=](int) { all_to_all_single(out, in, equal, equal, options); });
+      return each([=](int) { all_to_all_single(out, in, equal, equal, options); });
     case Collective::PingPong:
       return ping_pong(
-          job, [=](int to) { send(in, to, message); }, [=](int from) { recv(out, from, message); });
+          job, operands, [=](int to) { send(in, to, message); },
+          [=](int from) { recv(out, from, message); });
     case Collective::Exchange:
-      return repeat(job.ranks, [=, to = job.next(), from = job.previous()](int) {
+      return each([=, to = job.next(), from = job.previous()](int) {
         send_recv(in, to, out, from, message);
       });
   }
   return {};
 }
 
-std::optional<Trial> prepare(const Case& job, Placement placement, const at::TensorOptions& kind) {
-  at::Tensor input;
-  at::Tensor output;
-  if (placement == Placement::InPlace) {
-    if (job.is_of_messages()) return std::nullopt;
-    const at::Tensor whole = at::empty({job.count}, kind);
-    const auto view = [&](int64_t count) {
-      return count == job.count ? whole : whole.narrow(0, job.rank * count, count);
-    };
-    input = view(job.input_count());
-    output = view(job.output_count());
-  } else if (job.collective == Collective::AllReduce || job.collective == Collective::Broadcast) {
-    return std::nullopt;
-  } else {
-    input = at::empty({job.input_count()}, kind);
-    output = at::empty({job.output_count()}, kind);
+Calls functional_calls(const Case& job, const std::shared_ptr<Operands>& operands) {
+  const at::Tensor in = operands->in;
+  const ProcessGroup world;
+  const auto each = [&](const auto& call) {
+    return repeat(job, operands, [call, &kept = *operands](int root) {
+      kept.out = call(root);
+      kept.output = memory_of(kept.out);
+    });
+  };
+  switch (job.collective) {
+    case Collective::AllReduce:
+      return each([=](int) { return functional::all_reduce(in, ReduceOp::Sum, world); });
+    case Collective::AllGather:
+      return each([=](int) { return functional::all_gather(in, 0, world); });
+    case Collective::ReduceScatter:
+      return each([=](int) { return functional::reduce_scatter(in, ReduceOp::Sum, 0, world); });
+    case Collective::Broadcast:
+      return each([=](int root) { return functional::broadcast(in, root, world); });
+    default: return each([=](int) { return functional::all_to_all_single(in, {}, {}, world); });
   }
+}
+
+std::optional<Trial> prepare(const Case& job, Form form, const at::TensorOptions& kind) {
+  const bool has_one_tensor =
+      job.collective == Collective::AllReduce || job.collective == Collective::Broadcast;
+  if (form == Form::OutOfPlace ? has_one_tensor : job.is_of_messages()) return std::nullopt;
+  const at::Tensor whole = form == Form::InPlace ? at::empty({job.count}, kind) : at::Tensor();
+  const auto make = [&](int64_t count) {
+    if (form != Form::InPlace) return at::empty({count}, kind);
+    return count == job.count ? whole : whole.narrow(0, job.rank * count, count);
+  };
+  const auto operands =
+      std::make_shared<Operands>(make(job.input_count()), make(job.output_count()));
+  const Calls calls = (form == Form::Functional ? functional_calls : in_place_calls)(job, operands);
 
   const auto as_tensor = [](const std::vector<float>& values) {
     return at::from_blob(const_cast<float*>(values.data()), {std::ssize(values)});
   };
   return Trial{.load =
                    [=](const std::vector<float>& values) {
-                     output.fill_(-1);
-                     input.copy_(as_tensor(values));
+                     operands->out.fill_(-1);
+                     operands->in.copy_(as_tensor(values));
                    },
                .run =
-                   [run = calls_of(job, output, input), device = kind.device()](int64_t calls) {
-                     run(calls);
+                   [calls, device = kind.device()](int64_t count, bool touches) {
+                     calls(count, touches);
                      if (device.is_cpu()) return;
                      c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
                    },
-               .read = [=](std::vector<float>& values) { as_tensor(values).copy_(output); }};
+               .read = [=](std::vector<float>& values) { as_tensor(values).copy_(operands->out); }};
 }
 
 /// In some versions of libtorch, Gloo announces itself on standard output, where the report goes.
@@ -178,7 +207,7 @@ int bench(const cli::Arguments& arguments) {
              .element_size = static_cast<int64_t>(kind.dtype().itemsize()),
              .rank = world.rank(),
              .ranks = world.size(),
-             .prepare = [&](const Case& job, Placement where) { return prepare(job, where, kind); },
+             .prepare = [&](const Case& job, Form form) { return prepare(job, form, kind); },
              .largest =
                  [&](double value) {
                    const at::Tensor values = at::full({1}, value, kind.dtype(at::kDouble));

@@ -1,7 +1,8 @@
-"""Measures dist_c10d beside stock Gloo, Open MPI and MPICH, and holds it to its targets.
+"""Measures dist_c10d beside stock Gloo and against itself, and holds it to its targets.
 
 The contenders take turns on the same two cores, round after round, and each figure is a median over
 the rounds. Tensors are float32 and there are 2 ranks, unless a row says otherwise.
+`tools/dev bench mpi` compares it with MPI.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from contenders import Contenders, Figures, NotMeasured, mpi_version
+from contenders import Contenders, Figures, NotMeasured
 from targets import KIB, MEASURES, MIB, Row, judge, median_figures
 
 SIZES = [8, 64, 512, 4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
@@ -62,13 +63,6 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PATH",
         help="default: %(default)s",
     )
-    add(
-        "--chart",
-        type=Path,
-        default=outputs / "performance.svg",
-        metavar="PATH",
-        help="default: %(default)s",
-    )
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -109,35 +103,17 @@ def run_rounds(contenders: Contenders, names: set[str], rounds: int) -> dict[str
     return samples
 
 
-def describe_machine(medians: dict[str, Figures]) -> str:
+def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = model.group(1) if model else platform.machine()
-    parts = [
-        f"{len(os.sched_getaffinity(0))} cores of {processor}",
-        f"torch {importlib.metadata.version('torch')}",
-    ]
-    for flavor, title in [("openmpi", "Open MPI"), ("mpich", "MPICH")]:
-        if any(flavor in name for name in medians):
-            parts.append(f"{title} {mpi_version(flavor)}")
-    return ", ".join(parts)
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} cores of {processor}, torch {importlib.metadata.version('torch')}"
 
 
 def print_table(rows: list[Row]) -> None:
     print("| Measure | Figure | Target | Met |\n|---|---|---|---|")
     for *cells, met in rows:
         print("|", " | ".join([*cells, {True: "yes", False: "**no**", None: "-"}[met]]), "|")
-
-
-def save_chart(samples: dict[str, list[Figures]], caption: str, path: Path) -> None:
-    try:
-        from chart import LINES, draw_chart
-    except ModuleNotFoundError as error:
-        say(f"There is no chart without {error.name}.")
-        return
-    if LINES.keys() & samples.keys():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draw_chart(samples, caption, path)
-        say(f"Drew {path}")
 
 
 def main() -> None:
@@ -152,7 +128,7 @@ def main() -> None:
 
     medians = {name: median_figures(rounds) for name, rounds in samples.items()}
     rows = list(judge(arguments.only, samples))
-    caption = f"float32, 2 ranks; {describe_machine(medians)}"
+    caption = f"float32, 2 ranks; {describe_machine()}"
     print_table(rows)
     print(f"\n{caption}. Medians over rounds: {arguments.rounds}.")
 
@@ -165,7 +141,6 @@ def main() -> None:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(report, indent=1) + "\n")
     say(f"Wrote {arguments.json}")
-    save_chart(samples, caption, arguments.chart)
     if left_out := names - medians.keys():
         sys.exit(f"Not measured, for the reasons above: {', '.join(sorted(left_out))}")
 

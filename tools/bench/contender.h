@@ -3,43 +3,70 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "bench/case.h"
 
 namespace dist_c10d::bench {
 
-enum class Placement : uint8_t { OutOfPlace, InPlace };
+/// A functional call makes a new tensor for its output.
+enum class Form : uint8_t { OutOfPlace, InPlace, Functional };
+
+/// Makes this many calls, and returns once they have ended. With `touches`, it writes each call's
+/// input before it, and reads its output after it, as a program would.
+using Calls = std::function<void(int64_t count, bool touches)>;
 
 /// A case with its buffers in place.
 struct Trial {
   /// Spoils the output, then writes the input.
   std::function<void(const std::vector<float>&)> load;
-  /// Makes this many calls, and returns once they have ended. See `repeat`.
-  std::function<void(int64_t)> run;
-  /// Copies the output, for which the vector has been sized.
+  Calls run;
+  /// Copies the output, for which the vector has been sized. Empty if there is nothing to check.
   std::function<void(std::vector<float>&)> read;
+};
+
+/// Where a call's input and output are. A call may move its output.
+struct Buffers {
+  void write_input() const;
+  void read_output() const;
+
+  std::span<std::byte> input;
+  std::span<const std::byte> output;
 };
 
 /// The timed loop. `call` gets a root that moves on each time: with a fixed one, a broadcast's
 /// sender would run ahead, and the time would be a queue's throughput instead of a latency.
 template <class Call>
-std::function<void(int64_t)> repeat(int ranks, const Call& call) {
-  return [ranks, call](int64_t calls) {
-    for (int root = 0; calls > 0; --calls, root = root + 1 == ranks ? 0 : root + 1) call(root);
+Calls repeat(const Case& job, const std::shared_ptr<Buffers>& buffers, const Call& call) {
+  return [job, buffers, call](int64_t count, bool touches) {
+    const bool has_root = job.collective == Collective::Broadcast;
+    for (int root = 0; count > 0; --count, root = root + 1 == job.ranks ? 0 : root + 1) {
+      if (touches && (!has_root || root == job.rank)) buffers->write_input();
+      call(root);
+      if (touches) buffers->read_output();
+    }
   };
 }
 
 /// The timed loop of ping-pong, from blocking calls that take the partner's rank.
 template <class Send, class Receive>
-std::function<void(int64_t)> ping_pong(const Case& job, const Send& send, const Receive& receive) {
-  if (!job.has_partner()) return [](int64_t) {};
-  return repeat(job.ranks, [send, receive, partner = job.partner(), serves = job.serves()](int) {
-    if (serves) send(partner);
-    receive(partner);
-    if (!serves) send(partner);
-  });
+Calls ping_pong(const Case& job, const std::shared_ptr<Buffers>& buffers, const Send& send,
+                const Receive& receive) {
+  return [job, buffers, send, receive](int64_t count, bool touches) {
+    const auto serve = [&] {
+      if (touches) buffers->write_input();
+      send(job.partner());
+    };
+    for (; count > 0 && job.has_partner(); --count) {
+      if (job.serves()) serve();
+      receive(job.partner());
+      if (touches) buffers->read_output();
+      if (!job.serves()) serve();
+    }
+  };
 }
 
 struct Contender {
@@ -50,7 +77,7 @@ struct Contender {
   int rank = 0;
   int ranks = 0;
   /// Gives nothing if the library has no such form of the call.
-  std::function<std::optional<Trial>(const Case&, Placement)> prepare;
+  std::function<std::optional<Trial>(const Case&, Form)> prepare;
   /// The largest of the ranks' values. No rank returns before all have called it.
   std::function<double(double)> largest;
 };

@@ -87,11 +87,6 @@ def fastest_forms(report: str) -> Figures:
     return figures
 
 
-def mpi_version(flavor: str) -> str:
-    version = re.search(r"\d+(\.\d+)+", output_of(f"mpirun.{flavor}", "--version"))
-    return version.group() if version else "unknown"
-
-
 def save_shards(demo: Path, parent: Path, *options: str) -> Path:
     """The folder of the shards that this form of the demo saves, unless it has already."""
     folder = parent / demo.stem
@@ -120,17 +115,10 @@ class Contenders:
     def by_name(self) -> dict[str, Callable[[], Figures]]:
         """In running order, which keeps those that are compared close in time."""
         all_reduce = ["--collectives", "all_reduce"]
-        messages = ["--collectives", "ping_pong,exchange"]
         crowded = [*all_reduce, "--sizes", str(CROWDED_BYTES), "--seconds", str(10 * self.seconds)]
         # Gloo's calls take a thousand times as long, and vary more.
         gloo_seconds = 5 * self.seconds
         return {
-            "openmpi": lambda: self.mpi("openmpi"),
-            "mpich": lambda: self.mpi("mpich"),
-            "shm": lambda: self.ours("shm"),
-            "openmpi messages": lambda: self.mpi("openmpi", *messages),
-            "mpich messages": lambda: self.mpi("mpich", *messages),
-            "shm messages": lambda: self.ours("shm", *messages),
             "scripted forms": lambda: self.python("forms", self.seconds),
             "eager forms": lambda: self.python("eager", self.seconds, torch_backend="dist_c10d"),
             "package": lambda: json.loads(output_of(*launcher(), "package_bench", self.chain)),

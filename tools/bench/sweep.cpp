@@ -8,9 +8,12 @@
 #include <sstream>
 
 #include "bench/measure.h"
+#include "bench/turns.h"
 
 namespace dist_c10d::bench {
 namespace {
+
+constexpr int kBatches = 5;
 
 /// What stands between commas. CLI11's own lists skip an empty item without a word.
 cli::Arguments items_of(const std::string& list) {
@@ -50,11 +53,11 @@ int64_t parse_size(const std::string& text) {
 }
 
 struct Figures {
-  Figures(const Case& job, int64_t bytes, const Measurement& measured)
-      : microseconds(measured.seconds_per_call * 1e6),
-        algorithm_bandwidth(static_cast<double>(bytes) / measured.seconds_per_call / 1e9),
+  Figures(const Case& job, int64_t bytes, double seconds, int64_t wrong)
+      : microseconds(seconds * 1e6),
+        algorithm_bandwidth(static_cast<double>(bytes) / seconds / 1e9),
         bus_bandwidth(algorithm_bandwidth * job.bus_factor()),
-        wrong(measured.wrong) {}
+        wrong(wrong) {}
 
   double microseconds;
   double algorithm_bandwidth;
@@ -65,20 +68,28 @@ struct Figures {
 struct Row {
   Case job;
   int64_t bytes = 0;
-  /// By placement.
+  /// By form.
   std::array<std::optional<Figures>, 2> figures;
 };
 
-Row measure_row(const Contender& contender, Collective collective, int64_t size, double seconds) {
+Row measure_row(const Contender& contender, Collective collective, int64_t size,
+                const Sweep& sweep) {
   const Case job(collective, size, contender.element_size, contender.rank, contender.ranks);
   if (job.is_of_messages() && job.ranks < 2) {
     throw cli::UsageError(fmt::format("{} needs at least 2 ranks", job.name()));
   }
   Row row{job, job.count * contender.element_size};
-  for (const Placement placement : {Placement::OutOfPlace, Placement::InPlace}) {
-    if (const auto measured = measure(contender, job, placement, seconds)) {
-      row.figures[static_cast<size_t>(placement)].emplace(job, row.bytes, *measured);
-    }
+  for (const Form form : {Form::OutOfPlace, Form::InPlace}) {
+    const std::optional<Trial> trial = contender.prepare(job, form);
+    if (!trial) continue;
+    // This first call also pays for what is set up on demand.
+    const int64_t wrong_at_first = count_wrong(contender, job, *trial);
+    const Timer timer(contender, job, *trial, sweep.touches, sweep.seconds / kBatches);
+    std::array<double, kBatches> batches{};
+    for (double& batch : batches) batch = timer.seconds_per_call();
+    std::ranges::sort(batches);
+    const int64_t wrong = std::max(wrong_at_first, count_wrong(contender, job, *trial));
+    row.figures[static_cast<size_t>(form)].emplace(job, row.bytes, batches[kBatches / 2], wrong);
   }
   return row;
 }
@@ -140,15 +151,20 @@ void add_sweep_options(cli::Options& options, Sweep& sweep) {
            "bytes, such as 8,4K,16M (default: ten sizes from 8 to 64M)");
   options.add_seconds("--seconds", sweep.seconds,
                       "about how long to time each figure (default: 0.05)");
+  options.add_flag("--touch", sweep.touches, "write each call's input, and read its output");
+  options.add_option("--turns", sweep.turns_folder)->group("");
   options.add_flag("--json", sweep.json, "print JSON instead of tables");
 }
 
 void run_sweep(const Sweep& sweep, const Contender& contender) {
+  if (!sweep.turns_folder.empty())
+    return take_turns(contender, sweep.turns_folder, sweep.seconds / kBatches);
+  if (sweep.touches && contender.device != "cpu") throw cli::UsageError("--touch needs the CPU");
   const bool prints_tables = contender.rank == 0 && !sweep.json;
   std::vector<Row> rows;
   for (const Collective collective : sweep.collectives) {
     for (size_t i = 0; i < sweep.sizes.size(); ++i) {
-      rows.push_back(measure_row(contender, collective, sweep.sizes[i], sweep.seconds));
+      rows.push_back(measure_row(contender, collective, sweep.sizes[i], sweep));
       if (prints_tables && i == 0) print_heading(contender, rows.back().job);
       if (prints_tables) print_row(rows.back());
     }

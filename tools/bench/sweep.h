@@ -13,7 +13,10 @@ struct Sweep {
   std::vector<int64_t> sizes{8,         64,      512,     4 << 10,  64 << 10,
                              256 << 10, 1 << 20, 4 << 20, 16 << 20, 64 << 20};
   double seconds = 0.05;
+  bool touches = false;
   bool json = false;
+  /// If this is set, the rest but `seconds` is not used. See turns.h.
+  std::string turns_folder;
 };
 
 /// Adds the options that fill in `sweep`.

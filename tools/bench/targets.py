@@ -6,7 +6,6 @@ import math
 import operator
 import statistics
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 from contenders import CROWDED_BYTES, WAIT_SECONDS, Figures
@@ -108,18 +107,6 @@ def script_against_gloo(script: Rounds, stock: Rounds) -> Iterator[Row]:
             yield Row(
                 measure, f"{worst:.1f}× faster at worst", f"{target}× faster", worst >= target
             )
-
-
-def against_mpi(
-    calls: str, mean_limit: float, worst_limit: float, ours: Rounds, openmpi: Rounds, mpich: Rounds
-) -> Iterator[Row]:
-    by_call = ratios(ours, paired(min, openmpi, mpich))
-    measure = f"time of {calls} from C++ over the faster MPI's"
-    mean = statistics.geometric_mean(by_call.values())
-    yield Row(
-        f"{measure}, geometric mean", f"{mean:.2f}×", f"at most {mean_limit}×", mean <= mean_limit
-    )
-    yield from worst_ratio(f"{measure}, any size", by_call, worst_limit)
 
 
 def of_loop(rounds: Rounds, name: str, form: str | None = None) -> Rounds:
@@ -264,18 +251,11 @@ def exchange(openmpi: Rounds, mpich: Rounds) -> Iterator[Row]:
 
 MEASURES = {
     "script": Measure(["script", "stock gloo"], script_against_gloo),
-    "mpi": Measure(
-        ["shm", "openmpi", "mpich"], partial(against_mpi, "five collectives", 0.55, 1.2)
-    ),
-    "messages": Measure(
-        ["shm messages", "openmpi messages", "mpich messages"],
-        partial(against_mpi, "ping-pong and exchange", 0.9, 1.25),
-    ),
     "forms": Measure(["scripted forms"], scripted_forms),
     "eager": Measure(["eager forms"], eager_forms),
     "bfloat16": Measure(["bfloat16", "float32"], bfloat16),
     "crowded": Measure(["crowded shm", "crowded openmpi"], crowded),
-    "overhead": Measure(["script", "shm"], script_overhead),
+    "overhead": Measure(["script", "float32"], script_overhead),
     "package": Measure(["package"], package_overhead),
     "inputs": Measure(["package checks"], package_checks),
     "growth": Measure(["growth"], growth),
