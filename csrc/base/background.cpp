@@ -3,10 +3,8 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 
-#include <condition_variable>
 #include <csignal>
 #include <deque>
-#include <mutex>
 #include <system_error>
 #include <thread>
 
@@ -15,17 +13,13 @@
 namespace dist_c10d {
 namespace {
 
-constexpr Duration kIdleLifetime{500};
-// A task's result is often seen just before its thread is idle.
-constexpr Duration kTimeToComeFree{50};
-
 class Pool {
  public:
   void run(std::function<void()> task) {
-    std::unique_lock lock(mutex_);
-    const auto has_idle_thread = [&] { return unfinished_ < threads_; };
+    MutexLock lock(mutex_);
+    const auto has_idle_thread = [&]() REQUIRES(mutex_) { return unfinished_ < threads_; };
     const std::error_code error = has_idle_thread() ? std::error_code() : start_thread();
-    if (error && !has_finished_.wait_for(lock, kTimeToComeFree, has_idle_thread)) {
+    if (error && !has_finished_.wait_for(mutex_, timing::kTimeToComeFree, has_idle_thread)) {
       throw std::system_error(error, "cannot start a thread");
     }
     tasks_.push_back(std::move(task));
@@ -35,12 +29,12 @@ class Pool {
   }
 
   void wait(Duration limit) {
-    std::unique_lock lock(mutex_);
-    has_finished_.wait_for(lock, limit, [&] { return unfinished_ == 0; });
+    MutexLock lock(mutex_);
+    has_finished_.wait_for(mutex_, limit, [&]() REQUIRES(mutex_) { return unfinished_ == 0; });
   }
 
  private:
-  std::error_code start_thread() {
+  std::error_code start_thread() REQUIRES(mutex_) {
     // The new thread inherits the mask, as do the threads that Gloo and libuv start from it.
     sigset_t all;
     sigset_t before;
@@ -60,8 +54,9 @@ class Pool {
 
   void serve() {
     pthread_setname_np(pthread_self(), "dist_c10d");
-    std::unique_lock lock(mutex_);
-    while (has_task_.wait_for(lock, kIdleLifetime, [&] { return !tasks_.empty(); })) {
+    MutexLock lock(mutex_);
+    const auto has_task = [&]() REQUIRES(mutex_) { return !tasks_.empty(); };
+    while (has_task_.wait_for(mutex_, timing::kIdleThreadLifetime, has_task)) {
       auto task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
@@ -74,12 +69,12 @@ class Pool {
     --threads_;
   }
 
-  std::mutex mutex_;
-  std::condition_variable has_task_;
-  std::condition_variable has_finished_;
-  std::deque<std::function<void()>> tasks_;
-  int threads_ = 0;
-  int unfinished_ = 0;
+  Mutex mutex_;
+  CondVar has_task_;
+  CondVar has_finished_;
+  std::deque<std::function<void()>> tasks_ GUARDED_BY(mutex_);
+  int threads_ GUARDED_BY(mutex_) = 0;
+  int unfinished_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace
@@ -94,6 +89,20 @@ void run_in_background_or_here(const std::function<void()>& task) {
   } catch (const std::system_error&) {
     task();
   }
+}
+
+void finish_in_background(Duration limit, std::function<void()> task) {
+  const auto running = std::make_shared<WaitGroup>(1);
+  run_in_background_or_here([task = std::move(task), running] {
+    task();
+    running->done();
+  });
+  running->wait_for(limit);
+}
+
+void run_on_new_threads(int count, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads(count);
+  for (int index = 0; index < count; ++index) threads[index] = std::jthread(std::cref(body), index);
 }
 
 void wait_for_background_tasks(Duration limit) { process_singleton<Pool>().wait(limit); }

@@ -4,62 +4,58 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <mutex>
-#include <system_error>
 #include <unordered_set>
+
+#include "base/mutex.h"
+#include "base/process.h"
 
 namespace dist_c10d {
 namespace {
 
-struct Owned {
-  std::mutex mutex;
-  std::unordered_set<int> fds;
-};
+constinit Mutex owned_mutex;
 
-Owned& owned() {
-  static auto* const instance = [] {
-    pthread_atfork([] { owned().mutex.lock(); }, [] { owned().mutex.unlock(); },
-                   [] {
-                     for (const int fd : owned().fds) ::close(fd);
-                     owned().fds.clear();
-                     owned().mutex.unlock();
-                   });
-    return new Owned;
-  }();
-  return *instance;
+std::unordered_set<int>& owned() REQUIRES(owned_mutex) {
+  static auto* const fds = new std::unordered_set<int>;
+  return *fds;
 }
+
+[[maybe_unused]] const int kClosingInChildren =
+    pthread_atfork([]() ACQUIRE(owned_mutex) { owned_mutex.lock(); },
+                   []() RELEASE(owned_mutex) { owned_mutex.unlock(); },
+                   []() RELEASE(owned_mutex) {
+                     for (const int fd : std::exchange(owned(), {})) ::close(fd);
+                     owned_mutex.unlock();
+                   });
 
 }  // namespace
 
 Descriptor::Descriptor(int fd) : fd_(fd) {
   if (fd < 0) return;
-  const std::lock_guard lock(owned().mutex);
-  owned().fds.insert(fd);
+  const MutexLock lock(owned_mutex);
+  owned().insert(fd);
 }
 
 int Descriptor::release() {
-  const std::lock_guard lock(owned().mutex);
-  owned().fds.erase(fd_);
+  const MutexLock lock(owned_mutex);
+  owned().erase(fd_);
   return std::exchange(fd_, -1);
 }
 
 void Descriptor::close() {
   if (fd_ < 0) return;
   const int reported = errno;  // Callers explain a failure after cleaning up.
-  const std::lock_guard lock(owned().mutex);
-  if (owned().fds.erase(fd_) != 0) ::close(fd_);
+  const MutexLock lock(owned_mutex);
+  if (owned().erase(fd_) != 0) ::close(fd_);
   fd_ = -1;
   errno = reported;
 }
 
 std::vector<Descriptor> reserve_descriptors(size_t count) {
+  const std::string failure = "cannot open " + std::to_string(count) + " more descriptors";
   std::vector<Descriptor> reserved(count);
   for (Descriptor& descriptor : reserved) {
     descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
-    if (descriptor) continue;
-    throw std::system_error(errno, std::generic_category(),
-                            "cannot open " + std::to_string(count) + " more descriptors");
+    check_system_call(bool(descriptor), failure);
   }
   return reserved;
 }

@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <cerrno>
-#include <system_error>
+#include "base/process.h"
 
 // From OpenSSL 1.1 and later. Many machines that build against torch have libcrypto, which Python
 // needs, but not its headers.
@@ -21,8 +20,7 @@ namespace dist_c10d {
 
 Key Key::random() {
   std::string bytes(kBytes, '\0');
-  if (getentropy(bytes.data(), bytes.size()) != 0)
-    throw std::system_error(errno, std::generic_category(), "getentropy");
+  check_system_call(getentropy(bytes.data(), bytes.size()) == 0, "getentropy");
   return Key(std::move(bytes));
 }
 

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <string_view>
-
 #include "base/wire.h"
 
 namespace dist_c10d {
@@ -32,11 +29,11 @@ class Key {
   }
 
   const std::string& reveal() const { return bytes_; }
+  /// Takes as long wherever they differ.
+  static bool are_equal(std::string_view one, std::string_view other);
 
  private:
   std::string hmac(std::string_view message) const;
-  /// Takes as long wherever they differ.
-  static bool are_equal(std::string_view one, std::string_view other);
 
   std::string bytes_;
 };

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+
+#include "base/timing.h"
 
 namespace dist_c10d {
 
@@ -14,9 +15,5 @@ inline constexpr size_t kMaxStoreKeyBytes = 4096;
 inline constexpr size_t kMaxStoreValueBytes = size_t{7} << 20;
 // Likewise for a key of more than 8 KiB, to which it may add prefixes of its own.
 inline constexpr size_t kMaxTcpStoreKeyBytes = 7680;
-
-inline constexpr std::chrono::minutes kStandardTimeout{10};
-// Stands for "no limit" wherever a number is needed, and overflows no clock.
-inline constexpr std::chrono::hours kLongestTimeout{24 * 365 * 10};
 
 }  // namespace dist_c10d

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <ATen/core/functional.h>
+
 #include <numeric>
-#include <string>
-#include <vector>
 
 #include "base/text.h"
 
@@ -24,6 +24,10 @@ struct Member {
 
 /// By group rank.
 using Members = std::vector<Member>;
+
+inline std::vector<int> global_ranks_of(const Members& members) {
+  return c10::fmap(members, [](const Member& member) { return member.global_rank; });
+}
 
 /// 0, 1, ..., size - 1.
 inline std::vector<int> all_ranks(int size) {

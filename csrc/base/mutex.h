@@ -107,4 +107,24 @@ class CondVar {
   std::condition_variable condition_;
 };
 
+/// Reaches a value, and holds that value's mutex for as long as it lives.
+template <class T>
+struct Locked {
+  T* operator->() const { return &value; }
+
+  std::unique_lock<Mutex> lock;
+  T& value;
+};
+
+/// A value that cannot be reached without its lock, with any compiler.
+template <class T>
+class Synchronized {
+ public:
+  Locked<T> lock() const { return {std::unique_lock(mutex_), value_}; }
+
+ private:
+  mutable Mutex mutex_;
+  mutable T value_{};
+};
+
 }  // namespace dist_c10d

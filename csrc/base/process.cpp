@@ -1,5 +1,6 @@
 #include "base/process.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -8,10 +9,12 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <system_error>
 
 #include "base/hash.h"
+#include "dist_c10d/errors.h"
 
 namespace dist_c10d {
 namespace {
@@ -37,9 +40,7 @@ void park_if_exiting() {
 
 uint64_t random_id() {
   uint64_t bits = 0;
-  if (getentropy(&bits, sizeof(bits)) != 0) {
-    throw std::system_error(errno, std::generic_category(), "getentropy");
-  }
+  check_system_call(getentropy(&bits, sizeof(bits)) == 0, "getentropy");
   return bits >> 1;
 }
 
@@ -75,6 +76,23 @@ void allow_many_descriptors() {
 
 std::string system_error_text(const std::string& what) {
   return what + ": " + std::generic_category().message(errno);
+}
+
+void check_system_call(bool succeeded, const std::string& what) {
+  if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
+}
+
+void* load_plugin(const char* name, std::string_view left_out_because, int scope) {
+  if (!left_out_because.empty()) {
+    throw Unavailable("this build of dist_c10d has no ", name, ": ", left_out_because);
+  }
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&load_plugin), &self);
+  const auto path = std::filesystem::path(self.dli_fname)
+                        .replace_filename(c10::str("libdist_c10d_", name, ".so"));
+  void* library = dlopen(path.c_str(), RTLD_NOW | scope);
+  if (library == nullptr) throw Unavailable("cannot load ", name, ": ", dlerror());
+  return library;
 }
 
 }  // namespace dist_c10d

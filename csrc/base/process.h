@@ -1,9 +1,7 @@
-// The process as a whole: its identity, its forks and its signals.
+// The process as a whole: its identity, its forks, its signals and its libraries.
 #pragma once
 
 #include <atomic>
-#include <cerrno>
-#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -70,5 +68,11 @@ void allow_many_descriptors();
 
 /// "<what>: <the text for errno>".
 std::string system_error_text(const std::string& what);
+/// Throws `std::system_error`, for errno, unless a system call has succeeded.
+void check_system_call(bool succeeded, const std::string& what);
+
+/// Loads libdist_c10d_NAME.so from beside this library, with `dlopen`'s `scope`. Throws
+/// `Unavailable` if that fails, or if the build gave a reason for leaving it out.
+void* load_plugin(const char* name, std::string_view left_out_because, int scope);
 
 }  // namespace dist_c10d

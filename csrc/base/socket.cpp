@@ -1,10 +1,12 @@
 #include "base/socket.h"
 
+#include <arpa/inet.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -13,6 +15,10 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <map>
+
+#include "base/process.h"
+#include "base/text.h"
 
 namespace dist_c10d {
 namespace {
@@ -32,9 +38,39 @@ Address copy_of(const sockaddr* raw) {
   return address;
 }
 
-void put_ipv4_first(std::vector<Address>& addresses) {
-  std::ranges::stable_sort(addresses, {},
-                           [](const Address& a) { return a.storage.ss_family != AF_INET; });
+bool is_ipv4(const Address& address) { return address.storage.ss_family == AF_INET; }
+
+/// One address for each interface that has any, by its name. IPv4 is preferred.
+std::map<std::string, Address> interface_addresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return {};
+  std::map<std::string, Address> addresses;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* item = list; item != nullptr; item = item->ifa_next) {
+      if (item->ifa_addr && item->ifa_addr->sa_family == family)
+        addresses.emplace(item->ifa_name, copy_of(item->ifa_addr));
+    }
+  }
+  freeifaddrs(list);
+  return addresses;
+}
+
+constexpr const char* kInterfaceVariable = "GLOO_SOCKET_IFNAME";
+
+std::optional<Address> address_of_first(const std::string& names) {
+  const auto interfaces = interface_addresses();
+  const auto found = interfaces.find(std::string(trim(split(names, ',').front())));
+  return found == interfaces.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<std::string> address_of_only_interface() {
+  std::vector<std::string> found;
+  for (const auto& [name, address] : interface_addresses()) {
+    // Any interface that is up has a link-local address.
+    if (!address.is_loopback() && !address.numeric_host().starts_with("fe80:"))
+      found.push_back(address.numeric_host());
+  }
+  return found.size() == 1 ? std::optional(found.front()) : std::nullopt;
 }
 
 }  // namespace
@@ -63,23 +99,8 @@ std::vector<Address> Address::resolve(const std::string& host, int port) {
     addresses.push_back(copy_of(item->ai_addr));
   }
   freeaddrinfo(list);
-  put_ipv4_first(addresses);
+  std::ranges::stable_partition(addresses, is_ipv4);
   return addresses;
-}
-
-std::optional<Address> Address::of_interface(const std::string& name) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) return std::nullopt;
-  std::vector<Address> addresses;
-  for (const ifaddrs* item = list; item != nullptr; item = item->ifa_next) {
-    const int family = item->ifa_addr ? item->ifa_addr->sa_family : AF_UNSPEC;
-    if (name == item->ifa_name && (family == AF_INET || family == AF_INET6)) {
-      addresses.push_back(copy_of(item->ifa_addr));
-    }
-  }
-  freeifaddrs(list);
-  put_ipv4_first(addresses);
-  return addresses.empty() ? std::nullopt : std::optional(addresses.front());
 }
 
 std::optional<Address> Address::route_source() const {
@@ -143,9 +164,17 @@ bool wait_for(const Descriptor& socket, short events, const Deadline& deadline) 
   return true;
 }
 
+void subscribe(const Descriptor& epoll, int fd, uint32_t events, uint64_t tag) {
+  epoll_event event{.events = events | EPOLLET, .data = {.u64 = tag}};
+  if (!epoll || fd < 0 ||
+      (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd, &event) != 0 && errno != EEXIST))
+    throw Unavailable(system_error_text("cannot watch the group's members"));
+}
+
 void close_when_silent(const Descriptor& socket, Duration limit) {
-  // The kernel's probes are whole seconds apart, and it takes an int of milliseconds.
-  const int ms = std::clamp<Duration>(limit, std::chrono::seconds(2), std::chrono::days(1)).count();
+  // The kernel takes an int of milliseconds.
+  const int ms =
+      std::clamp<Duration>(limit, timing::kShortestSilence, std::chrono::days(1)).count();
   const int seconds_between_probes = std::clamp(ms / 10'000, 1, 10);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, seconds_between_probes);
@@ -167,6 +196,51 @@ bool is_same_user(const Descriptor& socket) {
   socklen_t length = sizeof(peer);
   return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
          peer.uid == geteuid();
+}
+
+std::string why_not_a_host(const std::string& text) {
+  constexpr size_t kLongestName = 254;
+  const auto is_of_a_name = [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9') || c == '.' || c == '-' || c == '_';
+  };
+  if (text.empty()) return "it is empty";
+  if (text.size() > kLongestName) return "it is too long";
+  if (text.find_first_of(" \t\n,;") != text.npos) return "it lists several hosts";
+  if (text.find("://") != text.npos) return "it is a URL";
+  if (text.find(':') != text.npos) {
+    in6_addr address{};
+    const std::string without_zone = text.substr(0, text.find('%'));
+    if (inet_pton(AF_INET6, without_zone.c_str(), &address) == 1) return "";
+    return "only an IPv6 address has colons";
+  }
+  if (!std::ranges::all_of(lowercase(text), is_of_a_name))
+    return "a name has only letters, digits, dots, hyphens and underscores";
+  if (text.starts_with('.') || text.find("..") != text.npos) return "a part of it is empty";
+  in_addr address{};
+  if (text.find_first_not_of("0123456789.") == text.npos && inet_aton(text.c_str(), &address) == 0)
+    return "its numbers make no IPv4 address";
+  return "";
+}
+
+bool names_outward_interface() {
+  const auto address = address_of_first(environment(kInterfaceVariable).value_or(""));
+  return address && !address->is_loopback();
+}
+
+std::optional<std::string> outward_address(const std::vector<Address>& store) {
+  if (const auto names = environment(kInterfaceVariable)) {
+    if (const auto address = address_of_first(*names)) return address->numeric_host();
+    throw StoreError(kInterfaceVariable, "=", printable(*names),
+                     " names no interface with an address");
+  }
+  for (const Address& address : store) {
+    const auto source = address.route_source();
+    if (source && !source->is_loopback()) return source->numeric_host();
+  }
+  for (const Address& address : Address::resolve(host_name(), 0)) {
+    if (!address.is_loopback()) return address.numeric_host();
+  }
+  return address_of_only_interface();
 }
 
 }  // namespace dist_c10d

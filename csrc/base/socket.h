@@ -4,7 +4,6 @@
 
 #include <sys/socket.h>
 
-#include <cerrno>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,7 +23,6 @@ struct Address {
   static Address of(const Descriptor& socket);
   /// IPv4 addresses first. Empty if the name is unknown.
   static std::vector<Address> resolve(const std::string& host, int port);
-  static std::optional<Address> of_interface(const std::string& name);
 
   /// The address from which this host would reach this one.
   std::optional<Address> route_source() const;
@@ -36,6 +34,17 @@ struct Address {
   sockaddr* raw() { return reinterpret_cast<sockaddr*>(&storage); }
 };
 
+/// Whether GLOO_SOCKET_IFNAME names an interface other than loopback.
+bool names_outward_interface();
+
+/// The numeric address at which other hosts can reach this one: that of the interface in
+/// GLOO_SOCKET_IFNAME, else of the route to `store`, else of the host's name, else of its only
+/// interface. Throws `StoreError` if GLOO_SOCKET_IFNAME is wrong.
+std::optional<std::string> outward_address(const std::vector<Address>& store);
+
+/// Why no name service could ever resolve it, or an empty string.
+std::string why_not_a_host(const std::string& text);
+
 Descriptor listen_on(const Address& address);
 Descriptor accept_from(const Descriptor& listener);
 /// One attempt.
@@ -43,6 +52,9 @@ Descriptor connect_to(const Address& address, const Deadline& deadline);
 
 /// Whether the socket became ready for these poll events in time.
 bool wait_for(const Descriptor& socket, short events, const Deadline& deadline);
+
+/// Has `epoll` report, with `tag`, each time that `fd` becomes ready. Throws `Unavailable`.
+void subscribe(const Descriptor& epoll, int fd, uint32_t events, uint64_t tag);
 
 /// Makes the kernel close a TCP connection whose other end has been silent for about `limit`. A
 /// busy or stopped process is not silent: its kernel answers for it.

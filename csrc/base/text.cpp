@@ -1,8 +1,8 @@
 #include "base/text.h"
 
-#include <c10/util/Exception.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <iomanip>
@@ -60,6 +60,11 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   return join(runs) + (rest == 0 ? "" : fmt::format(" and {} more", rest));
 }
 
+std::string name_ranks(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  return (ranks.size() == 1 ? "rank " : "ranks ") + describe_ranks(ranks);
+}
+
 std::string expand_home(const std::string& path) {
   if (path != "~" && !path.starts_with("~/")) return path;
   const auto home = environment("HOME");
@@ -70,13 +75,8 @@ std::string expand_home(const std::string& path) {
 std::string hex(uint64_t value) { return fmt::format("{:016x}", value); }
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (size_t end = text.find(separator); end != std::string_view::npos;
-       end = text.find(separator)) {
-    parts.push_back(text.substr(0, end));
-    text.remove_prefix(end + 1);
-  }
-  parts.push_back(text);
+  std::vector<std::string_view> parts = c10::split(text, separator);
+  if (text.empty() || text.ends_with(separator)) parts.emplace_back();
   return parts;
 }
 

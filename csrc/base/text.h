@@ -1,9 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <exception>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +17,10 @@ std::string lowercase(std::string_view text);
 std::string printable(std::string_view text, std::string_view kept = {});
 /// Ascending ranks, as in "0, 1, 4-9". It names the first few runs, and counts the rest.
 std::string describe_ranks(const std::vector<int>& ranks);
+/// "rank 3" or "ranks 0, 4-9", in whatever order they come.
+std::string name_ranks(std::vector<int> ranks);
 std::string hex(uint64_t value);
+/// One part more than there are separators.
 std::vector<std::string_view> split(std::string_view text, char separator);
 /// A whole decimal number, with or without white space around it.
 std::optional<int64_t> parse_integer(std::string_view text);
@@ -29,13 +30,7 @@ std::optional<std::string> environment(const char* name);
 
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
-  std::ostringstream out;
-  std::string_view lead;
-  for (const auto& item : items) {
-    out << lead << item;
-    lead = separator;
-  }
-  return out.str();
+  return c10::Join(std::string(separator), items);
 }
 
 }  // namespace dist_c10d

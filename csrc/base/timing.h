@@ -3,7 +3,16 @@
 
 #include <chrono>
 
-namespace dist_c10d::timing {
+namespace dist_c10d {
+
+/// The timeout of a group or a store that was given none, as in torch.distributed over NCCL.
+inline constexpr std::chrono::minutes kStandardTimeout{10};
+/// Stands for "no limit" wherever a number is needed, and overflows no clock.
+inline constexpr std::chrono::hours kLongestTimeout{24 * 365 * 10};
+/// The longest that a wait goes without looking for Ctrl-C, or for another reason to end.
+inline constexpr std::chrono::milliseconds kWaitSlice{20};
+
+namespace timing {
 
 using std::chrono::microseconds;
 using std::chrono::milliseconds;
@@ -132,4 +141,5 @@ inline constexpr milliseconds kPendingWorkAtExit{1000};
 /// Threads that are ending finish before static objects go. One that is stuck is left behind.
 inline constexpr milliseconds kThreadsAtExit{300};
 
-}  // namespace dist_c10d::timing
+}  // namespace timing
+}  // namespace dist_c10d

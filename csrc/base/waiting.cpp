@@ -4,13 +4,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
 #include <thread>
 #include <utility>
 
-#include "base/limits.h"
+#include "base/mutex.h"
 #include "base/process.h"
-#include "dist_c10d/embedding.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
@@ -18,35 +16,29 @@ namespace {
 
 std::atomic<void (*)()> interrupt_check;
 
-/// Sleeps for a quarter of the time waited so far, which adds little to any wait.
-class Backoff {
- public:
-  void sleep() const {
-    constexpr std::chrono::microseconds kShortest{50};
+/// Each pause is a quarter of the time waited so far, which adds little to any wait.
+bool poll_while(const std::function<bool()>& ready, const auto& goes_on) {
+  for (const auto start = Clock::now(); !ready();) {
+    if (!goes_on()) return false;
     std::this_thread::sleep_for(
-        std::clamp<Clock::duration>((Clock::now() - start_) / 4, kShortest, kWaitSlice));
+        std::clamp<Clock::duration>((Clock::now() - start) / 4, timing::kShortestPoll, kWaitSlice));
   }
-
- private:
-  Clock::time_point start_ = Clock::now();
-};
+  return true;
+}
 
 }  // namespace
 
 void embedding::set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 Clock::time_point waking_time() {
-  constexpr Duration kLongestGap{250};
   struct Readings {
-    std::mutex mutex;
     Clock::time_point last = Clock::now();
     Clock::time_point waking = last;
   };
-  auto& [mutex, last, waking] = process_singleton<Readings>();
-  const std::lock_guard lock(mutex);
+  const auto readings = process_singleton<Synchronized<Readings>>().lock();
   const auto now = Clock::now();
-  const auto gap = now - std::exchange(last, now);
-  return waking += gap > kLongestGap ? kWaitSlice : gap;
+  const auto gap = now - std::exchange(readings->last, now);
+  return readings->waking += gap > timing::kLongestClockGap ? kWaitSlice : gap;
 }
 
 Duration resolve_timeout(Duration timeout, Duration fallback) {
@@ -83,10 +75,7 @@ bool Deadline::lasts() const {
 }
 
 bool Deadline::poll_until(const std::function<bool()>& ready) const {
-  for (const Backoff backoff; !ready(); backoff.sleep()) {
-    if (!lasts()) return false;
-  }
-  return true;
+  return poll_while(ready, [&] { return lasts(); });
 }
 
 Duration Deadline::remaining() const {
@@ -94,8 +83,7 @@ Duration Deadline::remaining() const {
 }
 
 void wait_uninterruptibly(const std::function<bool()>& ready, Duration limit) {
-  const auto deadline = Clock::now() + limit;
-  for (const Backoff backoff; !ready() && Clock::now() < deadline;) backoff.sleep();
+  poll_while(ready, [deadline = Clock::now() + limit] { return Clock::now() < deadline; });
 }
 
 }  // namespace dist_c10d

@@ -1,20 +1,16 @@
 // Timeouts, and waits that Ctrl-C can end.
 #pragma once
 
-#include <chrono>
 #include <functional>
-#include <optional>
 #include <string>
 
+#include "base/timing.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/types.h"
 
 namespace dist_c10d {
 
 using Clock = std::chrono::steady_clock;
-
-/// The longest that a wait goes without looking for a reason to end.
-inline constexpr Duration kWaitSlice{20};
 
 /// The time by which deadlines run. It leaves out long gaps between one reading and the next: every
 /// wait reads it each `kWaitSlice`, so in a gap the process was suspended, or nothing was waiting.

@@ -2,15 +2,18 @@
 // little-endian 64-bit integers, and strings and lists that start with their length.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <vector>
 
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
+
+static_assert(std::endian::native == std::endian::little);
 
 class WireWriter {
  public:
@@ -25,9 +28,8 @@ class WireWriter {
   template <class T>
   void put(const T& field) {
     if constexpr (std::is_integral_v<T> || std::is_enum_v<T>) {
-      for (int shift = 0; shift < 64; shift += 8) {
-        bytes_ += static_cast<char>(static_cast<uint64_t>(field) >> shift);
-      }
+      const auto value = static_cast<uint64_t>(field);
+      bytes_.append(reinterpret_cast<const char*>(&value), sizeof(value));
     } else if constexpr (std::is_same_v<T, std::string>) {
       put(field.size());
       bytes_ += field;
@@ -68,10 +70,7 @@ class WireReader {
 
   uint64_t take_integer() {
     uint64_t value = 0;
-    for (int shift = 0; const char byte : take(8)) {
-      value |= uint64_t{static_cast<uint8_t>(byte)} << shift;
-      shift += 8;
-    }
+    take(sizeof(value)).copy(reinterpret_cast<char*>(&value), sizeof(value));
     return value;
   }
 
@@ -106,6 +105,16 @@ Record decode(std::string_view bytes) {
   reader(record);
   reader.expect_end();
   return record;
+}
+
+/// For bytes that anybody may have written.
+template <class Record>
+std::optional<Record> try_decode(std::string_view bytes) {
+  try {
+    return decode<Record>(bytes);
+  } catch (const StoreError&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace dist_c10d

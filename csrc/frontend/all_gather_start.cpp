@@ -5,7 +5,6 @@
 
 #include "base/process.h"
 #include "frontend/init.h"
-#include "store/interfaces.h"
 
 namespace dist_c10d {
 namespace {

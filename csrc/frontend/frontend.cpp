@@ -8,9 +8,7 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "base/background.h"
 #include "base/hash.h"
-#include "base/limits.h"
 #include "base/process.h"
 
 namespace dist_c10d {
@@ -54,7 +52,7 @@ void Frontend::run_as_current(const std::function<void()>& body) {
 }
 
 std::shared_ptr<Group> Frontend::find(const std::string& name) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = groups_.find(name);
   return found == groups_.end() ? nullptr : found->second;
 }
@@ -71,7 +69,7 @@ std::shared_ptr<Group> Frontend::get(const std::string& name) const {
   park_if_exiting();
   std::set<std::string> live;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& [live_name, group] : groups_) live.insert(quote(live_name));
   }
   const bool were_the_parents =
@@ -92,13 +90,13 @@ std::shared_ptr<Group> Frontend::get(const ProcessGroup& handle) const {
 }
 
 std::vector<std::shared_ptr<Group>> Frontend::groups() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::shared_ptr<Group>> all;
   for (const auto& [name, group] : groups_) {
     if (name == group->name()) all.push_back(group);
   }
   // Newest first, and so in the same order on every member.
-  std::ranges::sort(all, std::greater(), [](const auto& group) { return group->created(); });
+  std::ranges::sort(all, std::greater(), [](const auto& group) { return group->serial(); });
   return all;
 }
 
@@ -114,19 +112,17 @@ std::string Frontend::take_name(const std::vector<int>& global_ranks) {
   constexpr size_t kMostRanksSpelledOut = 8;
   const std::string ranks = global_ranks.size() <= kMostRanksSpelledOut ? join(global_ranks, "_")
                                                                         : hex(digest(global_ranks));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return c10::str("ranks_", ranks, ".", unnamed_counts_[global_ranks]++);
 }
 
 std::string Frontend::take_number() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::to_string(numbered_count_++);
 }
 
 std::vector<GroupTrace> Frontend::traces() const {
-  std::vector<GroupTrace> traces;
-  for (const auto& group : groups()) traces.push_back(group->trace());
-  return traces;
+  return c10::fmap(groups(), [](const auto& group) { return group->trace(); });
 }
 
 void Frontend::dump_trace(const std::string& path) const {
@@ -140,20 +136,16 @@ void Frontend::dump_trace(const std::string& path) const {
 void Frontend::dump_after_failure(int global_rank) const {
   const auto folder = environment("DIST_C10D_TRACE_DIR");
   if (!folder) return;
-  const auto is_over = std::make_shared<std::atomic<bool>>();
-  run_in_background_or_here([folder = *folder, global_rank, traces = traces(), is_over] {
-    try {
-      const std::string path = expand_home(folder);
-      std::filesystem::create_directories(path);
-      write_trace(c10::str(path, "/rank", global_rank, ".", getpid(), ".json"), traces);
-    } catch (const std::exception& error) {
-      TORCH_WARN("dist_c10d: no trace was written: ", printable(message_of(error)));
-    }
-    *is_over = true;
-  });
-  // The error may end the process. But this may be the thread that keeps every group's deadlines.
-  constexpr Duration kTimeToWrite{50};
-  wait_uninterruptibly([&] { return is_over->load(); }, kTimeToWrite);
+  finish_in_background(
+      timing::kTimeToWriteTrace, [folder = *folder, global_rank, traces = traces()] {
+        try {
+          const std::string path = expand_home(folder);
+          std::filesystem::create_directories(path);
+          write_trace(c10::str(path, "/rank", global_rank, ".", getpid(), ".json"), traces);
+        } catch (const std::exception& error) {
+          TORCH_WARN("dist_c10d: no trace was written: ", printable(message_of(error)));
+        }
+      });
 }
 
 }  // namespace dist_c10d

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <unordered_map>
 
@@ -45,12 +44,12 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   }
 
   /// Connects with what it is given, and may amend the spec.
-  using Connector = std::function<Connection(GroupSpec&, const Deadline&)>;
+  using Connect = std::function<Connection(GroupSpec&, const Deadline&)>;
   /// Holds the group's names while it connects.
-  ProcessGroup create(GroupSpec spec, const Connector& connector);
+  ProcessGroup create(GroupSpec spec, const Connect& connect);
   /// Closes `old`, and connects its successor under the same names. If that fails, `old` stays.
   /// `check` throws if there is no point in waiting further.
-  void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connector& connector,
+  void reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connect& connect,
                  const std::function<void()>& check);
   /// `limit` bounds the wait for their pending work.
   void destroy(std::vector<std::shared_ptr<Group>> groups, Duration limit, bool is_exit = false);
@@ -67,8 +66,8 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   void dump_trace(const std::string& path) const;
 
  private:
-  std::shared_ptr<Group> connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
-                                 const Connector& connector, std::function<void()> check);
+  std::shared_ptr<Group> open(GroupSpec spec, std::shared_ptr<Hooks> hooks, const Connect& connect,
+                              std::function<void()> check);
   /// Points `names` at `group` or, if that is null, frees them.
   void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
   std::vector<std::string> names_of(const Group& group) const;
@@ -81,12 +80,12 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   static inline void (*name_observer_)(const std::string&) = nullptr;
 
   const Scope scope_;
-  mutable std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<Group>> groups_;
-  std::set<std::string> names_being_created_;
-  std::map<std::vector<int>, int> unnamed_counts_;
-  int numbered_count_ = 0;
-  std::optional<std::string> abort_reason_;
+  mutable Mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<Group>> groups_ GUARDED_BY(mutex_);
+  std::set<std::string> names_being_created_ GUARDED_BY(mutex_);
+  std::map<std::vector<int>, int> unnamed_counts_ GUARDED_BY(mutex_);
+  int numbered_count_ GUARDED_BY(mutex_) = 0;
+  std::optional<std::string> abort_reason_ GUARDED_BY(mutex_);
 };
 
 }  // namespace dist_c10d

@@ -11,8 +11,6 @@
 #include "frontend/backend_names.h"
 #include "membership/launcher.h"
 #include "membership/url.h"
-#include "store/interfaces.h"
-#include "store/last_job.h"
 #include "store/tcp.h"
 
 namespace dist_c10d {

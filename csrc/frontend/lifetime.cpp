@@ -1,19 +1,13 @@
 // Making, remaking and ending a frontend's groups.
 #include <c10/util/ScopeExit.h>
 
-#include "base/background.h"
 #include "base/process.h"
-#include "dist_c10d/embedding.h"
 #include "frontend/frontend.h"
+#include "membership/recovery.h"
 #include "store/connection.h"
 
 namespace dist_c10d {
 namespace {
-
-// The store goes with the process that serves it, while others may be about to create a subgroup.
-constexpr Duration kStoreLinger{2000};
-constexpr Duration kPendingWorkAtExit{1000};
-constexpr Duration kThreadsAtExit{300};
 
 bool serves_store(const Group& group) {
   const auto& store = group.spec().store;
@@ -25,19 +19,19 @@ bool serves_store(const Group& group) {
 Deadline Frontend::deadline_in(Duration timeout, std::function<void()> check) const {
   return Deadline(timeout, [this, check = std::move(check)] {
     check();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (abort_reason_) throw Aborted(*abort_reason_);
   });
 }
 
-std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> hooks,
-                                         const Connector& connector, std::function<void()> check) {
+std::shared_ptr<Group> Frontend::open(GroupSpec spec, std::shared_ptr<Hooks> hooks,
+                                      const Connect& connect, std::function<void()> check) {
   [[maybe_unused]] static const int kEndsGroupsAtExit = std::atexit(embedding::prepare_for_exit);
   const Deadline deadline = deadline_in(spec.timeout, std::move(check));
   const std::string creating = "creating " + quote(spec.name) + ": ";
   try {
     deadline.lasts();
-    Connection connection = connector(spec, deadline);
+    Connection connection = connect(spec, deadline);
     auto group = std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
     group->open([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
       if (const auto self = weak.lock()) self->dump_after_failure(rank);
@@ -50,13 +44,13 @@ std::shared_ptr<Group> Frontend::connect(GroupSpec spec, std::shared_ptr<Hooks> 
   }
 }
 
-ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
+ProcessGroup Frontend::create(GroupSpec spec, const Connect& connect) {
   ProcessGroup handle(spec.name);
   last_creating_generation_ = fork_generation();
   std::vector<std::string> names = {spec.name};
   if (spec.role == Role::World && spec.name != kWorld) names.push_back(kWorld);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const std::string& name : names) {
       if (!groups_.contains(name) && !names_being_created_.contains(name)) continue;
       throw InvalidArgument(name == kWorld ? "the default group " : "a group named ", quote(name),
@@ -65,24 +59,24 @@ ProcessGroup Frontend::create(GroupSpec spec, const Connector& connector) {
     names_being_created_.insert(names.begin(), names.end());
   }
   const auto release_names = c10::make_scope_exit([&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const std::string& name : names) names_being_created_.erase(name);
   });
   const auto while_members_live = [world = spec.role == Role::World ? nullptr : resolve(kWorld),
                                    ranks = spec.global_ranks] {
-    if (world) world->watch().check_alive(ranks);
+    if (world) world->watch().recovery()->check_alive(ranks);
   };
-  bind(names, connect(std::move(spec), std::make_shared<Hooks>(), connector, while_members_live));
+  bind(names, open(std::move(spec), std::make_shared<Hooks>(), connect, while_members_live));
   return handle;
 }
 
-void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
-                         const Connector& connector, const std::function<void()>& check) {
-  ++old->reconnections();
-  const auto uncount = c10::make_scope_exit([&] { --old->reconnections(); });
+void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec, const Connect& connect,
+                         const std::function<void()>& check) {
+  old->reconnections().add(1);
+  const auto uncount = c10::make_scope_exit([&] { old->reconnections().done(); });
   const auto check_not_destroyed = [&, ranks = spec.global_ranks] {
     if (old->is_retired()) throw Aborted(old->watch().self().name(), " destroyed the group");
-    old->watch().check_none_withdrew(ranks);
+    old->watch().recovery()->check_none_withdrew(ranks);
   };
   const auto until_aborted = [&, aborts = old->aborts()] {
     check_not_destroyed();
@@ -93,14 +87,16 @@ void Frontend::reconnect(const std::shared_ptr<Group>& old, GroupSpec spec,
   // Its links stay open until it has a successor, to show which members are gone.
   old->close(/*is_rejoining=*/true);
   try {
-    const auto successor = connect(std::move(spec), old->hooks(), connector, until_aborted);
+    const auto successor = open(std::move(spec), old->hooks(), connect, until_aborted);
     bind(names_of(*old), successor);
     if (old->is_retired()) {
       destroy({successor}, kLongestTimeout);
       check_not_destroyed();
     }
   } catch (const Error& error) {
-    old->watch().call_the_roll(/*blames_the_mute=*/error.kind() == ErrorKind::StoreError);
+    old->watch().ping();
+    old->watch().wait_for_pongs(Clock::now() + timing::kWaitForPongs);
+    old->watch().recovery()->review_blame(/*blames_more=*/error.kind() == ErrorKind::StoreError);
     check_not_destroyed();
     throw;
   }
@@ -111,7 +107,7 @@ void Frontend::bind(const std::vector<std::string>& names, const std::shared_ptr
   std::vector<std::shared_ptr<Group>> replaced;
   std::optional<std::string> abort_reason;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const std::string& name : names) {
       if (auto node = groups_.extract(name)) replaced.push_back(std::move(node.mapped()));
       if (group) groups_.emplace(name, group);
@@ -156,13 +152,13 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
       group->unlink({});
     }
   }
-  if (lingering) lingering->unlink(kStoreLinger);
+  if (lingering) lingering->unlink(timing::kStoreLinger);
   if (interrupt) std::rethrow_exception(interrupt);
 }
 
 void Frontend::abort(const std::string& reason) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!abort_reason_) abort_reason_ = reason;
   }
   for (const auto& group : groups()) group->watch().fail({ErrorKind::Aborted, reason});
@@ -171,8 +167,8 @@ void Frontend::abort(const std::string& reason) {
 void embedding::prepare_for_exit() {
   if (is_exiting()) return;
   Frontend& frontend = Frontend::of_process();
-  frontend.destroy(frontend.groups(), kPendingWorkAtExit, /*is_exit=*/true);
-  wait_for_background_tasks(kThreadsAtExit);
+  frontend.destroy(frontend.groups(), timing::kPendingWorkAtExit, /*is_exit=*/true);
+  wait_for_background_tasks(timing::kThreadsAtExit);
 }
 
 }  // namespace dist_c10d

@@ -4,6 +4,9 @@
 #include "base/limits.h"
 #include "dist_c10d/setup.h"
 #include "frontend/frontend.h"
+#include "membership/launcher.h"
+#include "membership/recovery.h"
+#include "store/connection.h"
 
 namespace dist_c10d {
 namespace {
@@ -72,7 +75,8 @@ std::optional<ErrorKind> ProcessGroup::error() const {
 }
 
 std::vector<int> ProcessGroup::failed_ranks() const {
-  return inert_ ? std::vector<int>() : Frontend::current().get(name_)->watch().failed_ranks();
+  return inert_ ? std::vector<int>()
+                : Frontend::current().get(name_)->watch().recovery()->failed_ranks();
 }
 
 void destroy_process_group(const ProcessGroup& group) {
@@ -115,5 +119,33 @@ std::function<void()> on_completion(const ProcessGroup& group, CompletionHook ho
 }
 
 void dump_trace(const std::string& path) { Frontend::current().dump_trace(path); }
+
+WorldInfo world_info() {
+  const Launcher launcher;
+  const auto or_unknown = [](std::optional<int64_t> value) {
+    return static_cast<int>(value.value_or(-1));
+  };
+  const auto world = Frontend::current().resolve(kWorld);
+  if (!world) {
+    return {or_unknown(launcher.rank()),         or_unknown(launcher.size()),
+            or_unknown(launcher.local_rank()),   or_unknown(launcher.local_size()),
+            launcher.master_addr().value_or(""), or_unknown(launcher.master_port())};
+  }
+  WorldInfo info{.rank = world->rank(), .size = world->size()};
+  const Members& members = world->watch().members();
+  if (const std::string& host = members[info.rank].host; host.empty()) {
+    info.local_rank = or_unknown(launcher.local_rank());
+    info.local_size = or_unknown(launcher.local_size());
+  } else {
+    info.local_rank = static_cast<int>(
+        std::ranges::count(members.begin(), members.begin() + info.rank, host, &Member::host));
+    info.local_size = static_cast<int>(std::ranges::count(members, host, &Member::host));
+  }
+  if (const auto& store = world->spec().store; store && store->connection().endpoint()) {
+    info.master_addr = store->connection().endpoint()->host;
+    info.master_port = store->connection().endpoint()->port;
+  }
+  return info;
+}
 
 }  // namespace dist_c10d

@@ -1,16 +1,13 @@
 // Reconnecting a group: with all of its members, with replacements, or with those that are left.
+#include "membership/recovery.h"
+
 #include <algorithm>
 #include <set>
 
 #include "frontend/init.h"
-#include "frontend/subgroup.h"
-#include "store/rank_list.h"
 
 namespace dist_c10d {
 namespace {
-
-// A member sees a death for itself. Only whom the others blame must be asked of the store.
-constexpr Duration kBetweenLooksAtCasualties{200};
 
 GroupSpec spec_without(const Group& group, const std::vector<int>& excluded) {
   GroupSpec spec = group.spec();
@@ -41,7 +38,7 @@ void rebuild_world(const std::shared_ptr<Group>& world) {
     reconnect(world, world->spec(), [] {});
   } catch (const StoreError& error) {
     try {
-      world->watch().check_alive(world->spec().global_ranks);
+      world->watch().recovery()->check_alive(world->spec().global_ranks);
     } catch (const PeerLost& loss) {
       throw PeerLost(loss.detail(), ", and was not replaced: ", error.detail());
     }
@@ -57,14 +54,14 @@ void rebuild_with_members_of(const Group& world, const std::shared_ptr<Group>& g
   for (const int rank : group->spec().global_ranks)
     (in_world.contains(rank) ? current : left_out).push_back(rank);
   reconnect(group, spec_without(*group, {}), [&] {
-    world.watch().check_alive(current);
-    group->watch().check_alive(left_out);
+    world.watch().recovery()->check_alive(current);
+    group->watch().recovery()->check_alive(left_out);
   });
 }
 
 /// Adds the ranks that this member knows to have failed to a list in the store, and returns that.
 /// It only grows, so all survivors come to read the same.
-std::vector<int> share_casualties(const Group& group) {
+std::vector<int> share_failed_ranks(const Group& group) {
   const int self = group.global_rank(group.rank());
   const SignedStore store = signed_store_of(group.spec()).with_timeout(group.spec().timeout);
   return amend_rank_list(store, "failed in " + hex(group.id()), [&](std::vector<int>& listed) {
@@ -73,7 +70,7 @@ std::vector<int> share_casualties(const Group& group) {
       throw Aborted("shrinking ", quote(group.name()), ": the others have found that rank ", self,
                     " failed, and go on without it");
     }
-    for (const int rank : group.watch().failed_ranks()) {
+    for (const int rank : group.watch().recovery()->failed_ranks()) {
       if (rank != self) all.insert(rank);
     }
     listed.assign(all.begin(), all.end());
@@ -87,7 +84,7 @@ void ProcessGroup::rebuild() const {
   const auto group = Frontend::current().get(*this);
   if (group->spec().origin) return rebuild_world(group);
   const auto world = world_of(group->spec());
-  if (world && world->created() > group->created()) return rebuild_with_members_of(*world, group);
+  if (world && world->serial() > group->serial()) return rebuild_with_members_of(*world, group);
   try {
     shrink(std::vector<int>());
   } catch (const PeerLost& loss) {
@@ -100,7 +97,7 @@ void ProcessGroup::shrink(const std::vector<int>& exclude_ranks) const {
   if (inert_) return;
   const auto group = Frontend::current().get(*this);
   const GroupSpec spec = spec_without(*group, exclude_ranks);
-  reconnect(group, spec, [&] { group->watch().check_alive(spec.global_ranks); });
+  reconnect(group, spec, [&] { group->watch().recovery()->check_alive(spec.global_ranks); });
 }
 
 void ProcessGroup::shrink() const {
@@ -111,22 +108,22 @@ void ProcessGroup::shrink() const {
                       ", so shrink needs the ranks to exclude");
   }
   // Members that go by different lists meet in different places, until each has seen the longest.
-  std::vector<int> failed = share_casualties(*group);
+  std::vector<int> failed = share_failed_ranks(*group);
   for (Deadline limit(group->spec().timeout);;) {
     const GroupSpec spec = spec_without(*group, failed);
     auto last_look = Clock::now();
     const auto while_list_stands = [&] {
-      group->watch().check_alive(spec.global_ranks);
-      if (Clock::now() < last_look + kBetweenLooksAtCasualties) return;
+      group->watch().recovery()->check_alive(spec.global_ranks);
+      if (Clock::now() < last_look + timing::kBetweenLooksAtFailures) return;
       last_look = Clock::now();
-      if (share_casualties(*group) != failed) throw PeerLost("another member has failed");
+      if (share_failed_ranks(*group) != failed) throw PeerLost("another member has failed");
     };
     try {
       return reconnect(group, spec, while_list_stands);
     } catch (const Error& error) {
       const bool is_loss = error.kind() == ErrorKind::PeerLost;
       if (!is_loss && error.kind() != ErrorKind::StoreError) throw;
-      if (auto longer = share_casualties(*group); longer != failed) {
+      if (auto longer = share_failed_ranks(*group); longer != failed) {
         failed = std::move(longer);
         limit = Deadline(group->spec().timeout);
       } else if (!is_loss || !limit.lasts()) {

@@ -3,7 +3,6 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "base/process.h"
 #include "dist_c10d/setup.h"
@@ -31,8 +30,7 @@ struct LocalJob::State {
   HashStore store;
   Key key = Key::random();
   std::vector<std::shared_ptr<Frontend>> frontends;
-  std::mutex mutex;
-  std::exception_ptr first_error;
+  Synchronized<std::exception_ptr> first_error;
 };
 
 LocalJob::LocalJob(int64_t world_size, const std::string& backend)
@@ -56,9 +54,8 @@ void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
                     state_->key);
       body();
     } catch (...) {
-      std::unique_lock lock(state_->mutex);
-      if (!state_->first_error) state_->first_error = std::current_exception();
-      lock.unlock();
+      if (const auto first = state_->first_error.lock(); !first.value)
+        first.value = std::current_exception();
       abort(c10::str("rank ", rank, " of run_local raised an exception"));
     }
     destroy_process_group();
@@ -66,13 +63,8 @@ void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
 }
 
 void LocalJob::run(const std::function<void(int)>& body) const {
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(state_->frontends.size());
-    for (int rank = 0; rank < std::ssize(state_->frontends); ++rank) {
-      threads.emplace_back([&, rank] { run_rank(rank, [&] { body(rank); }); });
-    }
-  }
+  run_on_new_threads(static_cast<int>(state_->frontends.size()),
+                     [&](int rank) { run_rank(rank, [&] { body(rank); }); });
   rethrow_first_error();
 }
 
@@ -81,8 +73,8 @@ void LocalJob::abort(const std::string& reason) const {
 }
 
 void LocalJob::rethrow_first_error() const {
-  const std::lock_guard lock(state_->mutex);
-  if (state_->first_error) std::rethrow_exception(state_->first_error);
+  if (const std::exception_ptr first = state_->first_error.lock().value)
+    std::rethrow_exception(first);
 }
 
 }  // namespace dist_c10d

@@ -1,6 +1,4 @@
 // Groups that are made from other groups.
-#include "frontend/subgroup.h"
-
 #include <algorithm>
 #include <utility>
 
@@ -8,6 +6,8 @@
 #include "base/limits.h"
 #include "base/process.h"
 #include "frontend/backend_names.h"
+#include "frontend/init.h"
+#include "membership/recovery.h"
 
 namespace dist_c10d {
 namespace {
@@ -23,6 +23,35 @@ void check_distinct(std::vector<int> ranks) {
 std::shared_ptr<const Credentials> credentials_of(const GroupSpec& spec) {
   const auto world = world_of(spec);
   return world ? world->spec().credentials : spec.credentials;
+}
+
+const std::string kGathering = "gathering";
+
+/// Groups that merge share no group yet, so they find each other through the job's store. Each
+/// group's first member adds its ranks to a list. Whoever fills the list tells everyone.
+std::vector<int> gather_for_merge(const Group& group, const SignedStore& store, size_t size,
+                                  const Deadline& deadline) {
+  const std::vector<int>& ours = group.spec().global_ranks;
+  const auto remove_ours = [&](std::vector<int>& ranks) {
+    std::erase_if(ranks, [&](int rank) { return std::ranges::count(ours, rank) != 0; });
+  };
+  if (group.rank() == 0) {
+    std::vector<int> complete;
+    amend_rank_list(store, kGathering, [&](std::vector<int>& ranks) {
+      ranks.insert(ranks.end(), ours.begin(), ours.end());
+      complete = ranks.size() >= size ? std::exchange(ranks, {}) : std::vector<int>();
+    });
+    for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
+  }
+  const std::string key = std::to_string(group.global_rank(group.rank()));
+  std::optional<std::string> merged;
+  if (!deadline.poll_until([&] { return (merged = store.peek(key)).has_value(); })) {
+    if (group.rank() == 0) amend_rank_list(store, kGathering, remove_ours);
+    throw StoreError("merging ", quote(group.name()), ": fewer than ", size,
+                     " processes came within ", describe(deadline.timeout()));
+  }
+  store.erase(key);
+  return decode<std::vector<int>>(*merged);
 }
 
 }  // namespace
@@ -108,6 +137,32 @@ std::map<std::string, ProcessGroup> new_mesh(
     create_subgroup(*world, ranks, {.name = name});
   }
   return groups;
+}
+
+ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
+  if (inert_) return inert(name);
+  const Frontend& frontend = Frontend::current();
+  const auto group = frontend.get(*this);
+  if (frontend.find(ProcessGroup(name).name()))
+    throw InvalidArgument("a group named ", quote(name), " already exists");
+  const auto world = frontend.find(kWorld);
+  if (size < group->size() || size > (world ? world->size() : kMaxWorldSize)) {
+    throw InvalidArgument("cannot merge the ", group->size(), " members of ", quote(name_),
+                          " into a group of ", size);
+  }
+  const Duration timeout = group->spec().timeout;
+  const SignedStore meeting = signed_store_of(group->spec())
+                                  .with_timeout(timeout)
+                                  .within(c10::str("merge ", size, " ", name));
+  const Deadline deadline = frontend.deadline_in(
+      timeout, [&] { group->watch().recovery()->check_alive(group->spec().global_ranks); });
+  auto ranks = gather_for_merge(*group, meeting.with_deadline(deadline.time()), size, deadline);
+  std::ranges::sort(ranks);
+  if (std::ssize(ranks) != size) {
+    throw InvalidArgument("the groups that merge into ", quote(name), " have ", ranks.size(),
+                          " members, not ", size);
+  }
+  return create_subgroup(*group, ranks, {.name = name});
 }
 
 }  // namespace dist_c10d

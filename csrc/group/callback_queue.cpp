@@ -11,12 +11,6 @@
 namespace dist_c10d {
 namespace {
 
-// A callback that takes this long may be waiting for a later future. Each further thread takes that
-// much longer to start, so that callbacks which are merely slow get only a few.
-constexpr Duration kTimeToStall{10};
-// A stalled callback may be waiting for the very thread that is held back for it.
-constexpr Duration kLongestWaitOfOutsiders{1000};
-
 struct RunningCallback {
   CallbackQueue* queue = nullptr;
   int64_t number = 0;
@@ -27,12 +21,12 @@ thread_local RunningCallback this_threads_callback;
 }  // namespace
 
 void CallbackQueue::expect(int64_t number) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   waiting_[number];
 }
 
 void CallbackQueue::add(int64_t number, std::function<void()> complete) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   waiting_[number == 0 ? ++newest_added_ : number].complete = std::move(complete);
   if (runners_ != 0) return supervise_if_needed();
   ++runners_;
@@ -41,7 +35,7 @@ void CallbackQueue::add(int64_t number, std::function<void()> complete) {
 }
 
 bool CallbackQueue::lets_through(int64_t number, bool must_overtake) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (oldest() < number && !must_overtake) return false;
   note_completion(number);
   return true;
@@ -54,8 +48,8 @@ int64_t CallbackQueue::oldest() const {
 
 bool CallbackQueue::may_start_next() const {
   // A future that completes early must have had time to get its callbacks.
-  return has_ended_call() &&
-         (running_.empty() || Clock::now() >= waiting_.begin()->second.since + kTimeToStall);
+  return has_ended_call() && (running_.empty() || Clock::now() >= waiting_.begin()->second.since +
+                                                                      timing::kCallbackStall);
 }
 
 void CallbackQueue::note_completion(int64_t number) {
@@ -79,7 +73,7 @@ void CallbackQueue::supervise_if_needed() {
 }
 
 void CallbackQueue::run() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (may_start_next()) {
     auto next = waiting_.extract(waiting_.begin());
     const int64_t number = next.key();
@@ -105,14 +99,14 @@ void CallbackQueue::run() {
 }
 
 void CallbackQueue::supervise() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (has_ended_call()) {
-    if (may_start_next() && Clock::now() >= last_started_ + runners_ * kTimeToStall) {
+    if (may_start_next() && Clock::now() >= last_started_ + runners_ * timing::kCallbackStall) {
       runners_ += start(&CallbackQueue::run);
       last_started_ = Clock::now();
     }
     lock.unlock();
-    std::this_thread::sleep_for(kTimeToStall / 4);
+    std::this_thread::sleep_for(timing::kCallbackStall / 4);
     lock.lock();
   }
   is_supervised_ = false;
@@ -127,9 +121,9 @@ void CallbackQueue::hold_back(bool is_collective, Duration timeout) {
 }
 
 void CallbackQueue::hold_back_callback(int64_t number, bool is_collective, Duration timeout) {
-  Lock lock(mutex_);
-  const auto is_first = [&] { return running_.begin()->first == number; };
-  if (!has_changed_.wait_for(lock, timeout, is_first)) {
+  MutexLock lock(mutex_);
+  const auto is_first = [&]() REQUIRES(mutex_) { return running_.begin()->first == number; };
+  if (!has_changed_.wait_for(mutex_, timeout, is_first)) {
     throw Timeout("after ", describe(timeout), ", the callback of call #", running_.begin()->first,
                   " has not returned, and that of #", number, " makes its calls only then");
   }
@@ -142,14 +136,16 @@ void CallbackQueue::hold_back_callback(int64_t number, bool is_collective, Durat
 
 /// A callback that is added to a completed future runs at once, on the thread that adds it.
 void CallbackQueue::hold_back_outsider() {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   const int64_t completed = newest_completed_;
   if (oldest() >= completed) return;
   const auto is_in_the_way = [&](const auto& callback) {
     return callback.first <= completed && !callback.second;
   };
-  const auto is_clear = [&] { return std::ranges::none_of(running_, is_in_the_way); };
-  if (has_changed_.wait_for(lock, kLongestWaitOfOutsiders, is_clear)) return;
+  const auto is_clear = [&]() REQUIRES(mutex_) {
+    return std::ranges::none_of(running_, is_in_the_way);
+  };
+  if (has_changed_.wait_for(mutex_, timing::kLongestWaitForCallbacks, is_clear)) return;
   for (auto& callback : running_) callback.second |= is_in_the_way(callback);
 }
 

@@ -1,12 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <map>
-#include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/waiting.h"
 
 namespace dist_c10d {
@@ -41,7 +39,6 @@ class CallbackQueue : public std::enable_shared_from_this<CallbackQueue> {
     /// Empty until its call has ended.
     std::function<void()> complete;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
   void hold_back(bool is_collective, Duration timeout);
   void hold_back_callback(int64_t number, bool is_collective, Duration timeout);
@@ -49,29 +46,30 @@ class CallbackQueue : public std::enable_shared_from_this<CallbackQueue> {
   void run();
   void supervise();
 
-  // These expect `mutex_` to be held.
-  bool has_ended_call() const { return !waiting_.empty() && waiting_.begin()->second.complete; }
-  bool may_start_next() const;
-  int64_t oldest() const;
-  void note_completion(int64_t number);
+  bool has_ended_call() const REQUIRES(mutex_) {
+    return !waiting_.empty() && waiting_.begin()->second.complete;
+  }
+  bool may_start_next() const REQUIRES(mutex_);
+  int64_t oldest() const REQUIRES(mutex_);
+  void note_completion(int64_t number) REQUIRES(mutex_);
   /// Returns whether a thread could be had for it.
   bool start(void (CallbackQueue::*task)());
-  void supervise_if_needed();
+  void supervise_if_needed() REQUIRES(mutex_);
 
   static inline std::atomic<int> queues_out_of_order_ = 0;
 
   const bool orders_calls_;
-  std::mutex mutex_;
-  std::condition_variable has_changed_;
-  std::map<int64_t, Waiting> waiting_;
+  Mutex mutex_;
+  CondVar has_changed_;
+  std::map<int64_t, Waiting> waiting_ GUARDED_BY(mutex_);
   /// With whether each has lost its turn, because another thread's collective would wait no longer.
-  std::map<int64_t, bool> running_;
-  int64_t newest_added_ = 0;
-  int64_t newest_completed_ = 0;
-  bool is_out_of_order_ = false;
-  Clock::time_point last_started_;
-  int runners_ = 0;
-  bool is_supervised_ = false;
+  std::map<int64_t, bool> running_ GUARDED_BY(mutex_);
+  int64_t newest_added_ GUARDED_BY(mutex_) = 0;
+  int64_t newest_completed_ GUARDED_BY(mutex_) = 0;
+  bool is_out_of_order_ GUARDED_BY(mutex_) = false;
+  Clock::time_point last_started_ GUARDED_BY(mutex_);
+  int runners_ GUARDED_BY(mutex_) = 0;
+  bool is_supervised_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace dist_c10d

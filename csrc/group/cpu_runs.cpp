@@ -2,9 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "base/limits.h"
-#include "group/cpu_call.h"
 #include "group/group.h"
+#include "group/pending_call.h"
 
 namespace dist_c10d {
 namespace {
@@ -36,6 +35,106 @@ class Refusal final : public CollectiveRequest {
 };
 
 }  // namespace
+
+/// An asynchronous call on the CPU.
+class CpuCall final : public PendingCall, public std::enable_shared_from_this<CpuCall> {
+ public:
+  CpuCall(Setup setup, std::weak_ptr<Group> group, std::shared_ptr<CallbackQueue> callbacks)
+      : PendingCall(std::move(setup)), group_(std::move(group)), callbacks_(std::move(callbacks)) {}
+
+  /// From here on nothing touches the call's tensors.
+  void finish(std::optional<Cause> error, int source_rank, Request::Epilogue epilogue) {
+    MutexLock lock(mutex_);
+    error_ = std::move(error);
+    source_rank_ = source_rank;
+    epilogue_.store(epilogue, std::memory_order_relaxed);
+    is_finished_.store(true, std::memory_order_release);
+    const bool has_future = future_.defined();
+    lock.unlock();
+    // Not on this thread: it may be the one that a callback's own calls would need.
+    if (has_future && !is_exiting()) complete_future_in_turn();
+  }
+
+  void wait(Duration timeout) override {
+    check_not_forked();
+    // An alarm fails the group, which ends the call. Waiting for that is what ensures that nothing
+    // writes to the tensors after the error.
+    const auto alarm = alarm_for(timeout);
+    // A group outlives its requests.
+    if (const auto group = is_finished_ ? nullptr : group_.lock()) {
+      group->progress().wait([&] { return is_finished_.load(std::memory_order_acquire); });
+    }
+    if (error_) park_if_exiting();
+    was_awaited_.store(true, std::memory_order_relaxed);
+    run_epilogue();
+    // So that the future is never behind its work. It completes before its callbacks run.
+    if (has_future_ && !is_exiting()) future()->wait();
+    if (error_) raise(*error_);
+  }
+
+  bool ends_within(Duration limit) override {
+    check_not_forked();
+    if (const auto group = is_finished_ ? nullptr : group_.lock()) {
+      group->progress().wait_until([&] { return is_finished_.load(); }, Clock::now() + limit);
+    }
+    return is_finished_;
+  }
+
+  bool is_completed() override {
+    check_not_forked();
+    if (const auto group = is_finished_ ? nullptr : group_.lock()) group->progress().poll();
+    if (!is_finished_) return false;
+    run_epilogue();
+    return true;
+  }
+
+  Future future() override {
+    check_not_forked();
+    MutexLock lock(mutex_);
+    if (future_) return future_;
+    Future future = future_ = new_future();
+    has_future_ = true;
+    const bool is_finished = is_finished_;
+    if (!is_finished && call().number != 0) callbacks_->expect(call().number);
+    lock.unlock();
+    if (is_finished) {
+      // The future of a work that has been waited for is never behind it.
+      callbacks_->lets_through(call().number, was_awaited_) ? complete_future()
+                                                            : complete_future_in_turn();
+    } else if (const auto group = group_.lock()) {
+      group->progress().hurry();
+    }
+    return future;
+  }
+
+ private:
+  /// Runs the future's callbacks, which may make calls of their own and wait for them.
+  void complete_future() {
+    run_epilogue();
+    settle(*future(), error_);
+  }
+
+  void complete_future_in_turn() {
+    callbacks_->add(call().number, [self = shared_from_this()] { self->complete_future(); });
+  }
+
+  void run_epilogue() {
+    if (epilogue_.load(std::memory_order_relaxed) == nullptr) [[likely]]
+      return;
+    if (const auto epilogue = epilogue_.exchange(nullptr)) epilogue(call().name, results());
+  }
+
+  const std::weak_ptr<Group> group_;
+  const std::shared_ptr<CallbackQueue> callbacks_;
+
+  Mutex mutex_;
+  std::atomic<bool> is_finished_ = false;
+  std::atomic<bool> was_awaited_ = false;
+  std::optional<Cause> error_;  ///< Constant once it is finished.
+  std::atomic<Request::Epilogue> epilogue_ = nullptr;
+  Future future_ GUARDED_BY(mutex_);
+  std::atomic<bool> has_future_ = false;
+};
 
 void Group::begin(Request& request, std::atomic<int>& in_flight) {
   ++*(request.in_flight = &in_flight);

@@ -5,49 +5,17 @@
 #include <array>
 
 #include "backend/streams.h"
-#include "base/background.h"
 #include "base/process.h"
-#include "dist_c10d/embedding.h"
 #include "group/launch_tracker.h"
 #include "transport/transport.h"
 
 namespace dist_c10d {
 namespace {
 
-// Our own backends stop within milliseconds of an interrupt. This bounds the wait for the others.
-constexpr Duration kTimeToStop{2000};
-// A refusal that the other members never match must not hold up this one's leaving.
-constexpr Duration kTimeForRefusals{1000};
-
 GroupSpec as_connected(GroupSpec spec, const Connection& connection) {
   spec.rank = connection.rank;
-  spec.global_ranks.clear();
-  for (const Member& member : connection.members) spec.global_ranks.push_back(member.global_rank);
+  spec.global_ranks = global_ranks_of(connection.members);
   return spec;
-}
-
-/// The oldest collective that is running, or else the last call; and the oldest running message.
-std::vector<CallState> latest_of(const std::vector<CallRecord>& records) {
-  using enum CallRecord::State;
-  const auto oldest_running = [&](bool is_message) {
-    return std::ranges::find_if(records, [&](const CallRecord& record) {
-      return record.state == Running && (record.call.number == 0) == is_message;
-    });
-  };
-  std::vector<CallState> latest;
-  const auto add = [&](const CallRecord& record) {
-    const auto age = Clock::now() - (record.state == Running ? record.start : record.end);
-    latest.push_back({record.call.name, record.call.number, record.call.root,
-                      record.state == Running, record.state == Failed,
-                      std::chrono::floor<Duration>(age).count()});
-  };
-  if (const auto collective = oldest_running(false); collective != records.end()) {
-    add(*collective);
-  } else if (!records.empty() && records.back().state != Running) {
-    add(records.back());
-  }
-  if (const auto message = oldest_running(true); message != records.end()) add(*message);
-  return latest;
 }
 
 }  // namespace
@@ -86,7 +54,7 @@ void Group::open(std::function<void()> on_failure) {
   };
   try {
     watch_->start(spec_.timeout, std::move(listeners),
-                  {id_, quote(name()) + " on " + backend_name()});
+                  hex(id_) + '\n' + quote(name()) + " on " + printable(backend_name()));
   } catch (const std::exception& error) {
     watch_->fail(watch_->own_failure(error));
     close();
@@ -206,21 +174,21 @@ void Group::tell_backends(void (Backend::*what)()) const {
 
 void Group::interrupt_backends() {
   tell_backends(&Backend::interrupt);
-  was_interrupted_ = true;
+  interruption_.done();
 }
 
 void Group::abort(const std::string& reason) {
   ++aborts_;
   if (watch_->has_failed()) return;
   watch_->fail({ErrorKind::Aborted, reason});
-  wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
+  interruption_.wait_for(timing::kTimeToStop);
 }
 
 void Group::retire() {
   // The others hear of it before they see the reconnection end.
-  if (reconnections_ != 0) watch_->withdraw();
+  if (!reconnections_.wait_for({})) watch_->announce(Notice::Type::Withdrawn);
   is_retired_ = true;
-  wait_uninterruptibly([&] { return reconnections_ == 0; }, kTimeToStop);
+  reconnections_.wait_for(timing::kTimeToStop);
 }
 
 void Group::finish_pending_work(const Deadline& deadline) {
@@ -228,11 +196,11 @@ void Group::finish_pending_work(const Deadline& deadline) {
     return limit.poll_until([&] { return (poll() && done()) || watch_->has_failed(); });
   };
   if (!wait_until(deadline, [&] { return !owes_calls(); })) return;
-  wait_until(Deadline(std::min(kTimeForRefusals, deadline.remaining())),
+  wait_until(Deadline(std::min(timing::kTimeForRefusals, deadline.remaining())),
              [&] { return refusals_ == 0; });
   if (receives_ == 0 || watch_->has_failed()) return;
   // Otherwise two members that each have a receive left over would wait for each other.
-  watch_->begin_leaving();
+  watch_->announce(Notice::Type::Leaving);
   wait_until(deadline, [&] { return receives_ == 0; });
 }
 
@@ -243,13 +211,13 @@ void Group::close(bool is_rejoining) {
   const bool had_failed = watch_->say_goodbye(is_rejoining);
   if (progress_) progress_->wake();
   if (had_failed) {
-    wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);
+    interruption_.wait_for(timing::kTimeToStop);
   } else if (!was_idle || !is_idle()) {
     interrupt_backends();
   }
   // While the process exits, interrupted calls are parked where they are, still using the backends.
   const auto has_stopped = [&] { return poll() && is_idle(); };
-  if (!is_exiting()) wait_uninterruptibly(has_stopped, kTimeToStop);
+  if (!is_exiting()) wait_uninterruptibly(has_stopped, timing::kTimeToStop);
   if (!is_exiting() || (is_idle() && has_stopped())) tell_backends(&Backend::close);
 }
 

@@ -2,12 +2,11 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "base/background.h"
 #include "group/callback_queue.h"
 #include "group/hooks.h"
 #include "group/progress.h"
 #include "group/spec.h"
-#include "group/trace_file.h"
-#include "membership/watch.h"
 
 namespace dist_c10d {
 
@@ -106,8 +105,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   /// Marks it as destroyed, which ends a reconnection that is in progress on another thread.
   void retire();
   bool is_retired() const { return is_retired_; }
-  /// How many threads are reconnecting it.
-  std::atomic<int>& reconnections() { return reconnections_; }
+  /// The threads that are reconnecting it.
+  WaitGroup& reconnections() { return reconnections_; }
   /// Returns when pending work has ended, or when the deadline has.
   void finish_pending_work(const Deadline& deadline);
   /// Says goodbye, and lets go of the backends. Work that is still pending fails.
@@ -117,7 +116,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
 
   Watch& watch() const { return *watch_; }
   const std::shared_ptr<Hooks>& hooks() const { return hooks_; }
-  std::chrono::system_clock::time_point created() const { return created_; }
+  /// Grows with each group that this process makes.
+  uint64_t serial() const { return serial_; }
   GroupStats stats() const;
   GroupTrace trace() const;
 
@@ -167,6 +167,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   const GroupSpec spec_;
   const Backends backends_;
   const uint64_t id_;
+  static inline std::atomic<uint64_t> last_serial_ = 0;
+  const uint64_t serial_ = ++last_serial_;
   const std::chrono::system_clock::time_point created_ = std::chrono::system_clock::now();
   const std::shared_ptr<Watch> watch_;
   const std::shared_ptr<Hooks> hooks_;
@@ -188,7 +190,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::atomic<int> refusals_ = 0;
   std::atomic<int> sends_ = 0;
   std::atomic<int> receives_ = 0;
-  std::atomic<bool> was_interrupted_ = false;
+  /// Done once the backends have been interrupted.
+  WaitGroup interruption_{1};
   std::atomic<bool> is_closed_ = false;
   Recorder recorder_;
 
@@ -198,7 +201,7 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::shared_ptr<Launch> last_captured_;
 
   std::atomic<int> aborts_ = 0;
-  std::atomic<int> reconnections_ = 0;
+  WaitGroup reconnections_;
   std::atomic<bool> is_retired_ = false;
 };
 

@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include "base/text.h"
 #include "base/waiting.h"
 
 namespace dist_c10d {
@@ -18,23 +17,20 @@ auto& postponed() {
 std::function<void()> Hooks::add(CompletionHook hook) {
   if (!hook) throw InvalidArgument("on_completion needs a function");
   const auto entry = std::make_shared<const CompletionHook>(std::move(hook));
-  const std::lock_guard lock(mutex_);
-  entries_.push_back(entry);
+  entries_.lock()->push_back(entry);
   any_ = true;
   return [weak_hooks = weak_from_this(), weak_entry = std::weak_ptr(entry)] {
     const auto hooks = weak_hooks.lock();
     const auto entry = weak_entry.lock();
     if (!hooks) return;
-    const std::lock_guard lock(hooks->mutex_);
-    std::erase(hooks->entries_, entry);
-    hooks->any_ = !hooks->entries_.empty();
+    const auto entries = hooks->entries_.lock();
+    std::erase(entries.value, entry);
+    hooks->any_ = !entries->empty();
   };
 }
 
 void Hooks::notify(const CompletedCall& call) const {
-  std::unique_lock lock(mutex_);
-  const std::vector<Entry> entries = entries_;
-  lock.unlock();
+  const std::vector<Entry> entries = entries_.lock().value;
   for (const Entry& hook : entries) {
     try {
       (*hook)(call);

@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "dist_c10d/observe.h"
 
 namespace dist_c10d {
@@ -25,8 +25,7 @@ class Hooks : public std::enable_shared_from_this<Hooks> {
  private:
   using Entry = std::shared_ptr<const CompletionHook>;
 
-  mutable std::mutex mutex_;
-  std::vector<Entry> entries_;
+  Synchronized<std::vector<Entry>> entries_;
   std::atomic<bool> any_ = false;
 };
 

@@ -5,7 +5,7 @@
 
 #include "base/process.h"
 #include "dist_c10d/work.h"
-#include "group/call_info.h"
+#include "group/recorder.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {

@@ -10,17 +10,7 @@
 namespace dist_c10d {
 namespace {
 
-using namespace std::chrono_literals;
-
-// A wait spins, then offers its core to others, and only then sleeps. Waking a sleeper takes tens
-// of microseconds, which a model that is a little out of step would pay on every call.
 constexpr int kSpinsPerRound = 64;
-constexpr auto kSpinTime = 30us;
-constexpr auto kYieldTime = 2ms;
-constexpr auto kSleepSlice = 50ms;
-
-// Waking the helper would cost more than a small call does, so it looks in by itself.
-constexpr auto kHelperNap = 1ms;
 constexpr int kNapsBetweenExits = 20;
 
 void relax() {
@@ -40,7 +30,7 @@ void bump(std::atomic<uint64_t>& count) {
 
 void Progress::post(CollectiveRequest& request, c10::function_ref<void()> take_number) {
   Requests ended;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   take_number();
   const bool was_idle = pending_++ == 0;
   const bool is_first = collectives_.empty() && !is_halted_;
@@ -50,12 +40,15 @@ void Progress::post(CollectiveRequest& request, c10::function_ref<void()> take_n
   if (!is_first && request.is_pending) {
     request.alarm = watch_.set_alarm({request.call.number}, request.call.timeout);
   }
-  leave(std::move(lock), ended, request.is_blocking, was_idle);
+  const bool needs_helper = claim_helper(request.is_blocking);
+  lock.unlock();
+  end_all(ended, /*wakes_others=*/!was_idle);
+  if (needs_helper) start_helper();
 }
 
 void Progress::post(std::span<MessageRequest* const> requests) {
   Requests ended;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const bool was_idle = pending_ == 0;
   const bool is_blocking = requests.front()->is_blocking;
   Messages messages;
@@ -69,7 +62,10 @@ void Progress::post(std::span<MessageRequest* const> requests) {
     if (!request->is_pending) continue;
     request->alarm = watch_.set_alarm({.peer = request->peer}, request->call.timeout);
   }
-  leave(std::move(lock), ended, is_blocking, was_idle);
+  const bool needs_helper = claim_helper(is_blocking);
+  lock.unlock();
+  end_all(ended, /*wakes_others=*/!was_idle);
+  if (needs_helper) start_helper();
 }
 
 int Progress::first_attempts(bool is_blocking) {
@@ -78,21 +74,14 @@ int Progress::first_attempts(bool is_blocking) {
   return backend_.polling() == Polling::Spin ? kSpinsPerRound : 1;
 }
 
-void Progress::leave(std::unique_lock<std::mutex> lock, Requests& ended, bool is_blocking,
-                     bool was_idle) {
-  const bool needs_helper = !is_blocking && pending_ != 0 && !std::exchange(has_helper_, true);
-  lock.unlock();
-  end_all(ended, /*wakes_others=*/!was_idle);
-  if (needs_helper) start_helper();
-}
-
 void Progress::start_helper() {
   try {
     run_in_background([this, alive = owner_.keep_alive()] { help(); });
   } catch (const std::system_error& error) {
     // The others would be left waiting for work that nobody drives.
     watch_.fail(watch_.own_failure(error));
-    drive(std::unique_lock(mutex_), 1);
+    mutex_.lock();
+    drive(1);
   }
 }
 
@@ -175,7 +164,7 @@ void Progress::end_all(Requests& ended, bool wakes_others) {
     has_more_to_do |= owner_.end(request);
     if (halted_at == 0) [[likely]]
       continue;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     watch_.finish(halted_at);
     is_halted_ = false;
     wakes_others = true;
@@ -185,13 +174,13 @@ void Progress::end_all(Requests& ended, bool wakes_others) {
 }
 
 bool Progress::poll() {
-  std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return false;
-  drive(std::move(lock), 1);
+  if (!mutex_.try_lock()) return false;
+  drive(1);
   return true;
 }
 
-uint64_t Progress::drive(std::unique_lock<std::mutex> lock, int attempts) {
+uint64_t Progress::drive(int attempts) {
+  MutexLock lock(mutex_, std::adopt_lock);
   Requests ended;
   advance(ended, attempts);
   const bool is_stalled = ended.empty() && is_running_ && !is_abandoned_;
@@ -209,7 +198,8 @@ void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interrupti
   uint64_t seen = 0;
   const auto has_moved = [&](int attempts) {
     if (is_waiter) bump(attention_);
-    const uint64_t events = drive(std::unique_lock(mutex_), attempts);
+    mutex_.lock();
+    const uint64_t events = drive(attempts);
     return std::exchange(seen, events) != events;
   };
   has_moved(is_waiter ? spins : 1);
@@ -221,16 +211,16 @@ void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interrupti
     if (now >= limit) return;
     const auto stalled = now - last_moved;
     bool moved = false;
-    if (polling == Polling::Spin && stalled < kSpinTime) {
+    if (polling == Polling::Spin && stalled < timing::kSpinTime) {
       moved = has_moved(spins);
-    } else if (polling != Polling::None && stalled < kYieldTime) {
+    } else if (polling != Polling::None && stalled < timing::kYieldTime) {
       sched_yield();
       moved = has_moved(1);
     } else {
       backend_.before_sleep();
       backend_.doorbell().sleep_unless(
           [&] { return (moved = has_moved(1)) || is_over(); },
-          std::min(kSleepSlice, std::chrono::ceil<Duration>(limit - now)));
+          std::min(timing::kSleepSlice, std::chrono::ceil<Duration>(limit - now)));
       moved = moved || has_moved(1);
       if (is_interruptible && !is_over()) poll_interrupt();
     }
@@ -254,35 +244,31 @@ void Progress::wait_until(Condition is_over, Clock::time_point limit) {
 }
 
 bool Progress::has_passed(int64_t number) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return collectives_.empty() || collectives_.front().call.number > number;
 }
 
 void Progress::hurry() {
-  const std::lock_guard lock(nap_mutex_);
   is_hurried_ = true;
-  nap_.notify_one();
+  helper_doorbell_.ring();
 }
 
 void Progress::help() {
   const auto is_idle = [&] {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return pending_ == 0;
   };
   for (int naps = 0;;) {
     uint64_t attention = attention_;
-    {
-      std::unique_lock lock(nap_mutex_);
-      nap_.wait_for(lock, kHelperNap, [&] { return is_hurried_; });
-      if (std::exchange(is_hurried_, false)) attention = attention_;
-    }
+    helper_doorbell_.sleep_unless([&] { return is_hurried_.load(); }, timing::kHelperNap);
+    if (is_hurried_.exchange(false)) attention = attention_;
     if (attention_ == attention) {
       drive_until([&] { return attention_ != attention || is_idle(); }, /*is_waiter=*/false,
                   /*is_interruptible=*/false);
     }
     if (++naps < kNapsBetweenExits && !watch_.has_failed()) continue;
     naps = 0;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     has_helper_ = pending_ != 0;
     if (!has_helper_) return;
   }

@@ -1,26 +1,27 @@
-#include "group/trace_file.h"
-
+// The record of calls as text: a trace, and the lines of `dist-c10d status`.
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "base/descriptor.h"
 #include "base/process.h"
-#include "base/waiting.h"
-#include "dist_c10d/errors.h"
+#include "group/recorder.h"
 
 namespace dist_c10d {
 namespace {
 
-constexpr Duration kTimeToRead{5000};
+using Json = nlohmann::ordered_json;
 
+std::string dump(const Json& value) {
+  return value.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+/// As text, since a double cannot hold the nanoseconds of a Unix time.
 std::string microseconds(std::chrono::nanoseconds time) {
   const int64_t ns = std::max<int64_t>(time.count(), 0);
   return fmt::format("{}.{:03}", ns / 1000, ns % 1000);
@@ -36,28 +37,32 @@ std::string signature(const CallInfo& call) {
 }
 
 std::string name_event(const char* kind, int process, size_t thread, const std::string& name) {
-  return fmt::format(R"({{"ph":"M","name":"{}","pid":{},"tid":{},"args":{{"name":{}}}}})", kind,
-                     process, thread, quote(name));
+  return dump(
+      {{"ph", "M"}, {"name", kind}, {"pid", process}, {"tid", thread}, {"args", {{"name", name}}}});
 }
 
 std::string call_event(const GroupTrace& group, size_t thread, const CallRecord& record,
                        std::chrono::nanoseconds to_unix_time) {
   constexpr std::array<const char*, 3> kStates = {"running", "done", "failed"};
   const auto end = record.state == CallRecord::State::Running ? Clock::now() : record.end;
-  const std::string arguments =
-      fmt::format(R"({{"group":{},"group_id":"{}","number":{},"bytes":{},"call":{},"state":"{}"}})",
-                  quote(group.name), group.id, record.call.number, record.call.bytes,
-                  quote(signature(record.call)), kStates.at(static_cast<size_t>(record.state)));
+  const Json arguments = {{"group", group.name},
+                          {"group_id", std::to_string(group.id)},
+                          {"number", record.call.number},
+                          {"bytes", record.call.bytes},
+                          {"call", signature(record.call)},
+                          {"state", kStates.at(static_cast<size_t>(record.state))}};
   return fmt::format(R"({{"ph":"X","name":{},"ts":{},"dur":{},"pid":{},"tid":{},"args":{}}})",
-                     quote(record.call.name),
+                     dump(record.call.name),
                      microseconds(record.start.time_since_epoch() + to_unix_time),
-                     microseconds(end - record.start), group.global_rank, thread, arguments);
+                     microseconds(end - record.start), group.global_rank, thread, dump(arguments));
 }
 
 std::string summary(const GroupTrace& group) {
-  return fmt::format(R"({{"name":{},"id":"{}","rank":{},"ranks":{},"error":{}}})",
-                     quote(group.name), group.id, group.global_rank, group.global_ranks,
-                     group.error ? quote(*group.error) : "null");
+  return dump({{"name", group.name},
+               {"id", std::to_string(group.id)},
+               {"rank", group.global_rank},
+               {"ranks", group.global_ranks},
+               {"error", group.error ? Json(*group.error) : Json()}});
 }
 
 void replace_whole(const std::string& path, std::string_view text) {
@@ -88,13 +93,42 @@ void write_through(const std::string& path, std::string_view text) {
     return true;
   };
   while (!text.empty()) {
-    if (!Deadline(kTimeToRead).poll_until(write_some)) {
-      throw InvalidArgument(failure, ": nothing has read from it for ", describe(kTimeToRead));
+    if (!Deadline(timing::kTimeToReadTrace).poll_until(write_some)) {
+      throw InvalidArgument(failure, ": nothing has read from it for ",
+                            describe(timing::kTimeToReadTrace));
     }
   }
 }
 
 }  // namespace
+
+std::vector<CallState> latest_of(const std::vector<CallRecord>& records) {
+  using enum CallRecord::State;
+  const auto oldest_running = [&](bool is_message) {
+    return std::ranges::find_if(records, [&](const CallRecord& record) {
+      return record.state == Running && (record.call.number == 0) == is_message;
+    });
+  };
+  std::vector<CallState> latest;
+  const auto add = [&](const CallRecord& record) {
+    const auto& [call, start, end, state] = record;
+    const std::string name = call.name + (call.number == 0 ? "" : c10::str(" #", call.number));
+    const double age =
+        std::chrono::duration<double>(Clock::now() - (state == Running ? start : end)).count();
+    const std::string text =
+        state == Running
+            ? fmt::format("in {} for {:.1f} s", name, age)
+            : fmt::format("{} {} {:.1f} s ago", state == Failed ? "failed" : "finished", name, age);
+    latest.push_back({text, state == Running, call.number, call.root});
+  };
+  if (const auto collective = oldest_running(false); collective != records.end()) {
+    add(*collective);
+  } else if (!records.empty() && records.back().state != Running) {
+    add(records.back());
+  }
+  if (const auto message = oldest_running(true); message != records.end()) add(*message);
+  return latest;
+}
 
 void write_trace(const std::string& path, const std::vector<GroupTrace>& groups) {
   const auto to_unix_time =
@@ -113,7 +147,7 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
   }
 
   const std::string text = fmt::format("{{\"traceEvents\":[\n{}\n],\"groups\":[\n{}\n]}}\n",
-                                       fmt::join(events, ",\n"), fmt::join(summaries, ",\n"));
+                                       join(events, ",\n"), join(summaries, ",\n"));
   std::error_code left_to_the_write;
   const auto status = std::filesystem::symlink_status(path, left_to_the_write);
   if (exists(status) && !is_regular_file(status)) {

@@ -2,13 +2,10 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <deque>
 #include <map>
 #include <set>
-#include <vector>
 
 #include "membership/credentials.h"
-#include "membership/handshake.h"
 #include "membership/notice.h"
 #include "membership/overlay.h"
 #include "membership/roster.h"
@@ -26,9 +23,9 @@ class Bootstrap {
             const std::vector<int>& global_ranks, const std::string& backend, uint64_t job,
             const Deadline& deadline);
 
-  /// Makes the links, and runs `connect`. If one living member
-  /// throws, all do, with the first cause. One that dies at the very end is left for the group to
-  /// find, so that no death leaves some members with a group and others without.
+  /// Makes the links, and runs `connect`. If one living member throws, all do, with the first
+  /// cause. One that dies at the very end is left for the group to find, so that no death leaves
+  /// some members with a group and others without.
   std::unique_ptr<Overlay> establish(c10::function_ref<void()> connect, const Deadline& deadline);
 
   const Roster& roster() const { return roster_; }
@@ -43,7 +40,7 @@ class Bootstrap {
     overlay_->send(peer, std::move(frame), attachment);
   }
   Descriptor take_attachment() { return overlay_->take_attachment(); }
-  bool is_same_user(int peer) const { return channel().is_same_user(overlay_->id_of(peer)); }
+  bool is_same_user(int peer) const { return overlay_->has_link(peer, dist_c10d::is_same_user); }
   /// The neighbour's next frame. Throws `PeerLost` or `StoreError`.
   std::string receive(int peer, const Deadline& deadline);
   /// Throws `PeerLost` if a neighbour has hung up.
@@ -54,12 +51,9 @@ class Bootstrap {
   std::string vote(const std::string& objection, const Deadline& deadline);
 
  private:
-  Channel& channel() const { return overlay_->channel(); }
   void take_in() const;
   bool has_hung_up(int peer) const { return overlay_->state(peer) != Link::State::Open; }
 
-  // In linking.cpp.
-  void listen_locally(const RosterEntry& own);
   void make_links(const Deadline& deadline);
   bool is_near(int peer) const {
     return roster_.entries[peer].host_id == roster_.entries[rank_].host_id;
@@ -67,11 +61,10 @@ class Bootstrap {
   /// Nothing until a member on another host has published it.
   std::optional<Address> address_of(int peer) const;
   bool has_stopped_listening(int peer) const;
-  Handshake call(int peer, const Deadline& deadline) const;
+  Link call(int peer, const Deadline& deadline) const;
   void shake_hands(const Deadline& deadline);
   void take_answers(const Deadline& deadline);
   void admit();
-  void add_link(int peer, Handshake& handshake);
 
   void commit(const Deadline& deadline);
   /// Leaves `cause` in the store, unless another member's is there. Returns that one.
@@ -87,10 +80,10 @@ class Bootstrap {
   Descriptor local_listener_;
   // These outlive an error, since nobody may see this member hang up before it has said why.
   Descriptor outward_listener_;
-  std::map<int, Handshake> calls_;
-  std::deque<Handshake> callers_;
+  std::map<int, Link> calls_;
+  std::list<Link> callers_;
   std::string address_ = "127.0.0.1";
-  std::unique_ptr<Overlay> overlay_;
+  std::unique_ptr<Overlay> overlay_ = std::make_unique<Overlay>();
   /// The neighbours that still need a link.
   std::set<int> unlinked_;
 };

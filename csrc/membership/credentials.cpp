@@ -6,8 +6,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
-#include <system_error>
 
 #include "base/background.h"
 #include "base/descriptor.h"
@@ -18,11 +16,6 @@ namespace dist_c10d {
 namespace {
 
 constexpr size_t kMaxKeyBytes = 4096;
-constexpr Duration kPatienceWithHomeFolder{5000};
-
-void require(bool succeeded, const std::string& what) {
-  if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
-}
 
 std::optional<std::string> home_folder() {
   if (auto home = environment("HOME")) return home;
@@ -47,7 +40,7 @@ void make_key_file(const std::string& path) {
   const std::string failure = "cannot make " + quote(path);
   const std::string draft = path + "." + hex(random_id());
   Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR));
-  require(static_cast<bool>(file), failure);
+  check_system_call(static_cast<bool>(file), failure);
   const std::string text =
       hex(random_id()) + hex(random_id()) + hex(random_id()) + hex(random_id()) + '\n';
   struct stat status{};
@@ -60,7 +53,7 @@ void make_key_file(const std::string& path) {
   file.close();
   unlink(draft.c_str());
   errno = reason;
-  require(exists, failure);
+  check_system_call(exists, failure);
 }
 
 /// Throws `std::system_error` if there can be no such file.
@@ -72,9 +65,9 @@ Key read_key_file(const std::string& path) {
     file = Descriptor(open_it());
   }
   struct stat status{};
-  require(file && fstat(file.get(), &status) == 0, "cannot read " + quote(path));
+  check_system_call(file && fstat(file.get(), &status) == 0, "cannot read " + quote(path));
   errno = EPERM;
-  require(status.st_uid == geteuid(), quote(path) + " belongs to another user");
+  check_system_call(status.st_uid == geteuid(), quote(path) + " belongs to another user");
 
   const auto refuse = [&](const char* problem) {
     return InvalidArgument("the key file ", quote(path), problem,
@@ -84,7 +77,7 @@ Key read_key_file(const std::string& path) {
   if (!is_private(status)) throw refuse(" is open to other users. Run chmod 600 on it or, better");
   std::string text(kMaxKeyBytes + 1, '\0');
   const ssize_t count = read(file.get(), text.data(), text.size());
-  require(count >= 0, "cannot read " + quote(path));
+  check_system_call(count >= 0, "cannot read " + quote(path));
   if (std::cmp_greater(count, kMaxKeyBytes)) throw refuse(" is too long to be a key");
   text.resize(count);
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
@@ -120,7 +113,7 @@ Credentials Credentials::of_user(const Deadline& deadline) {
   });
   if (auto key = environment("DIST_C10D_KEY")) return {Key(*std::move(key)), KeySource::Variable};
   // A network file system can hang, which must not stop a job on one host.
-  const Deadline patience(std::min(kPatienceWithHomeFolder, deadline.remaining()),
+  const Deadline patience(std::min(timing::kTimeToReadKeyFile, deadline.remaining()),
                           [&] { deadline.lasts(); });
   auto found = call_abandonably(patience, from_home_folder);
   return found ? *std::move(found) : without_key("the home folder does not answer");

@@ -3,22 +3,12 @@
 #include <unistd.h>
 
 #include "base/process.h"
-#include "base/text.h"
 
 namespace dist_c10d {
 namespace {
 
 // Bounds what a stranger can put into a message.
 constexpr size_t kMaxInvitationBytes = 2048;
-
-template <class Record>
-std::optional<Record> try_decode(std::string_view bytes) {
-  try {
-    return decode<Record>(bytes);
-  } catch (const StoreError&) {
-    return std::nullopt;
-  }
-}
 
 std::string describe_key(KeySource source) {
   switch (source) {
@@ -76,15 +66,32 @@ Key secret_of_meeting(const Credentials& credentials, uint64_t id) {
   return credentials.key.derive("meeting", id);
 }
 
+Address secret_address(uint64_t meeting) {
+  return Address::local("dist_c10d.secret." + hex(meeting));
+}
+
 bool InvitationJudge::is_of_our_job(const Sender& sender) const {
   return sender.job_name == credentials_.job_name ||
          (sender.job_name.empty() && credentials_.is_rejoining) ||
          (credentials_.job_name.empty() && sender.is_rejoining);
 }
 
-bool InvitationJudge::has_door_for_us(const Sender& sender) const {
-  return trusts_own_user(credentials_.source) && trusts_own_user(sender.key_source) &&
-         sender.host_id == host_id();
+void InvitationJudge::advance_request() {
+  auto& [meeting, socket, secret, is_over] = request_;
+  if (!socket) {
+    socket = connect_to(secret_address(meeting), Deadline(kWaitSlice));
+    if (!socket && errno == EAGAIN) return;  // Its queue is full.
+    if (!socket && errno != ECONNREFUSED)
+      throw StoreError(system_error_text("cannot connect to the group's first member"));
+  }
+  if (socket && is_same_user(socket)) {
+    std::string bytes(Key::kBytes, '\0');
+    const ssize_t count = recv(socket.get(), bytes.data(), bytes.size(), 0);
+    if (count < 0 && errno == EAGAIN) return;
+    if (count == std::ssize(bytes)) secret.emplace(std::move(bytes));
+  }
+  socket.close();
+  is_over = true;
 }
 
 Verdict InvitationJudge::judge(std::string_view bytes) {
@@ -105,13 +112,14 @@ Verdict InvitationJudge::judge(std::string_view bytes) {
   const bool is_of_other_job = !is_of_our_job(*sender);
 
   Key secret = secret_of_meeting(credentials_, invitation->id);
-  if (!invitation->is_signed_with(secret) && has_door_for_us(*sender)) {
-    if (!visit_ || visit_->meeting() != invitation->id) visit_.emplace(invitation->id);
-    const std::optional<Key>& handed = visit_->secret();
-    if (handed) secret = *handed;
-    if (!handed && !visit_->is_in_vain()) return {Undecided};
-    // A door closes when its meeting is over.
-    if (visit_->is_in_vain() && sender->user == geteuid()) return {Worthless};
+  if (!invitation->is_signed_with(secret) && trusts_own_user(credentials_.source) &&
+      trusts_own_user(sender->key_source) && sender->host_id == host_id()) {
+    if (request_.meeting != invitation->id) request_ = {invitation->id};
+    if (!request_.is_over) advance_request();
+    if (!request_.is_over) return {Undecided};
+    // Rank 0 stops listening when its meeting is over.
+    if (!request_.secret && sender->user == geteuid()) return {Worthless};
+    secret = request_.secret.value_or(secret);
   }
   if (!invitation->is_signed_with(secret))
     return {OtherKey, *invitation, {}, explain_key(*sender, credentials_), is_of_other_job};

@@ -1,11 +1,9 @@
 // What group rank 0 posts in the store to begin a meeting, and what others make of it.
 #pragma once
 
-#include <optional>
-
 #include "base/member.h"
+#include "base/socket.h"
 #include "membership/credentials.h"
-#include "membership/door.h"
 
 namespace dist_c10d {
 
@@ -53,6 +51,10 @@ struct Invitation {
 
 Key secret_of_meeting(const Credentials& credentials, uint64_t id);
 
+/// Processes of one user on one host need no key in common. The kernel says who is at each end of a
+/// Unix socket, and at this one group rank 0 hands its own user the secret of a meeting.
+Address secret_address(uint64_t meeting);
+
 struct Verdict {
   enum class Kind : uint8_t { Ours, Undecided, Worthless, OtherRelease, OtherKey, OtherJob };
 
@@ -75,11 +77,20 @@ class InvitationJudge {
   Verdict judge(std::string_view bytes);
 
  private:
+  /// For the secret of one meeting. If it is over and has none, no process of this user's has one.
+  struct SecretRequest {
+    uint64_t meeting = 0;
+    Descriptor socket;
+    std::optional<Key> secret;
+    bool is_over = false;
+  };
+
   bool is_of_our_job(const Sender& sender) const;
-  bool has_door_for_us(const Sender& sender) const;
+  /// Never blocks.
+  void advance_request();
 
   const Credentials& credentials_;
-  std::optional<DoorVisit> visit_;
+  SecretRequest request_;
 };
 
 }  // namespace dist_c10d

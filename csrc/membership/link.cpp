@@ -8,14 +8,13 @@
 #include <cstring>
 #include <utility>
 
+#include "base/process.h"
 #include "base/wire.h"
 
 namespace dist_c10d {
 namespace {
 
 constexpr size_t kLengthBytes = 8;
-// A frame may hold a network address for each member.
-constexpr size_t kMaxFrameBytes = size_t{64} << 20;
 
 struct alignas(cmsghdr) RoomForDescriptor {
   std::array<char, CMSG_SPACE(sizeof(int))> bytes{};
@@ -39,6 +38,12 @@ ssize_t send_with(const Descriptor& socket, std::string& bytes, const Descriptor
 }
 
 }  // namespace
+
+Descriptor listen_for_members(const Address& address) {
+  Descriptor listener = listen_on(address);
+  if (!listener) throw StoreError(system_error_text("cannot listen for the group's members"));
+  return listener;
+}
 
 void Link::send(std::string_view frame, int attachment) {
   Descriptor copy(attachment < 0 ? -1 : fcntl(attachment, F_DUPFD_CLOEXEC, 0));
@@ -87,12 +92,19 @@ bool Link::fill(size_t size) {
   return incoming_.size() >= size;
 }
 
-std::optional<std::string> Link::try_receive() {
+std::optional<std::string> Link::try_receive(size_t most_bytes) {
   if (!fill(kLengthBytes)) return std::nullopt;
   const auto length = decode<uint64_t>(std::string_view(incoming_).substr(0, kLengthBytes));
-  if (length > kMaxFrameBytes) state_ = State::Closed;
+  if (length > most_bytes) state_ = State::Closed;
   if (state_ != State::Open || !fill(kLengthBytes + length)) return std::nullopt;
   return std::exchange(incoming_, {}).substr(kLengthBytes);
+}
+
+bool Link::may_close() {
+  // Closing over unread bytes resets the connection, and the peer may be flushing too.
+  while (try_receive()) {
+  }
+  return flush() || state_ != State::Open;
 }
 
 }  // namespace dist_c10d

@@ -1,97 +1,120 @@
-#include "membership/monitor.h"
-
+// The monitor thread, and the socket on which `dist-c10d status` reaches it.
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
-#include <algorithm>
 #include <array>
 
 #include "base/background.h"
 #include "base/process.h"
-#include "membership/status.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
 namespace {
 
-enum class Source : uint8_t { Wake, Status, Links };
+using Watches = std::vector<std::shared_ptr<Watch>>;
+enum Source : uint8_t { Wake, Status, Links };
 
-void subscribe(const Descriptor& epoll, const Descriptor& descriptor, Source source) {
-  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u32 = static_cast<uint32_t>(source)}};
-  if (!epoll || !descriptor ||
-      (epoll_ctl(epoll.get(), EPOLL_CTL_ADD, descriptor.get(), &event) != 0 && errno != EEXIST)) {
-    throw Unavailable(system_error_text("cannot watch the group's members"));
+/// What the thread sleeps on.
+struct Sources {
+  Sources() {
+    subscribe(epoll, wake.get(), EPOLLIN, Wake);
+    if (status) subscribe(epoll, status.get(), EPOLLIN, Status);
+  }
+
+  const Descriptor epoll{epoll_create1(EPOLL_CLOEXEC)};
+  const Descriptor wake{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  /// tools/cli/status.cpp finds it by its name.
+  const Descriptor status = listen_on(Address::local(
+      c10::str("dist_c10d.status.", geteuid(), ".", getpid(), ".", hex(random_id()))));
+};
+
+struct Monitor {
+  /// Oldest first.
+  Watches watches;
+  /// Null while the thread is not running.
+  std::shared_ptr<const Sources> sources;
+};
+
+Locked<Monitor> monitor() { return process_singleton<Synchronized<Monitor>>().lock(); }
+
+/// If there are none, the thread must end.
+bool list_watches(Watches& watches) {
+  const auto state = monitor();
+  watches = state->watches;
+  if (watches.empty()) state->sources = nullptr;
+  return !watches.empty();
+}
+
+/// For each group it writes an id, a newline, the report and a null byte. It reads nothing.
+void write_reports(const std::vector<Descriptor>& readers, const Watches& watches) {
+  const auto pinged = waking_time();
+  const auto limit = Clock::now() + timing::kTimeForStatus;
+  for (const auto& watch : watches) watch->ping();
+  for (const auto& watch : watches) watch->wait_for_pongs(limit);
+  std::string text;
+  for (const auto& watch : watches) text += watch->report(pinged) + '\0';
+  const Deadline deadline(timing::kTimeForStatus);
+  for (const Descriptor& reader : readers) {
+    for (std::string_view rest = text; !rest.empty() && wait_for(reader, POLLOUT, deadline);) {
+      const ssize_t sent = send(reader.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
+      rest.remove_prefix(sent < 0 ? rest.size() : sent);
+    }
+  }
+}
+
+void answer_status(const Descriptor& listener, const Watches& watches) {
+  const auto readers = std::make_shared<std::vector<Descriptor>>();
+  while (Descriptor caller = accept_from(listener)) {
+    if (is_same_user(caller)) readers->push_back(std::move(caller));
+  }
+  if (readers->empty()) return;
+  try {
+    run_in_background([readers, watches] { write_reports(*readers, watches); });
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): they get no answer.
+  }
+}
+
+void run_monitor(const Sources& sources) {
+  std::array<epoll_event, 3> events;
+  Watches watches;
+  for (auto next_tick = Clock::now();; watches.clear()) {
+    const int count =
+        epoll_wait(sources.epoll.get(), events.data(), events.size(), kWaitSlice.count());
+    if (!list_watches(watches)) return;
+    for (int i = 0; i < count; ++i) {
+      if (events[i].data.u64 == Status) answer_status(sources.status, watches);
+      if (events[i].data.u64 == Links) Overlay::read_links();
+    }
+    // With no event too, since other threads also read the links.
+    for (const auto& watch : watches) watch->read_notices();
+    const auto now = Clock::now();
+    if (now < next_tick) continue;
+    for (const auto& watch : watches) watch->tick();
+    constexpr int kRestPerWork = 50;
+    next_tick = now + std::clamp<Clock::duration>(kRestPerWork * (Clock::now() - now),
+                                                  timing::kShortestTick, timing::kLongestTick);
   }
 }
 
 }  // namespace
 
-Monitor& Monitor::instance() { return process_singleton<Monitor>(); }
-
-void Monitor::add(const std::shared_ptr<Watch>& watch) {
-  const std::lock_guard lock(mutex_);
-  if (!running_) {
-    epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
-    wake_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    subscribe(epoll_, wake_, Source::Wake);
-    status_ = listen_for_status();
-    if (status_) subscribe(epoll_, status_, Source::Status);
-    run_in_background([this] { run(); });
-    running_ = true;
+void start_monitoring(std::shared_ptr<Watch> watch) {
+  const auto state = monitor();
+  if (!state->sources) {
+    const auto sources = std::make_shared<const Sources>();
+    run_in_background([sources] { run_monitor(*sources); });
+    state->sources = sources;
   }
-  watches_.emplace(watch->id(), watch);
+  if (watch->has_links()) subscribe(state->sources->epoll, Overlay::news(), EPOLLIN, Links);
+  state->watches.push_back(std::move(watch));
 }
 
-void Monitor::listen_to_links() {
-  const std::lock_guard lock(mutex_);
-  subscribe(epoll_, Channel::news(), Source::Links);
-}
-
-void Monitor::remove(const Watch& watch) {
-  const std::lock_guard lock(mutex_);
-  if (watches_.erase(watch.id()) != 0 && watches_.empty()) eventfd_write(wake_.get(), 1);
-}
-
-std::vector<std::shared_ptr<Watch>> Monitor::all() {
-  const std::lock_guard lock(mutex_);
-  std::vector<std::shared_ptr<Watch>> watches;
-  watches.reserve(watches_.size());
-  for (const auto& [id, watch] : watches_) watches.push_back(watch);
-  return watches;
-}
-
-void Monitor::run() {
-  std::array<epoll_event, 3> events;
-  std::vector<std::shared_ptr<Watch>> due;
-  for (auto next_tick = Clock::now();; due.clear()) {
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), kWaitSlice.count());
-    for (int i = 0; i < count; ++i) {
-      const auto source = static_cast<Source>(events[i].data.u32);
-      if (source == Source::Status) answer_status(status_, all());
-      if (source == Source::Links) Channel::read_links();
-    }
-
-    {
-      const std::lock_guard lock(mutex_);
-      if (watches_.empty()) {
-        epoll_.close();
-        wake_.close();
-        status_.close();
-        running_ = false;
-        return;
-      }
-      for (const auto& [id, watch] : watches_) due.push_back(watch);
-    }
-    // With no event too, since other threads also read the links.
-    for (const auto& watch : due) watch->read_notices();
-    const auto now = Clock::now();
-    if (now < next_tick) continue;
-    for (const auto& watch : due) watch->tick();
-    // A tick visits every pending call, so with very many it must come less often.
-    constexpr int kRestPerWork = 50;
-    next_tick = now + std::clamp<Clock::duration>(kRestPerWork * (Clock::now() - now),
-                                                  kWaitSlice / 2, 5 * kWaitSlice);
-  }
+void stop_monitoring(const Watch& watch) {
+  const auto state = monitor();
+  std::erase_if(state->watches, [&](const auto& other) { return other.get() == &watch; });
+  if (state->watches.empty() && state->sources) eventfd_write(state->sources->wake.get(), 1);
 }
 
 }  // namespace dist_c10d

@@ -1,12 +1,10 @@
-// What the members of a live group tell each other over their links.
+// Where the members of a live group are, and what they tell each other over their links.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <string_view>
-#include <vector>
+#include <atomic>
 
-#include "dist_c10d/errors.h"
+#include "base/waiting.h"
+#include "base/wire.h"
 
 namespace dist_c10d {
 
@@ -24,6 +22,22 @@ struct Cause {
   }
 };
 
+inline constexpr int kAnyPeer = -1;
+
+/// What a call is waiting for: the other members in a collective, or one end of a message.
+struct Awaited {
+  int64_t collective = 0;  ///< Its number; 0 for a message.
+  int peer = kAnyPeer;
+};
+
+/// How far this member has come in its collectives. Calls write it without a lock.
+struct Position {
+  std::atomic<int64_t> reached = 0;
+  std::atomic<int64_t> finished = 0;
+  /// That of the one in progress.
+  std::atomic<Duration> timeout;
+};
+
 /// Messages on GPU streams, between this member and one other.
 struct MessageCounts {
   int64_t sent = 0;
@@ -34,29 +48,29 @@ struct MessageCounts {
 
 /// One of a member's calls, as `dist-c10d status` shows it.
 struct CallState {
-  std::string name;
+  /// Such as "in all_reduce #41 for 12.3 s".
+  std::string text;
+  bool is_running = false;
   int64_t number = 0;  ///< 0 for a message.
   int root = -1;       ///< For a message, the global rank at its other end.
-  bool is_running = false;
-  bool has_failed = false;
-  /// Since its start or, if it has ended, since then.
-  int64_t age_ms = 0;
 
   static void fields(auto& self, auto& visit) {
-    visit(self.name, self.number, self.root, self.is_running, self.has_failed, self.age_ms);
+    visit(self.text, self.is_running, self.number, self.root);
   }
 };
 
 struct Notice {
   enum class Type : uint8_t {
-    Failure,      ///< The group has failed, for `cause`.
-    Leaving,      ///< The sender will make no more calls, but has receives to wait for.
-    Goodbye,      ///< The sender has left cleanly.
-    Rejoining,    ///< A goodbye from one that is reconnecting the group. Another will follow.
-    WhereAreYou,  ///< The sender has waited long, and wants to know who is missing.
-    HereIAm,      ///< `cause` has the members that the sender cannot reach, if any.
-    Refusal,      ///< The sender would not make the collective `refused`, for `cause`.
-    Loss,         ///< The link to `lost` has ended: in silence, if `cause` is a timeout.
+    Failure,    ///< The group has failed, for `cause`.
+    Leaving,    ///< The sender will make no more calls, but has receives to wait for.
+    Goodbye,    ///< The sender has left cleanly.
+    Rejoining,  ///< A goodbye from one that is reconnecting the group. Another will follow.
+    Withdrawn,  ///< A goodbye from one that has given up a reconnection, and wants no replacement.
+    Ping,       ///< The sender has waited long, and wants to know who is missing.
+    Pong,       ///< `cause` has the members that the sender cannot reach, if any.
+    Refusal,    ///< The sender would not make the collective `refused`, for the reason in `text`.
+    Launches,   ///< `text` says what the sender has launched on its GPU.
+    Loss,       ///< The link to `lost` has ended: in silence, if `cause` is a timeout.
   };
 
   Type type = Type::Failure;
@@ -65,16 +79,26 @@ struct Notice {
   Cause cause;
   int64_t refused = 0;
   int lost = 0;
+  std::string text;
   /// When it leaves: all that the sender has done, or will do, with the receiver.
   MessageCounts messages;
-  /// In an answer: the sender's latest calls.
+  /// In a pong: the sender's latest calls.
   std::vector<CallState> calls;
 
   /// Throws `StoreError` unless the frame is a well-formed notice.
-  static Notice parse(std::string_view frame);
+  static Notice parse(std::string_view frame) {
+    auto notice = decode<Notice>(frame);
+    if (notice.type > Type::Loss || notice.cause.kind > ErrorKind::StoreError)
+      throw StoreError("a notice of an unknown type");
+    return notice;
+  }
+  bool is_goodbye() const {
+    return type == Type::Goodbye || type == Type::Rejoining || type == Type::Withdrawn;
+  }
 
   static void fields(auto& self, auto& visit) {
-    visit(self.type, self.reached, self.cause, self.refused, self.lost, self.messages, self.calls);
+    visit(self.type, self.reached, self.cause, self.refused, self.lost, self.text, self.messages,
+          self.calls);
   }
 };
 

@@ -1,16 +1,26 @@
 // Who the members of a group are. rendezvous.h has how they agree on that.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <vector>
+#include <filesystem>
 
-#include "base/cores.h"
 #include "base/key.h"
 #include "base/member.h"
-#include "membership/channel.h"
+#include "membership/link.h"
 
 namespace dist_c10d {
+
+/// A cgroup's limit on processor time.
+struct CpuQuota {
+  /// Equal for the processes of a host that share the quota.
+  uint64_t cgroup = 0;
+  /// How many threads it lets run all the time.
+  int64_t cores = 0;
+
+  static void fields(auto& self, auto& visit) { visit(self.cgroup, self.cores); }
+};
+
+/// Those of this process's cgroup and of its ancestors, in either version of cgroups.
+std::vector<CpuQuota> cpu_quotas(const std::filesystem::path& root = "/");
 
 struct RosterEntry {
   uint64_t nonce = 0;
@@ -49,6 +59,13 @@ struct Roster {
   bool is_crowded() const;
   /// Whether more members share some cgroup's quota than it keeps running.
   bool exceeds_a_quota() const;
+
+  /// What the member `from` says first on a new link: its rank, and a signature of both ends' fresh
+  /// nonces. It is of no use in another meeting, between other members, or in the other direction.
+  std::string greeting(int from, int to) const;
+  static constexpr size_t kGreetingBytes = sizeof(uint64_t) + Key::kBytes;
+  /// The member that has made this greeting for `to`, if one has.
+  std::optional<int> sender_of(std::string_view greeting, int to) const;
 
   static void fields(auto& self, auto& visit) { visit(self.id, self.entries, self.objection); }
 };

@@ -1,25 +1,59 @@
-// A watch's links and its first cause. deadlines.cpp has its timeouts, and launches.cpp
-// its calls on GPU streams.
 #include "membership/watch.h"
 
-#include <algorithm>
-#include <utility>
-
-#include "base/wire.h"
-#include "membership/monitor.h"
+#include "membership/protocol.h"
 
 namespace dist_c10d {
 namespace {
 
-// A process may end without a goodbye the moment its own part of a call is done. The others get
-// this long to finish theirs.
-constexpr Duration kGraceAfterDeath{100};
-constexpr Duration kWaitForExplanation{800};
-constexpr size_t kMaxDetailBytes = 16384;
+using Type = Notice::Type;
 
-uint32_t next_id() {
-  static std::atomic<uint32_t> last;
-  return ++last;
+Cause malformed(const Member& sender, const Error& error) {
+  return {ErrorKind::Mismatch, sender.name() + " sent " + error.detail()};
+}
+
+Notice read_notice(const Member& sender, std::string_view frame) {
+  try {
+    return Notice::parse(frame);
+  } catch (const Error& error) {
+    return {.type = Type::Failure, .cause = malformed(sender, error)};
+  }
+}
+
+/// The protocol uses them under the watch's lock, and is stopped before the overlay goes.
+Protocol::Links links_over(Overlay* overlay, const Watch::Listeners& listeners) {
+  return {overlay ? &overlay->topology() : nullptr,
+          [=](int peer, const Notice& notice) { overlay->send(peer, encode(notice)); },
+          [=](int neighbour) { return overlay->has_link(neighbour, awaits_acknowledgement); },
+          [&listeners] { return listeners.latest_calls(); }};
+}
+
+/// Why the peer's last answer does not show where it is, or null.
+const char* describe_absence(const Liveness::Peer& peer, bool is_hidden, Clock::time_point pinged) {
+  if (peer.has_died) return "exited";
+  if (peer.state == Liveness::State::Silent) return "is on a host that has gone silent";
+  if (peer.state == Liveness::State::Left)
+    return peer.is_rejoining ? "is reconnecting" : "has left";
+  if (peer.answered_at >= pinged) return nullptr;
+  return is_hidden ? "cannot be asked, since its relay does not answer" : "does not answer";
+}
+
+std::string describe_calls(const std::vector<CallState>& calls, const Liveness& liveness,
+                           int64_t own_reached) {
+  std::vector<std::string> parts;
+  for (const CallState& call : calls) {
+    std::string& part = parts.emplace_back(call.text);
+    if (!call.is_running) continue;
+    if (call.number == 0)
+      part += ", waiting for " + (call.root < 0 ? "any rank" : name_ranks({call.root}));
+    std::vector<int> late;
+    for (const Liveness::Peer& peer : liveness.peers()) {
+      const int64_t reached = peer.rank == liveness.rank() ? own_reached : peer.reached;
+      if (reached < call.number && !liveness.is_hidden(peer))
+        late.push_back(liveness.members()[peer.rank].global_rank);
+    }
+    if (!late.empty()) part += ", waiting for " + name_ranks(late);
+  }
+  return calls.empty() ? "has made no call" : join(parts, "; ");
 }
 
 }  // namespace
@@ -27,297 +61,226 @@ uint32_t next_id() {
 Watch::Watch(Members members, int rank, std::unique_ptr<Overlay> overlay)
     : members_(std::move(members)),
       rank_(rank),
-      id_(next_id()),
+      has_links_(overlay != nullptr),
       overlay_(std::move(overlay)),
-      peers_(overlay_ ? members_.size() : 0) {
-  alarms_.reserve(8);  // So that a blocking message allocates nothing, even when it has to wait.
-}
+      protocol_(std::make_unique<Protocol>(members_, rank, position_,
+                                           links_over(overlay_.get(), listeners_))) {}
 
-void Watch::start(Duration timeout, Listeners listeners, Label label) {
-  const std::lock_guard lock(mutex_);
+Watch::~Watch() = default;
+
+void Watch::start(Duration timeout, Listeners listeners, std::string heading) {
+  const MutexLock lock(mutex_);
   timeout_ = timeout;
   listeners_ = std::move(listeners);
-  label_ = std::move(label);
-  Monitor::instance().add(shared_from_this());
-  if (overlay_) Monitor::instance().listen_to_links();
+  heading_ = std::move(heading);
+  start_monitoring(shared_from_this());
 }
 
-void Watch::begin_leaving() {
-  const std::lock_guard lock(mutex_);
-  leaving_ = true;
-  tell_peers({.type = Notice::Type::Leaving});
+void Watch::announce(Notice::Type departure) {
+  const MutexLock lock(mutex_);
+  protocol_->tell_all({.type = departure});
 }
 
 bool Watch::say_goodbye(bool is_rejoining) {
-  const std::lock_guard lock(mutex_);
-  is_rejoining_ = is_rejoining;
-  tell_peers({.type = is_rejoining ? Notice::Type::Rejoining : Notice::Type::Goodbye});
+  const MutexLock lock(mutex_);
+  protocol_->recovery.set_rejoining(is_rejoining);
+  protocol_->tell_all({.type = is_rejoining ? Type::Rejoining : Type::Goodbye});
   listeners_ = {};
-  if (!cause_) cause_ = {ErrorKind::Aborted, "the group was shut down"};
+  protocol_->first_cause.offer({ErrorKind::Aborted, "the group was shut down"}, /*finished=*/0);
   return failed_.exchange(true);
 }
 
-void Watch::withdraw() {
-  const std::lock_guard lock(mutex_);
-  tell_peers({.type = Notice::Type::Goodbye, .cause = {ErrorKind::PeerLost, "withdrawn"}});
-}
-
-void Watch::check_none_withdrew(const std::vector<int>& global_ranks) const {
-  const std::lock_guard lock(mutex_);
-  for (size_t peer = 0; peer < peers_.size(); ++peer) {
-    if (peers_[peer].has_withdrawn && std::ranges::count(global_ranks, members_[peer].global_rank))
-      throw PeerLost(members_[peer].name(), " destroyed the group while it was reconnecting");
-  }
-}
-
 void Watch::stop(Duration linger) {
-  std::unique_lock lock(mutex_);
-  if (is_rejoining_) tell_peers({.type = Notice::Type::Goodbye});
-  news_.wait_for(lock, linger, [&] {
-    return std::ranges::none_of(all_ranks(static_cast<int>(peers_.size())), [&](int peer) {
-      return peers_[peer].is_connected() && can_reach(peer);
-    });
-  });
+  MutexLock lock(mutex_);
+  if (protocol_->recovery.is_rejoining()) protocol_->tell_all({.type = Type::Goodbye});
+  Liveness& liveness = protocol_->liveness;
+  const auto is_there = [&](const auto& peer) {
+    return peer.is_connected() && liveness.can_reach(peer);
+  };
+  news_.wait_for(mutex_, linger, [&] { return std::ranges::none_of(liveness.peers(), is_there); });
+  liveness.stop();
   const std::unique_ptr<Overlay> hanging_up = std::move(overlay_);
-  Monitor::instance().remove(*this);
+  stop_monitoring(*this);
   lock.unlock();
-}
-
-bool Watch::can_reach(int peer) const {
-  return overlay_ && peer != rank_ && !peers_[peer].has_hung_up &&
-         !peers_[overlay_->next_hop(peer)].has_hung_up;
-}
-
-bool Watch::is_hidden(int peer) const {
-  if (!is_relayed(peer) || peers_[peer].has_hung_up) return false;
-  const Peer& relay = peers_[overlay_->next_hop(peer)];
-  return relay.has_hung_up || (relay.asked_at && peers_[peer].asked_at);
-}
-
-void Watch::tell(int peer, const Notice& notice) {
-  if (can_reach(peer)) overlay_->send(peer, encode(notice));
-}
-
-void Watch::tell_peers(Notice notice) {
-  const bool is_goodbye =
-      notice.type == Notice::Type::Goodbye || notice.type == Notice::Type::Rejoining;
-  notice.reached = is_goodbye ? finished() : reached_.load();
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    notice.messages = is_goodbye ? peers_[peer].finished : peers_[peer].launched;
-    tell(peer, notice);
-  }
-}
-
-Cause Watch::fail(Cause cause) {
-  std::unique_lock lock(mutex_);
-  if (cause_) return *cause_;
-  if (finished() < cause.after_collective) {
-    if (!postponed_) postponed_ = std::move(cause);
-    news_.notify_all();
-    return *postponed_;
-  }
-  if (cause.detail.size() > kMaxDetailBytes) {
-    cause.detail.replace(cause.detail.rfind(' ', kMaxDetailBytes) + 1, std::string::npos, "...");
-  }
-  cause_ = cause;
-  failed_ = true;
-  // A link that was cut may take long to notice that it is whole again.
-  if (overlay_ && cause.kind == ErrorKind::Timeout) overlay_->channel().distrust_links();
-  // Everyone passes the cause on, so that on each link it precedes whatever it leads to.
-  if (!leaving_) tell_peers({.type = Notice::Type::Failure, .cause = cause});
-  const auto on_failure = std::exchange(listeners_.on_failure, nullptr);
-  lock.unlock();
-  if (on_failure) on_failure();
-  news_.notify_all();
-  return cause;
 }
 
 std::optional<Cause> Watch::cause() const {
-  const std::lock_guard lock(mutex_);
-  return cause_;
+  const MutexLock lock(mutex_);
+  return protocol_->first_cause.in_effect();
+}
+
+Cause Watch::fail(Cause cause) {
+  MutexLock lock(mutex_);
+  const bool is_news = protocol_->fail(std::move(cause));
+  Cause first = *protocol_->first_cause.known();
+  if (is_news) failed_ = true;
+  // A link that was cut may take long to notice that it is whole again.
+  if (is_news && overlay_ && first.kind == ErrorKind::Timeout) overlay_->distrust_links();
+  const auto on_failure = is_news ? std::exchange(listeners_.on_failure, nullptr) : nullptr;
+  lock.unlock();
+  if (on_failure) on_failure();
+  news_.notify_all();
+  return first;
 }
 
 Cause Watch::fail_for_disconnection(int peer, const std::string& symptom, bool in_collective) {
-  std::unique_lock lock(mutex_);
-  const auto is_gone = [&] {
-    return !peers_.empty() && peers_[peer].state != Peer::State::Present;
-  };
-  news_.wait_for(lock, kWaitForExplanation, [&] { return cause_ || postponed_ || is_gone(); });
+  MutexLock lock(mutex_);
+  const Liveness::Peer* other = has_links_ ? &protocol_->liveness.peers()[peer] : nullptr;
+  const auto is_gone = [&] { return other && other->state != Liveness::State::Present; };
+  news_.wait_for(mutex_, timing::kWaitForExplanation,
+                 [&]() REQUIRES(mutex_) { return protocol_->first_cause.known() || is_gone(); });
   const Cause unexplained{ErrorKind::PeerLost,
                           "lost the connection to " + members_[peer].name() + ": " + symptom,
                           {members_[peer].global_rank}};
-  Cause cause = postponed_.value_or(is_gone() ? cause_of_loss(peer) : unexplained);
+  Cause cause = protocol_->first_cause.postponed().value_or(
+      is_gone() ? protocol_->liveness.cause_of_loss(*other) : unexplained);
   if (in_collective) cause.after_collective = 0;  // It is past saving.
   lock.unlock();
   return fail(std::move(cause));
 }
 
 Cause Watch::fail_for_fault(Cause symptom) {
-  std::unique_lock lock(mutex_);
-  news_.wait_for(lock, kWaitForExplanation, [&] { return cause_.has_value(); });
-  Cause cause = postponed_.value_or(std::move(symptom));
+  MutexLock lock(mutex_);
+  news_.wait_for(mutex_, timing::kWaitForExplanation, [&] { return has_failed(); });
+  Cause cause = protocol_->first_cause.postponed().value_or(std::move(symptom));
   cause.after_collective = 0;
   lock.unlock();
   return fail(std::move(cause));
 }
 
-bool Watch::is_gone(const Peer& peer) const {
-  // One that left in good order is missed only by a reconnection.
-  return peer.has_died || (is_rejoining_ && peer.state == Peer::State::Left && !peer.is_rejoining);
+uint64_t Watch::set_alarm(Awaited awaited, Duration timeout) {
+  const MutexLock lock(mutex_);
+  return protocol_->deadlines.set(awaited, timeout);
 }
 
-std::vector<int> Watch::failed_ranks() const {
-  const std::lock_guard lock(mutex_);
-  std::set<int> ranks;
-  if (cause_) ranks.insert(cause_->culprits.begin(), cause_->culprits.end());
-  for (size_t peer = 0; peer < peers_.size(); ++peer) {
-    if (is_gone(peers_[peer]) || peers_[peer].is_blamed) ranks.insert(members_[peer].global_rank);
-  }
-  return {ranks.begin(), ranks.end()};
+void Watch::cancel_alarm(uint64_t alarm) {
+  const MutexLock lock(mutex_);
+  protocol_->deadlines.cancel(alarm);
 }
 
-void Watch::check_alive(const std::vector<int>& global_ranks) const {
-  const std::lock_guard lock(mutex_);
-  const auto dead = std::ranges::find_if(peers_, &Peer::has_died);
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    const bool has_turned_back =
-        dead != peers_.end() && peers_[peer].is_rejoining && !is_rejoining_;
-    if (!is_gone(peers_[peer]) && !has_turned_back) continue;
-    if (std::ranges::count(global_ranks, members_[peer].global_rank) == 0) continue;
-    const int lost = is_gone(peers_[peer]) ? peer : static_cast<int>(dead - peers_.begin());
-    throw PeerLost(cause_of_loss(lost).detail);
-  }
+uint64_t Watch::begin_launch(Awaited awaited, MessageCounts messages, Duration timeout) {
+  const MutexLock lock(mutex_);
+  return protocol_->launches.begin(awaited, messages, timeout);
+}
+
+std::optional<Cause> Watch::end_launch(uint64_t alarm) {
+  MutexLock lock(mutex_);
+  const Deadlines::Alarm& launch = protocol_->deadlines.find(alarm);
+  std::optional<Cause> failure =
+      has_failed() ? protocol_->first_cause.in_effect() : protocol_->launches.find_failure(launch);
+  if (!failure) protocol_->launches.note_success(launch);
+  protocol_->deadlines.cancel(alarm);
+  lock.unlock();
+  return failure ? std::optional(fail(*std::move(failure))) : std::nullopt;
+}
+
+bool Watch::is_in_doubt(uint64_t alarm) {
+  const MutexLock lock(mutex_);
+  return protocol_->launches.is_in_doubt(alarm);
+}
+
+void Watch::announce_refusal(int64_t number, const std::string& call) {
+  constexpr size_t kMostBytes = 512;
+  if (!has_links_) return;
+  const std::string detail =
+      "the ranks disagree: " + self().name() + " refused " +
+      call.substr(0, call.size() <= kMostBytes ? kMostBytes : call.rfind(' ', kMostBytes));
+  const MutexLock lock(mutex_);
+  protocol_->launches.note_refusal(number, rank_, detail);
+  protocol_->tell_all({.type = Type::Refusal, .refused = number, .text = detail});
+}
+
+void Watch::send_launch_frame(int peer, std::string frame) {
+  const MutexLock lock(mutex_);
+  protocol_->tell(peer, {.type = Type::Launches, .text = std::move(frame)});
+}
+
+bool Watch::has_lost_relay(int peer) const {
+  const MutexLock lock(mutex_);
+  const int hop = has_links_ ? protocol_->liveness.peers()[peer].next_hop : peer;
+  return hop != peer && protocol_->liveness.peers()[hop].state == Liveness::State::Left;
+}
+
+Locked<Recovery> Watch::recovery() NO_THREAD_SAFETY_ANALYSIS {
+  return {std::unique_lock(mutex_), protocol_->recovery};
+}
+
+void Watch::ping() {
+  const MutexLock lock(mutex_);
+  for (const int peer : protocol_->liveness.ping(waking_time()))
+    protocol_->tell(peer, {.type = Type::Ping});
+}
+
+void Watch::wait_for_pongs(Clock::time_point limit) {
+  const MutexLock lock(mutex_);
+  news_.wait_until(mutex_, limit,
+                   [&]() REQUIRES(mutex_) { return protocol_->liveness.have_all_answered(); });
 }
 
 void Watch::read_notices() {
-  const std::lock_guard reading(reading_);
-  std::unique_lock lock(mutex_);
+  const MutexLock reading(reading_);
+  MutexLock lock(mutex_);
   if (!overlay_) return;
   has_unread_notices_ |= overlay_->collect();
   if (!std::exchange(has_unread_notices_, false)) return;
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+  for (int peer = 0; peer < std::ssize(members_); ++peer) {
     while (const auto frame = overlay_ ? overlay_->take(peer) : std::nullopt) {
-      // Takes effect before the next frame, so that nobody takes the peer's leaving for the cause.
-      if (auto cause = peers_[peer].has_hung_up ? std::nullopt : handle(peer, *frame)) {
-        lock.unlock();
-        fail(*std::move(cause));
-        lock.lock();
+      if (protocol_->liveness.peers()[peer].has_hung_up) continue;
+      const Notice notice = read_notice(members_[peer], *frame);
+      protocol_->receive(peer, notice, waking_time());
+      if (notice.is_goodbye()) overlay_->departures()->at(peer) = true;
+      if (protocol_->liveness.peers()[peer].has_retired() && listeners_.on_departure)
+        listeners_.on_departure(peer);
+      const auto listener = notice.type == Type::Launches ? listeners_.on_launch_frame : nullptr;
+      // A cause takes effect before the next frame, lest the peer's leaving be taken for it.
+      lock.unlock();
+      if (notice.type == Type::Failure) fail(notice.cause);
+      try {
+        if (listener) listener(peer, notice.text);
+      } catch (const Error& error) {
+        fail(malformed(members_[peer], error));
       }
+      lock.lock();
     }
-    if (overlay_ && overlay_->state(peer) != Link::State::Open)
-      note_hang_up(peer, overlay_->state(peer) == Link::State::Silent);
+    if (const auto state = overlay_ ? overlay_->state(peer) : Link::State::Open;
+        state != Link::State::Open)
+      protocol_->hang_up(peer, state == Link::State::Silent, waking_time());
   }
   news_.notify_all();
 }
 
-void Watch::note_hang_up(int peer, bool is_silent) {
-  Peer& lost = peers_[peer];
-  if (std::exchange(lost.has_hung_up, true) || !(lost.is_connected() || lost.is_rejoining)) return;
-  lost.has_died = !is_silent;
-  if (lost.is_connected()) {
-    lost.state = is_silent ? Peer::State::Silent : Peer::State::Dead;
-    lost.lost_at = waking_time();
-  }
-  if (!overlay_->topology().has_relays()) return;
-  // Everyone passes it on, since any relay may be gone too.
-  const Notice loss{.type = Notice::Type::Loss,
-                    .cause = {is_silent ? ErrorKind::Timeout : ErrorKind::PeerLost},
-                    .lost = peer};
-  for (const int neighbour : overlay_->neighbours()) tell(neighbour, loss);
-}
-
-std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
-  Notice notice;
-  try {
-    notice = Notice::parse(frame);
-  } catch (const Error& error) {
-    return Cause{ErrorKind::Mismatch, members_[peer].name() + " sent " + error.detail()};
-  }
-  if (notice.type == Notice::Type::Loss) {
-    // A neighbour's end shows on its own link, after its last words.
-    if (notice.lost >= 0 && notice.lost < std::ssize(peers_) && is_relayed(notice.lost))
-      note_hang_up(notice.lost, notice.cause.kind == ErrorKind::Timeout);
-    return std::nullopt;
-  }
-  Peer& sender = peers_[peer];
-  if (sender.state != Peer::State::Left) {
-    sender.reached = notice.reached;
-    sender.its_total = notice.messages;
-  }
-  switch (notice.type) {
-    case Notice::Type::Failure: return notice.cause;
-    case Notice::Type::Leaving: sender.state = Peer::State::Leaving; break;
-    case Notice::Type::Goodbye:
-    case Notice::Type::Rejoining:
-      sender.state = Peer::State::Left;
-      overlay_->departures()->at(peer) = true;
-      sender.is_rejoining = notice.type == Notice::Type::Rejoining;
-      sender.has_withdrawn |= !notice.cause.detail.empty();
-      if (is_relayed(peer) && !sender.is_rejoining) note_hang_up(peer, /*is_silent=*/false);
-      break;
-    case Notice::Type::HereIAm:
-      sender.asked_at.reset();
-      sender.answered_at = Clock::now();
-      sender.calls = std::move(notice.calls);
-      sender.unreachable = std::move(notice.cause);
-      break;
-    case Notice::Type::Refusal: note_refusal(notice.refused, peer, notice.cause.detail); break;
-    case Notice::Type::WhereAreYou:
-      tell(peer, {.type = Notice::Type::HereIAm,
-                  .reached = reached_,
-                  .cause = find_unreachable(waking_time()),
-                  .messages = sender.launched,
-                  .calls = latest_calls()});
-      break;
-    case Notice::Type::Loss: break;
-  }
-  if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);
-  return std::nullopt;
-}
-
-Cause Watch::cause_of_loss(int peer) const {
-  const Member& member = members_[peer];
-  const Peer& lost = peers_[peer];
-  const auto cause = [&](ErrorKind kind, const std::string& what) {
-    return Cause{
-        kind, member.name() + what, {member.global_rank}, lost.has_retired() ? lost.reached : 0};
-  };
-  if (lost.has_retired() && !lost.has_died)
-    return cause(ErrorKind::PeerLost, " has shut the group down or exited");
-  if (lost.state == Peer::State::Silent) {
-    return cause(ErrorKind::Timeout, " is on a host that has gone silent to " + self().name());
-  }
-  return cause(ErrorKind::PeerLost, " exited");
-}
-
-std::optional<Cause> Watch::find_loss(Clock::time_point now) const {
-  if (postponed_ && finished() >= postponed_->after_collective) return postponed_;
-  for (const Alarm& alarm : alarms_) {
-    if (auto doom = alarm.launched && !postponed_ ? find_doom(alarm) : std::nullopt) return doom;
-  }
-  const int64_t reached = reached_;
-  const bool in_collective = reached != finished_;
-  std::optional<int> first;
-  for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    const Peer& other = peers_[peer];
-    if (other.has_retired()) {
-      if (in_collective && !postponed_ && other.reached < reached) return cause_of_loss(peer);
-    } else if (other.state != Peer::State::Present) {
-      if (!first || other.lost_at < peers_[*first].lost_at) first = peer;
-    }
-  }
-  if (first && now > peers_[*first].lost_at + kGraceAfterDeath) return cause_of_loss(*first);
-  return std::nullopt;
+void Watch::catch_up() {
+  Overlay::read_links();
+  read_notices();
 }
 
 void Watch::tick() {
   if (has_failed()) return;
-  std::unique_lock lock(mutex_);
-  const auto now = waking_time();
-  auto cause = find_loss(now);
-  if (!cause) cause = find_timeout(now);
+  MutexLock lock(mutex_);
+  auto cause = protocol_->tick(timeout_, waking_time());
   lock.unlock();
   if (cause) fail(*std::move(cause));
+}
+
+std::string Watch::report(Clock::time_point pinged) const {
+  const MutexLock lock(mutex_);
+  const Liveness& liveness = protocol_->liveness;
+  std::string text = heading_ + '\n';
+  if (const auto& cause = protocol_->first_cause.in_effect())
+    text += "  failed: " + printable(message_of(Error(cause->kind, cause->detail))) + '\n';
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    const char* absence = protocol_->recovery.is_rejoining() ? "is reconnecting" : nullptr;
+    const Liveness::Peer* peer = has_links_ && rank != rank_ ? &liveness.peers()[rank] : nullptr;
+    if (rank != rank_)
+      absence =
+          peer ? describe_absence(*peer, liveness.is_hidden(*peer), pinged) : "is not watched";
+    text += "  " + members_[rank].name() + ": ";
+    text += absence ? absence
+                    : describe_calls(peer ? peer->calls : listeners_.latest_calls(), liveness,
+                                     position_.reached);
+    text += '\n';
+  }
+  return text;
 }
 
 }  // namespace dist_c10d

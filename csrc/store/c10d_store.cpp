@@ -5,22 +5,53 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <utility>
 
-#include "base/limits.h"
-#include "base/process.h"
-#include "base/text.h"
-#include "dist_c10d/errors.h"
-
 namespace dist_c10d {
+namespace {
+
+class TorchStore final : public StoreBackend {
+ public:
+  TorchStore(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<void> companion)
+      : store_(std::move(store)), companion_(std::move(companion)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    store_->set(key, value);
+    // A TCP server does not acknowledge a set. Its answer to this shows that the value is there.
+    store_->check({key});
+  }
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& desired) override {
+    return store_->compareSet(key, expected, desired);
+  }
+  int64_t add(const std::string& key, int64_t amount) override { return store_->add(key, amount); }
+  bool check(const std::vector<std::string>& keys) override {
+    // A TCP server drops a client that asks about 2^17 keys at once.
+    constexpr int kMostKeysInRequest = 4096;
+    for (auto first = keys.begin(); first != keys.end();) {
+      const auto last = std::ranges::next(first, kMostKeysInRequest, keys.end());
+      if (!store_->check({std::exchange(first, last), last})) return false;
+    }
+    return true;
+  }
+  bool delete_key(const std::string& key) override {
+    // libtorch's FileStore claims to have deleted any key.
+    return store_->check({key}) && store_->deleteKey(key);
+  }
+  int64_t num_keys() override { return store_->getNumKeys(); }
+
+ private:
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const std::shared_ptr<void> companion_;
+};
+
+}  // namespace
 
 std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
                                                std::string description,
                                                std::optional<Endpoint> endpoint,
                                                std::shared_ptr<void> companion) {
-  c10d::Store* raw = store.get();
-  std::shared_ptr<c10d::Store> shared(
-      raw, [store = std::move(store), companion = std::move(companion)](c10d::Store*) {});
-  return make_shared_unless_forked<StoreConnection>(std::move(shared), std::move(description),
-                                                    std::move(endpoint));
+  return make_shared_unless_forked<StoreConnection>(
+      std::make_shared<TorchStore>(std::move(store), std::move(companion)), std::move(description),
+      std::move(endpoint));
 }
 
 std::optional<Endpoint> endpoint_of(c10::intrusive_ptr<c10d::Store> store) {
@@ -33,42 +64,5 @@ std::optional<Endpoint> endpoint_of(c10::intrusive_ptr<c10d::Store> store) {
 
 HashStore::HashStore()
     : Store(connection_to(c10::make_intrusive<c10d::HashStore>(), "the in-process store")) {}
-
-void StoreView::forget_own_keys() {
-  const std::lock_guard lock(mutex_);
-  for (const std::string& key : std::exchange(own_keys_, {})) store_.delete_key(key);
-}
-
-c10::intrusive_ptr<c10d::Store> StoreView::clone() {
-  auto copy = c10::make_intrusive<StoreView>(store_, timeout_);
-  copy->cancelled_ = cancelled_;
-  return copy;
-}
-
-void StoreView::set(const std::string& key, const Value& value) {
-  store_.set(key, to_text(value));
-  const std::lock_guard lock(mutex_);
-  own_keys_.push_back(key);
-}
-
-StoreView::Value StoreView::compareSet(const std::string& key, const Value& expected,
-                                       const Value& desired) {
-  return to_value(store_.compare_set(key, to_text(expected), to_text(desired)));
-}
-
-StoreView::Value StoreView::get(const std::string& key) {
-  wait({key});
-  return to_value(store_.get(key));
-}
-
-void StoreView::wait(const Keys& keys, const Duration& timeout) {
-  const Deadline deadline(timeout > kNoTimeout ? timeout : kLongestTimeout, [&] {
-    if (*cancelled_) throw Aborted("the group was given up while waiting for the store");
-  });
-  const auto bounded = store_.with_deadline(deadline.time());
-  const auto are_there = [&] { return bounded.check(keys); };
-  if (with_standard_exceptions([&] { return deadline.poll_until(are_there); })) return;
-  throw StoreError("waited ", describe(timeout), " for the keys ", printable(join(keys)));
-}
 
 }  // namespace dist_c10d

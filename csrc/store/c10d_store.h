@@ -3,10 +3,14 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "dist_c10d/store.h"
 #include "store/connection.h"
 
 namespace dist_c10d {
+
+inline std::string to_text(const std::vector<uint8_t>& value) {
+  return {value.begin(), value.end()};
+}
+inline std::vector<uint8_t> to_value(const std::string& text) { return {text.begin(), text.end()}; }
 
 /// `companion` is kept for as long as `store` is.
 std::shared_ptr<StoreConnection> connection_to(c10::intrusive_ptr<c10d::Store> store,
@@ -26,30 +30,28 @@ class StoreView : public c10d::Store {
   StoreView(dist_c10d::Store store, Duration timeout)
       : c10d::Store(timeout), store_(std::move(store)) {}
 
-  /// Deletes the keys that were set through this view.
-  void forget_own_keys();
-  /// Ends the waits in progress, and later ones, with an error.
-  void cancel() { *cancelled_ = true; }
-
-  c10::intrusive_ptr<c10d::Store> clone() override;
-  void set(const std::string& key, const Value& value) override;
-  Value compareSet(const std::string& key, const Value& expected, const Value& desired) override;
-  Value get(const std::string& key) override;
+  c10::intrusive_ptr<c10d::Store> clone() override {
+    return c10::make_intrusive<StoreView>(store_, timeout_);
+  }
+  void set(const std::string& key, const Value& value) override { store_.set(key, to_text(value)); }
+  Value compareSet(const std::string& key, const Value& expected, const Value& desired) override {
+    return to_value(store_.compare_set(key, to_text(expected), to_text(desired)));
+  }
+  Value get(const std::string& key) override {
+    wait({key});
+    return to_value(store_.get(key));
+  }
   int64_t add(const std::string& key, int64_t amount) override { return store_.add(key, amount); }
   bool deleteKey(const std::string& key) override { return store_.delete_key(key); }
   bool check(const Keys& keys) override { return store_.check(keys); }
   int64_t getNumKeys() override { return store_.num_keys(); }
   void wait(const Keys& keys) override { wait(keys, timeout_); }
-  void wait(const Keys& keys, const Duration& timeout) override;
+  void wait(const Keys& keys, const Duration& timeout) override {
+    with_standard_exceptions([&] { store_.wait(keys, timeout > kNoTimeout ? timeout : kForever); });
+  }
 
  private:
   dist_c10d::Store store_;
-  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>();
-  std::mutex mutex_;
-  Keys own_keys_;
 };
-
-inline std::string to_text(const StoreView::Value& value) { return {value.begin(), value.end()}; }
-inline StoreView::Value to_value(const std::string& text) { return {text.begin(), text.end()}; }
 
 }  // namespace dist_c10d

@@ -1,17 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <string>
 
+#include "base/mutex.h"
+#include "base/process.h"
 #include "base/waiting.h"
-
-namespace c10d {
-class Store;
-}
+#include "dist_c10d/store.h"
 
 namespace dist_c10d {
 
@@ -27,16 +23,30 @@ struct Endpoint {
   bool is_adopted = false;
 };
 
-/// A `c10d::Store`, made to keep its timeouts. Those hang on a frozen server or file
-/// system, so each request runs on a thread that the caller can walk away from.
+/// Where a `Store` keeps its keys. The methods mean what they do there. They are called one at a
+/// time, so none may wait for another client.
+class StoreBackend {
+ public:
+  virtual ~StoreBackend() = default;
+
+  virtual void set(const std::string& key, const std::string& value) = 0;
+  virtual std::string compare_set(const std::string& key, const std::string& expected,
+                                  const std::string& desired) = 0;
+  virtual int64_t add(const std::string& key, int64_t amount) = 0;
+  virtual bool check(const std::vector<std::string>& keys) = 0;
+  virtual bool delete_key(const std::string& key) = 0;
+  virtual int64_t num_keys() = 0;
+};
+
+/// A backend, made to keep its timeouts. It would hang on a frozen server or file system, so each
+/// request runs on a thread that the caller can walk away from.
 class StoreConnection : public std::enable_shared_from_this<StoreConnection> {
  public:
-  StoreConnection(std::shared_ptr<c10d::Store> store, std::string description,
-                  std::optional<Endpoint> endpoint = {});
-
-  /// Runs `request`, which must own what it uses, and must not wait for other clients: requests
-  /// take turns. Any failure is a `StoreError`.
-  std::string request(Duration timeout, std::function<std::string(c10d::Store&)> request);
+  StoreConnection(std::shared_ptr<StoreBackend> backend, std::string description,
+                  std::optional<Endpoint> endpoint = {})
+      : backend_(std::move(backend)),
+        description_(std::move(description)),
+        endpoint_(std::move(endpoint)) {}
 
   const std::string& description() const { return description_; }
   /// Whether a request has ended in an error, as when the server has gone.
@@ -45,12 +55,20 @@ class StoreConnection : public std::enable_shared_from_this<StoreConnection> {
   const std::optional<Endpoint>& endpoint() const { return endpoint_; }
 
  private:
-  std::shared_ptr<c10d::Store> store_;
-  std::string description_;
-  std::optional<Endpoint> endpoint_;
-  unsigned fork_generation_;
-  std::timed_mutex turn_;
+  friend class Store;
+
+  /// Calls `method` on the backend, with copies of the arguments. Any failure is a `StoreError`.
+  auto request(Duration timeout, auto method, const auto&... arguments);
+
+  TimedMutex turn_;
+  const std::shared_ptr<StoreBackend> backend_ GUARDED_BY(turn_);
+  const std::string description_;
+  const std::optional<Endpoint> endpoint_;
+  const unsigned fork_generation_ = fork_generation();
   std::atomic<bool> is_broken_ = false;
 };
+
+/// Reads without waiting, and without a gap in which another process could delete the value.
+std::optional<std::string> peek(const Store& store, const std::string& key);
 
 }  // namespace dist_c10d

@@ -1,14 +1,9 @@
 #pragma once
 
-#include <optional>
-
 #include "base/key.h"
-#include "dist_c10d/store.h"
+#include "store/connection.h"
 
 namespace dist_c10d {
-
-/// Reads without waiting, and without a gap in which another process could delete the value.
-std::optional<std::string> peek(const Store& store, const std::string& name);
 
 /// A part of a store that anybody may read and write, in which only the holders of a key are
 /// believed. A value that is not signed with it, for its very name, counts as missing.
@@ -20,7 +15,7 @@ class SignedStore {
     return {PrefixStore(prefix, store_), key_.derive("prefix", prefix)};
   }
   SignedStore with_timeout(Duration timeout) const { return {store_.with_timeout(timeout), key_}; }
-  SignedStore with_deadline(std::chrono::steady_clock::time_point deadline) const {
+  SignedStore with_deadline(Clock::time_point deadline) const {
     return {store_.with_deadline(deadline), key_};
   }
 
@@ -43,5 +38,15 @@ class SignedStore {
   Store store_;
   Key key_;
 };
+
+/// Changes the list of ranks under `name`, which starts empty, and returns it as changed. If
+/// another process changes it meanwhile, `amend` runs again, on that one's list.
+std::vector<int> amend_rank_list(const SignedStore& store, const std::string& name,
+                                 const std::function<void(std::vector<int>&)>& amend);
+
+/// A view for NCCL, which puts into its store the id that admits a process to a communicator.
+/// Values are signed, and only the holders of the key can read them. Counters are neither, and
+/// are seen only by `add`.
+Store concealed(const SignedStore& store, Duration timeout);
 
 }  // namespace dist_c10d

@@ -1,20 +1,15 @@
 #include "dist_c10d/store.h"
 
-#include <algorithm>
+#include <ATen/core/functional.h>
 
+#include "base/background.h"
 #include "base/limits.h"
-#include "base/process.h"
 #include "base/text.h"
-#include "dist_c10d/errors.h"
-#include "store/c10d_store.h"
+#include "store/connection.h"
 
 namespace dist_c10d {
 namespace {
 
-// A wait that has run out still asks the store what is missing.
-constexpr Duration kLeastTimeToAnswer{500};
-// A TCP server drops a client that asks about 2^17 keys at once.
-constexpr size_t kMostKeysInRequest = 4096;
 constexpr size_t kMostKeysNamed = 8;
 
 void check_size(const char* what, const std::string& text, size_t limit) {
@@ -34,14 +29,26 @@ std::string escape(const std::string& part) {
   return escaped;
 }
 
-std::string flag(bool value) { return value ? "1" : ""; }
-
-/// Never waits, as `get` would if the key were deleted just before. Asked to swap a value that
-/// nobody holds, a store answers with the key's own, or else with that one.
-std::optional<std::string> look_up(c10d::Store& store, const std::string& key) {
+/// Asked to swap a value that nobody holds, a store answers with the key's own, or else with that
+/// one. `store` is a `Store` or a backend.
+std::optional<std::string> look_up(auto& store, const std::string& key) {
   static const std::string kAbsent = "absent " + hex(random_id());
-  std::string value = store.compareSet(key, kAbsent, kAbsent);
+  std::string value = store.compare_set(key, kAbsent, kAbsent);
   return value == kAbsent ? std::nullopt : std::optional(std::move(value));
+}
+
+/// Returns the sum in decimal, or else why there is none.
+std::string add_if_possible(StoreBackend& store, const std::string& key, int64_t amount) {
+  // A TCP server drops a client that adds to anything but a number.
+  const auto before = parse_integer(look_up(store, key).value_or("0"));
+  if (!before) return "holds no number";
+  if (int64_t sum = 0; !__builtin_add_overflow(*before, amount, &sum)) {
+    sum = store.add(key, amount);
+    // Others may have added meanwhile.
+    if (int64_t found = 0; !__builtin_sub_overflow(sum, amount, &found)) return std::to_string(sum);
+    store.add(key, static_cast<int64_t>(-static_cast<uint64_t>(amount)));
+  }
+  return c10::str("would not fit in 64 bits if ", amount, " were added");
 }
 
 [[noreturn]] void throw_missing(const std::vector<std::string>& keys, Duration waited,
@@ -51,6 +58,33 @@ std::optional<std::string> look_up(c10d::Store& store, const std::string& key) {
 }
 
 }  // namespace
+
+auto StoreConnection::request(Duration timeout, auto method, const auto&... arguments) {
+  if (endpoint_ && fork_generation_ != fork_generation()) {
+    throw StoreError(description_, " was opened before this process was forked; open it again");
+  }
+  using Answer =
+      std::optional<decltype(std::invoke(method, std::declval<StoreBackend&>(), arguments...))>;
+  // The thread's reference ends with the request, so that the caller's can be the last one.
+  const auto ask = [=, weak = weak_from_this()]() -> Answer {
+    const auto self = weak.lock();
+    if (!self || !self->turn_.try_lock_for(timeout)) return std::nullopt;
+    const MutexLock turn(self->turn_, std::adopt_lock);
+    return std::invoke(method, *self->backend_, arguments...);
+  };
+  try {
+    if (Answer answer = call_abandonably(Deadline(timeout), ask).value_or(std::nullopt))
+      return *std::move(answer);
+  } catch (const std::exception& error) {
+    is_broken_ = dynamic_cast<const std::system_error*>(&error) == nullptr;
+    throw StoreError(description_, " failed: ", message_of(error));
+  }
+  throw StoreError(description_, " did not answer within ", describe(timeout));
+}
+
+std::optional<std::string> peek(const Store& store, const std::string& key) {
+  return look_up(store, key);
+}
 
 Store::Store(std::shared_ptr<StoreConnection> connection)
     : connection_(std::move(connection)), timeout_(kStandardTimeout) {}
@@ -69,7 +103,7 @@ Store Store::with_deadline(Clock::time_point deadline) const {
 
 Duration Store::time_to_answer() const {
   const auto remaining = std::chrono::ceil<Duration>(deadline_ - Clock::now());
-  return std::min(timeout_, std::max(remaining, kLeastTimeToAnswer));
+  return std::min(timeout_, std::max(remaining, timing::kLastStoreRequest));
 }
 
 void Store::add_prefix(const std::string& prefix) { prefix_ += escape(prefix) + '/'; }
@@ -85,53 +119,29 @@ std::string Store::full_key(const std::string& key) const {
 }
 
 std::vector<std::string> Store::full_keys(const std::vector<std::string>& keys) const {
-  std::vector<std::string> full;
-  full.reserve(keys.size());
-  for (const std::string& key : keys) full.push_back(full_key(key));
-  return full;
+  return c10::fmap(keys, [&](const std::string& key) { return full_key(key); });
 }
 
 void Store::set(const std::string& key, const std::string& value) const {
   check_size("value", value, kMaxStoreValueBytes);
-  connection_->request(time_to_answer(), [key = full_key(key), value](c10d::Store& store) {
+  connection_->request(time_to_answer(), [key = full_key(key), value](StoreBackend& store) {
     store.set(key, value);
-    // A TCP server does not acknowledge a set. Its answer to this shows that the value is there.
-    return flag(store.check({key}));
+    return true;
   });
 }
 
 std::string Store::get(const std::string& key) const {
   const Deadline deadline(timeout_);
   const Store bounded = with_deadline(deadline.time());
-  const auto request = [key = full_key(key)](c10d::Store& store) {
-    const auto value = look_up(store, key);
-    return value ? *value + '.' : std::string();  // An empty value is a value too.
-  };
-  std::string answer;
-  const auto is_there = [&] {
-    return !(answer = connection_->request(bounded.time_to_answer(), request)).empty();
-  };
-  if (!deadline.poll_until(is_there)) throw_missing({quote(key)}, timeout_, *connection_);
-  answer.pop_back();
-  return answer;
+  std::optional<std::string> value;
+  if (!deadline.poll_until([&] { return (value = peek(bounded, key)).has_value(); }))
+    throw_missing({quote(key)}, timeout_, *connection_);
+  return *std::move(value);
 }
 
 int64_t Store::add(const std::string& key, int64_t amount) const {
   const std::string answer =
-      connection_->request(time_to_answer(), [key = full_key(key), amount](c10d::Store& store) {
-        // A TCP server drops a client that adds to anything but a number.
-        const auto before = parse_integer(look_up(store, key).value_or("0"));
-        if (!before) return std::string("holds no number");
-        int64_t sum = 0;
-        if (!__builtin_add_overflow(*before, amount, &sum)) {
-          sum = store.add(key, amount);
-          // Others may have added meanwhile.
-          if (int64_t found = 0; !__builtin_sub_overflow(sum, amount, &found))
-            return std::to_string(sum);
-          store.add(key, static_cast<int64_t>(-static_cast<uint64_t>(amount)));
-        }
-        return c10::str("would not fit in 64 bits if ", amount, " were added");
-      });
+      connection_->request(time_to_answer(), &add_if_possible, full_key(key), amount);
   if (const auto sum = parse_integer(answer)) return *sum;
   throw InvalidArgument("the store's key ", quote(key), " ", answer);
 }
@@ -140,10 +150,8 @@ std::string Store::compare_set(const std::string& key, const std::string& expect
                                const std::string& desired) const {
   check_size("value", expected, kMaxStoreValueBytes);
   check_size("value", desired, kMaxStoreValueBytes);
-  return connection_->request(time_to_answer(),
-                              [key = full_key(key), expected, desired](c10d::Store& store) {
-                                return store.compareSet(key, expected, desired);
-                              });
+  return connection_->request(time_to_answer(), &StoreBackend::compare_set, full_key(key), expected,
+                              desired);
 }
 
 void Store::wait(const std::vector<std::string>& keys, Duration timeout) const {
@@ -161,27 +169,16 @@ void Store::wait(const std::vector<std::string>& keys, Duration timeout) const {
 }
 
 bool Store::check(const std::vector<std::string>& keys) const {
-  const auto request = [keys = full_keys(keys)](c10d::Store& store) {
-    for (auto first = keys.begin(); first != keys.end();) {
-      const auto last = std::ranges::next(first, kMostKeysInRequest, keys.end());
-      if (!store.check({std::exchange(first, last), last})) return flag(false);
-    }
-    return flag(true);
-  };
-  return keys.empty() || !connection_->request(time_to_answer(), request).empty();
+  return keys.empty() ||
+         connection_->request(time_to_answer(), &StoreBackend::check, full_keys(keys));
 }
 
 bool Store::delete_key(const std::string& key) const {
-  // libtorch's FileStore claims to have deleted any key.
-  const auto request = [key = full_key(key)](c10d::Store& s) {
-    return flag(s.check({key}) && s.deleteKey(key));
-  };
-  return !connection_->request(time_to_answer(), request).empty();
+  return connection_->request(time_to_answer(), &StoreBackend::delete_key, full_key(key));
 }
 
 int64_t Store::num_keys() const {
-  return std::stoll(connection_->request(
-      time_to_answer(), [](c10d::Store& store) { return std::to_string(store.getNumKeys()); }));
+  return connection_->request(time_to_answer(), &StoreBackend::num_keys);
 }
 
 }  // namespace dist_c10d

@@ -1,27 +1,20 @@
 // libtorch's TCP store: where it listens, and how its clients find it.
 #include "store/tcp.h"
 
+#include <poll.h>
+
 #include <algorithm>
-#include <cerrno>
+#include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/background.h"
-#include "base/host_name.h"
-#include "base/limits.h"
-#include "base/process.h"
+#include "base/socket.h"
 #include "base/text.h"
-#include "dist_c10d/errors.h"
+#include "base/wire.h"
 #include "store/c10d_store.h"
-#include "store/forwarder.h"
-#include "store/interfaces.h"
 
 namespace dist_c10d {
 namespace {
-
-// A container's name may begin to resolve, or move to a new address, after its clients start.
-constexpr Duration kBetweenLookups{500};
-constexpr Duration kLongestAttempt{3000};
-constexpr Duration kLookupsBeforeWarning{10'000};
 
 std::string name_of(const Endpoint& server) {
   return c10::str("the store at ", printable(server.host), ":", server.port);
@@ -30,7 +23,7 @@ std::string name_of(const Endpoint& server) {
 /// Waits for the host's name to resolve.
 std::vector<Address> look_up(const Endpoint& server, const Deadline& deadline) {
   const std::string unknown = "cannot find the host " + quote(server.host) + " of the store";
-  const Deadline patience(kLookupsBeforeWarning);
+  const Deadline patience(timing::kLookupsBeforeWarning);
   bool has_warned = false;
   do {
     const auto found =
@@ -39,7 +32,7 @@ std::vector<Address> look_up(const Endpoint& server, const Deadline& deadline) {
     if (!patience.lasts() && !std::exchange(has_warned, true)) {
       TORCH_WARN("dist_c10d: ", unknown, " yet; is its name right?");
     }
-    Deadline(kBetweenLookups).poll_until([&] { return !deadline.lasts(); });
+    Deadline(timing::kBetweenLookups).poll_until([&] { return !deadline.lasts(); });
   } while (deadline.lasts());
   throw StoreError(unknown, " within ", describe(deadline.timeout()));
 }
@@ -56,10 +49,72 @@ Descriptor listen_on_any(const std::vector<Address>& addresses, const Endpoint& 
   return {};
 }
 
+struct End {
+  Descriptor socket;
+  /// What came from the other end, and has yet to go out at this one.
+  std::string unsent;
+};
+using Passage = std::array<End, 2>;
+
+/// Returns false once the connection has ended.
+bool pass_on(const End& from, End& to) {
+  if (to.unsent.empty()) {
+    std::array<char, 65536> buffer;
+    const ssize_t count = recv(from.socket.get(), buffer.data(), buffer.size(), 0);
+    if (count <= 0) return count < 0 && errno == EAGAIN;
+    to.unsent.assign(buffer.data(), count);
+  }
+  const ssize_t sent = send(to.socket.get(), to.unsent.data(), to.unsent.size(), MSG_NOSIGNAL);
+  if (sent < 0) return errno == EAGAIN;
+  to.unsent.erase(0, sent);
+  return true;
+}
+
+void admit(const Descriptor& listener, const Address& target, std::vector<Passage>& passages) {
+  Descriptor caller = accept_from(listener);
+  // Out of descriptors, the listener stays readable.
+  if (!caller) return std::this_thread::sleep_for(kWaitSlice);
+  Descriptor callee = connect_to(target, Deadline(timing::kLongestConnectAttempt));
+  if (!callee) return;
+  // It also turns off the kernel's delay of short writes.
+  for (const Descriptor* end : {&caller, &callee}) close_when_silent(*end, kLongestTimeout);
+  passages.push_back({End{std::move(caller)}, End{std::move(callee)}});
+}
+
+void forward(const Descriptor& listener, const Address& target) {
+  std::vector<Passage> passages;
+  while (true) {
+    std::vector<pollfd> watched = {{listener.get(), POLLIN}};
+    for (const Passage& ends : passages) {
+      for (const int side : {0, 1}) {
+        const End& to = ends[1 - side];
+        watched.push_back(to.unsent.empty() ? pollfd{ends[side].socket.get(), POLLIN}
+                                            : pollfd{to.socket.get(), POLLOUT});
+      }
+    }
+    poll(watched.data(), watched.size(), -1);
+    if ((watched.front().revents & POLLHUP) != 0) return;
+    for (Passage& ends : passages) {
+      if (!pass_on(ends[0], ends[1]) || !pass_on(ends[1], ends[0])) ends = {};
+    }
+    std::erase_if(passages, [](const Passage& ends) { return !ends[0].socket; });
+    if (watched.front().revents != 0) admit(listener, target, passages);
+  }
+}
+
+/// Passes the connections that come to `listener` on to `target`, until the result is dropped.
+/// libtorch's store takes a single listener, and this gives it a second.
+std::shared_ptr<void> forward_connections(Descriptor listener, const Address& target) {
+  const auto shared = std::make_shared<const Descriptor>(std::move(listener));
+  run_in_background([shared, target] { forward(*shared, target); });
+  // That frees the port at once, and ends the thread.
+  return {nullptr, [shared](void*) { shutdown(shared->get(), SHUT_RDWR); }};
+}
+
 struct Listeners {
   Descriptor main;
   /// From loopback, if `main` is on the job's interface in its place.
-  std::shared_ptr<Forwarder> forwarder;
+  std::shared_ptr<void> forwarder;
 };
 
 Listeners listen_for_clients(const Endpoint& server, const Deadline& deadline) {
@@ -73,7 +128,7 @@ Listeners listen_for_clients(const Endpoint& server, const Deadline& deadline) {
   if (!wider.empty() && !wider.front().is_loopback()) {
     if (Descriptor main = listen_on_any(wider, server)) {
       return {std::move(main),
-              given ? std::make_shared<Forwarder>(std::move(given), wider.front()) : nullptr};
+              given ? forward_connections(std::move(given), wider.front()) : nullptr};
     }
   }
   if (given) return {std::move(given)};
@@ -86,11 +141,11 @@ Listeners listen_for_clients(const Endpoint& server, const Deadline& deadline) {
 /// libtorch's own retries are a second apart, fill the log and ignore Ctrl-C.
 Address wait_for_server(const Endpoint& server, const Deadline& deadline) {
   std::vector<Address> addresses = look_up(server, deadline);
-  Deadline fresh(kBetweenLookups);
+  Deadline fresh(timing::kBetweenLookups);
   auto reached = addresses.end();
   std::string failure;
   const auto is_up = [&](const Address& address) {
-    const Deadline attempt(std::min(kLongestAttempt, deadline.remaining()),
+    const Deadline attempt(std::min(timing::kLongestConnectAttempt, deadline.remaining()),
                            [&] { deadline.lasts(); });
     const Descriptor probe = connect_to(address, attempt);
     if (!probe) failure = system_error_text("");
@@ -99,9 +154,9 @@ Address wait_for_server(const Endpoint& server, const Deadline& deadline) {
     return probe && Address::of(probe).port() != address.port();
   };
   const auto is_any_up = [&] {
-    if (!fresh.lasts() && deadline.remaining() > kBetweenLookups) {
+    if (!fresh.lasts() && deadline.remaining() > timing::kBetweenLookups) {
       addresses = look_up(server, deadline);
-      fresh = Deadline(kBetweenLookups);
+      fresh = Deadline(timing::kBetweenLookups);
     }
     reached = std::ranges::find_if(addresses, is_up);
     return reached != addresses.end();
@@ -137,6 +192,26 @@ Endpoint checked_endpoint(const std::string& host, int64_t port, bool is_master)
   if (port < (is_master ? 0 : 1) || port > UINT16_MAX)
     throw InvalidArgument("a port must be from 1 to 65535, not ", port);
   return {host, static_cast<int>(port), is_master};
+}
+
+/// By a server's host and port, the key that marks this process's last job there.
+auto last_jobs() {
+  return process_singleton<Synchronized<std::map<std::pair<std::string, int>, std::string>>>()
+      .lock();
+}
+
+/// Asks in the protocol of libtorch's `TCPStore`: a greeting with its magic number, then a check.
+/// Nothing if there is no answer.
+std::optional<bool> has_key(const Descriptor& server, const std::string& key,
+                            const Deadline& deadline) {
+  constexpr std::string_view kGreetingAndCheck("\x00\xce\xf7\x85\x3c\x05", 6);
+  constexpr char kIsThere = 0;
+  const std::string question = std::string(kGreetingAndCheck) + encode(std::vector{"/" + key});
+  char answer = 0;
+  send(server.get(), question.data(), question.size(), MSG_NOSIGNAL);
+  if (!wait_for(server, POLLIN, deadline) || recv(server.get(), &answer, 1, 0) != 1)
+    return std::nullopt;
+  return answer == kIsThere;
 }
 
 }  // namespace
@@ -182,5 +257,26 @@ TCPStore::TCPStore(const std::string& host, int64_t port, const TCPStoreOptions&
 int TCPStore::port() const { return port_of(*this); }
 
 int TCPStore::port_of(const Store& store) { return store.connection().endpoint().value().port; }
+
+void remember_job(const Endpoint& server, std::string key) {
+  last_jobs().value[{server.host, server.port}] = std::move(key);
+}
+
+void outwait_last_job(const Endpoint& server, const Deadline& deadline) {
+  const std::string key = last_jobs().value[{server.host, server.port}];
+  if (key.empty()) return;
+  for (const Address& address : Address::resolve(server.host, server.port)) {
+    // A server that closes drops its clients first, and listens for a moment longer.
+    const auto has_gone = [&] {
+      const Descriptor socket = connect_to(address, deadline);
+      const auto is_last_jobs = socket ? has_key(socket, key, deadline) : false;
+      if (is_last_jobs == true) wait_for(socket, POLLIN, deadline);
+      return is_last_jobs == false;
+    };
+    if (deadline.poll_until(has_gone)) continue;
+    throw StoreError("waited ", describe(deadline.timeout()),
+                     " for rank 0 to destroy the last job's groups");
+  }
+}
 
 }  // namespace dist_c10d

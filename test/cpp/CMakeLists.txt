@@ -32,7 +32,7 @@ if(NOT HAS_THREAD_SANITIZER)
   message(STATUS "dist_c10d: skipping engine_stress: the compiler has no ThreadSanitizer")
 elseif(NOT DIST_C10D_SANITIZE)
   set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/background base/process
-      group/progress membership/deadlines membership/watch transport/shm/messages
+      group/progress membership/watch transport/shm/messages
       transport/shm/steps transport/shm/uncached_copy)
   list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
   # From an archive, the linker takes only what those leave undefined.

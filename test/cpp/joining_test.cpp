@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "membership/bootstrap.h"
-#include "store/concealed_store.h"
 #include "support.h"
 
 namespace dist_c10d::testing {
@@ -93,17 +92,17 @@ class Linking : public ::testing::Test {
 };
 
 TEST_F(Linking, AReplayedGreetingGetsNoAnswerAndSilentCallersKeepNobodyOut) {
-  const std::string recorded = make_greeting(meet()[1]->roster(), 1, 0);
+  const std::string recorded = meet()[1]->roster().greeting(1, 0);
   const Pair members = meet();
   const Roster& roster = members[0]->roster();
   const Address address = address_of_first(roster);
   Roster with_wrong_key = roster;
   with_wrong_key.secret = Key("guess");
-  const std::string reflected = encode(1) + make_greeting(roster, 0, 1).substr(encode(0).size());
+  const std::string reflected = encode(1) + roster.greeting(0, 1).substr(encode(0).size());
 
   auto first = establish(*members[0]);
-  for (const std::string& greeting : {recorded, reflected, make_greeting(with_wrong_key, 1, 0)})
-    EXPECT_EQ(hear(say(address, greeting)), "");
+  for (const std::string& greeting : {recorded, reflected, with_wrong_key.greeting(1, 0)})
+    EXPECT_EQ(hear(say(address, encode(greeting))), "");
   std::vector<Descriptor> silent(200);
   for (Descriptor& caller : silent) caller = say(address, "");
   auto second = establish(*members[1]);
@@ -119,7 +118,8 @@ TEST_F(Linking, WhoeverTakesADeadMembersAddressIsNotTakenForIt) {
   auto second = establish(*members[1]);
   ASSERT_TRUE(wait_for(listener, POLLIN, Deadline(kTimeToJoin)));
   const Descriptor caller = accept_from(listener);
-  const std::string echo = encode(0) + hear(caller).substr(encode(1).size());
+  const std::string echo =
+      encode(encode(0) + decode<std::string>(hear(caller)).substr(encode(1).size()));
   send(caller.get(), echo.data(), echo.size(), 0);
   EXPECT_TRUE(throws<PeerLost>([&] { second.get(); }, "rank 0"));
   EXPECT_EQ(hear(caller), "");
@@ -133,7 +133,7 @@ TEST_F(Linking, AMemberThatIsCrowdedOutCallsAgain) {
   auto second = establish(*members[1]);
   for (int call = 0; call < 2; ++call) {
     ASSERT_TRUE(wait_for(listener, POLLIN, Deadline(kTimeToJoin)));
-    EXPECT_EQ(verify_greeting(roster, hear(accept_from(listener)), 0), 1);
+    EXPECT_EQ(roster.sender_of(decode<std::string>(hear(accept_from(listener))), 0), 1);
   }
   listener.close();
   EXPECT_TRUE(throws<PeerLost>([&] { second.get(); }, "rank 0"));

@@ -1,13 +1,15 @@
-// Start-up at sizes that no test could run: the real topology and rendezvous, with no processes.
+// Start-up and failure at sizes that no test could run: the real topology, rendezvous and
+// membership protocol, with no processes.
 #include <gtest/gtest.h>
 
 #include <bitset>
+#include <deque>
 #include <future>
 #include <iostream>
 #include <random>
 
 #include "base/wire.h"
-#include "membership/admission.h"
+#include "membership/protocol.h"
 #include "membership/rendezvous.h"
 #include "membership/topology.h"
 #include "store/c10d_store.h"
@@ -93,9 +95,9 @@ std::pair<size_t, size_t> simulate_rendezvous(int size) {
   const Credentials credentials = Credentials::of_job(Key::random());
   const auto join = [&](int rank) {
     const auto counted = c10::make_intrusive<CountingStore>(store);
-    const Roster roster =
-        agree_on_roster(Store(connection_to(counted, "the store")), credentials,
-                        make_entry(rank, ranks, "auto"), ranks, Deadline(kTimeout));
+    const Roster roster = (rank == 0 ? lead_rendezvous : follow_rendezvous)(
+        Store(connection_to(counted, "the store")), credentials, make_entry(rank, ranks, "auto"),
+        ranks, Deadline(kTimeout));
     EXPECT_EQ(std::ssize(roster.entries), size);
     return counted->operations.size();
   };
@@ -103,9 +105,9 @@ std::pair<size_t, size_t> simulate_rendezvous(int size) {
   auto last = std::async(join, size - 1);
   // Through a view as well, which escapes the slashes of prefixes as theirs do.
   const Store others(connection_to(c10::make_intrusive<StoreView>(store, kTimeout), "the store"));
-  others.wait({"invitation"});
-  const Meeting meeting = Invitee(others, credentials).look().value();
-  for (int rank = 1; rank < size - 1; ++rank) file_entry(meeting, make_entry(rank, ranks, "auto"));
+  const Verdict verdict = InvitationJudge(credentials).judge(others.get(Meeting::kInvitation));
+  const Meeting meeting(others, verdict.invitation.id, verdict.secret);
+  for (int rank = 1; rank < size - 1; ++rank) meeting.file(make_entry(rank, ranks, "auto"));
   return {first.get(), last.get()};
 }
 
@@ -149,6 +151,103 @@ TEST(Scale, AnyPlacementHasARelayForEachPairAndAWitnessForEachMember) {
       }
     }
   }
+}
+
+/// A grid of members that have all entered collective 1, in simulated time.
+class Grid : public ::testing::Test {
+ protected:
+  static constexpr int kPerHost = 8;
+  static constexpr int kSize = 16 * kPerHost;
+  static constexpr Duration kLimit{1000};
+
+  Grid() {
+    for (const int rank : all_ranks(kSize)) members.push_back({rank});
+    for (const int rank : all_ranks(kSize)) {
+      positions[rank].reached = 1;
+      positions[rank].timeout = kLimit;
+      const auto send = [this, rank](int peer, const Notice& notice) {
+        sent.push_back({rank, peer, notice});
+      };
+      protocols.emplace_back(members, rank, positions[rank],
+                             Protocol::Links{&topology, send, [](int) { return false; },
+                                             [] { return std::vector<CallState>(); }});
+    }
+  }
+
+  void kill(int rank) {
+    halted.insert(rank);
+    for (const int neighbour : topology.neighbours(rank))
+      protocols[neighbour].hang_up(rank, /*is_silent=*/false, now);
+  }
+
+  void run_for(Duration time) {
+    for (const auto end = now + time; now < end; now += 5 * timing::kShortestTick) {
+      for (const int rank : all_ranks(kSize)) {
+        if (halted.contains(rank) || protocols[rank].first_cause.in_effect()) continue;
+        if (const auto cause = protocols[rank].tick(kLimit, now)) protocols[rank].fail(*cause);
+      }
+      for (; !sent.empty(); sent.pop_front()) {
+        const auto& [from, to, notice] = sent.front();
+        if (halted.contains(from) || halted.contains(to) ||
+            halted.contains(topology.next_hop(from, to)))
+          continue;
+        protocols[to].receive(from, notice, now);
+        if (notice.type == Notice::Type::Failure) protocols[to].fail(notice.cause);
+      }
+    }
+  }
+
+  /// Of the members that still run. "" stands for none.
+  std::set<std::string> causes() const {
+    std::set<std::string> all;
+    for (const int rank : all_ranks(kSize)) {
+      if (!halted.contains(rank))
+        all.insert(protocols[rank].first_cause.in_effect().value_or(Cause()).detail);
+    }
+    return all;
+  }
+
+  struct Sent {
+    int from;
+    int to;
+    Notice notice;
+  };
+
+  const Topology topology{
+      c10::fmap(all_ranks(kSize), [](int rank) -> uint64_t { return rank / kPerHost; })};
+  Members members;
+  std::array<Position, kSize> positions;
+  std::deque<Protocol> protocols;
+  std::deque<Sent> sent;
+  std::set<int> halted;
+  Clock::time_point now = Clock::now();
+};
+
+using Causes = std::set<std::string>;
+
+TEST_F(Grid, EveryMemberLearnsOfEveryDeathOnALostHost) {
+  std::vector<int> victims = all_ranks(kPerHost);
+  for (const int rank : victims) kill(rank);
+  run_for(timing::kGraceAfterDeath);
+  EXPECT_EQ(causes(), Causes{""});
+  run_for(timing::kGraceAfterDeath);
+  EXPECT_EQ(causes(), Causes{"rank 0 exited"});
+  for (int rank = kPerHost; rank < kSize; ++rank)
+    EXPECT_EQ(protocols[rank].recovery.failed_ranks(), victims);
+}
+
+TEST_F(Grid, ATimeoutNamesTheLateMemberAndComesNoSooner) {
+  positions[77].reached = 0;
+  run_for(kLimit);
+  EXPECT_EQ(causes(), Causes{""});
+  run_for(timing::kWaitForPongs);
+  EXPECT_EQ(causes(), Causes{"after 1 s, rank 77 has not arrived at call #1"});
+}
+
+TEST_F(Grid, AStoppedRelayIsNamedAndThoseBehindItAreNot) {
+  halted.insert(kPerHost);
+  run_for(kLimit + 2 * timing::kWaitForPongs);
+  EXPECT_EQ(causes(), Causes{"after 1 s, rank 8 does not answer"});
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "membership/recovery.h"
 #include "support.h"
 
 namespace dist_c10d::testing {
@@ -14,21 +15,19 @@ constexpr Duration kTimeout{20'000};
 
 /// By rank, the overlays of members on one host.
 std::vector<std::unique_ptr<Overlay>> link_all(int size) {
-  std::vector<std::unique_ptr<Channel>> channels;
-  std::vector<ChannelId> ids;
+  std::vector<std::unique_ptr<Overlay>> overlays(size);
+  std::vector<ChannelId> ids(size);
+  for (int rank = 0; rank < size; ++rank)
+    ids[rank] = (overlays[rank] = std::make_unique<Overlay>())->id();
   for (int one = 0; one < size; ++one) {
-    ids.push_back(channels.emplace_back(std::make_unique<Channel>())->id());
+    overlays[one]->introduce(ids, Topology(std::vector<uint64_t>(size)), one);
     for (int other = 0; other < one; ++other) {
       std::array<int, 2> ends{};
       EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-      channels[one]->add_link(ids[other], Link(Descriptor(ends[0])));
-      channels[other]->add_link(ids[one], Link(Descriptor(ends[1])));
+      overlays[one]->add_link(other, Link(Descriptor(ends[0])));
+      overlays[other]->add_link(one, Link(Descriptor(ends[1])));
     }
   }
-  const Topology topology{std::vector<uint64_t>(size)};
-  std::vector<std::unique_ptr<Overlay>> overlays(size);
-  for (int rank = 0; rank < size; ++rank)
-    overlays[rank] = std::make_unique<Overlay>(std::move(channels[rank]), ids, topology, rank);
   return overlays;
 }
 
@@ -47,7 +46,7 @@ class OneIsLeaving : public ::testing::Test {
       watches[rank]->enter(1, kTimeout);
     }
     watches[kLeaver]->finish(1);
-    watches[kLeaver]->begin_leaving();
+    watches[kLeaver]->announce(Notice::Type::Leaving);
   }
 
   void TearDown() override {
@@ -68,7 +67,7 @@ TEST_F(OneIsLeaving, ALostMessageFailsEachMemberOnlyAfterTheCollective) {
     EXPECT_FALSE(comes_to_fail(rank, Duration{100}));
     watches[rank]->finish(1);
     ASSERT_TRUE(comes_to_fail(rank));
-    EXPECT_EQ(watches[rank]->failed_ranks(), std::vector{kLeaver});
+    EXPECT_EQ(watches[rank]->recovery()->failed_ranks(), std::vector{kLeaver});
   }
 }
 
@@ -82,10 +81,10 @@ TEST_F(OneIsLeaving, TheNextCollectiveFails) {
   watches[0]->finish(1);
   watches[0]->enter(2, kTimeout);
   ASSERT_TRUE(comes_to_fail(0));
-  EXPECT_EQ(watches[0]->failed_ranks(), std::vector{kLeaver});
+  EXPECT_EQ(watches[0]->recovery()->failed_ranks(), std::vector{kLeaver});
 }
 
-// These watches are not started, so no monitor reads a notice first.
+// Unless a watch is started, no monitor reads a notice first.
 
 TEST(Launches, OneThatFollowsARefusalIsInDoubtUntilAllHaveRefused) {
   auto overlays = link_all(2);
@@ -99,6 +98,22 @@ TEST(Launches, OneThatFollowsARefusalIsInDoubtUntilAllHaveRefused) {
   late.announce_refusal(2, "all_reduce");
   early.catch_up();
   EXPECT_FALSE(early.is_in_doubt(after));
+}
+
+TEST(Launches, FramesComeInOrderAndAMalformedOneFailsTheGroup) {
+  auto overlays = link_all(2);
+  Watch sender(Members{{0}, {1}}, 0, std::move(overlays[0]));
+  const auto receiver = std::make_shared<Watch>(Members{{0}, {1}}, 1, std::move(overlays[1]));
+  std::string heard;
+  receiver->start(kTimeout, {.on_launch_frame = [&](int peer, std::string_view frame) {
+                    if (frame.empty()) throw StoreError("nothing");
+                    heard += c10::str(peer, frame);
+                  }});
+  for (const char* frame : {"a", "b", ""}) sender.send_launch_frame(1, frame);
+  receiver->catch_up();
+  EXPECT_EQ(heard, "0a0b");
+  EXPECT_EQ(receiver->cause().value_or(Cause()).detail, "rank 0 sent nothing");
+  receiver->stop({});
 }
 
 TEST(Launches, OneThatEndsAfterAPeerGaveUpIsNotSound) {

@@ -1,8 +1,7 @@
 # `tools/dev fuzz` builds these, with Clang. In any other build they only give clang-tidy commands.
-set(parsers base/descriptor base/errors base/host_name base/key base/process base/socket base/text base/types base/waiting
-    frontend/pickled_state frontend/process_group membership/door membership/handshake
-    membership/invitation membership/link membership/notice membership/url
-    store/key_file)
+set(parsers base/background base/descriptor base/key base/process base/socket base/text base/types base/waiting
+    frontend/pickled_state frontend/process_group membership/invitation membership/link
+    membership/roster membership/url store/file_store store/store)
 list(TRANSFORM parsers REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
 add_library(fuzzed_parsers STATIC EXCLUDE_FROM_ALL ${parsers})
 target_include_directories(fuzzed_parsers PUBLIC ${PROJECT_SOURCE_DIR}/csrc)

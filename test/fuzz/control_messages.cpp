@@ -10,7 +10,6 @@
 #include "fuzzer.h"
 #include "membership/link.h"
 #include "membership/notice.h"
-#include "membership/overlay.h"
 #include "membership/roster.h"
 
 namespace dist_c10d::fuzz {
@@ -65,13 +64,12 @@ void check_framing(std::string_view stream, size_t piece_bytes) {
 }  // namespace
 
 void check(std::string_view input) {
-  switch (take_byte(input) % 7) {
+  switch (take_byte(input) % 6) {
     case 0: return check_record(input, parse_and_name_cause);
     case 1: return check_record(input, decode<RosterEntry>);
     case 2: return check_record(input, decode<Roster>);
     case 3: return check_record(damaged_roster(input), decode<Roster>);
     case 4: return check_record(input, decode<Packet>);
-    case 5: return check_record(input, decode<Overlay::Routed>);
     default:
       const size_t piece_bytes = take_byte(input) + 1;
       return check_framing(input, piece_bytes);

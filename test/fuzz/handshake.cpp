@@ -1,7 +1,5 @@
 // What a stranger can put before a process that is joining: an invitation in the store, and a
 // greeting on a new connection. Only the genuine bytes are accepted, and no others do harm.
-#include "membership/handshake.h"
-
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -11,6 +9,7 @@
 
 #include "fuzzer.h"
 #include "membership/invitation.h"
+#include "membership/roster.h"
 
 namespace dist_c10d::fuzz {
 namespace {
@@ -46,18 +45,18 @@ void check_greeting(const std::string& stream, size_t piece_bytes) {
   std::array<int, 2> ends{};
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "sockets open");
   const Descriptor caller(ends[0]);
-  Handshake handshake(Descriptor(ends[1]), kRoster, /*rank=*/0);
-  bool is_over = false;
-  for (size_t at = 0; at < stream.size() && !is_over; at += piece_bytes) {
+  Link link{Descriptor(ends[1])};
+  std::optional<std::string> greeting;
+  const auto is_over = [&] { return greeting || link.state() != Link::State::Open; };
+  for (size_t at = 0; at < stream.size() && !is_over(); at += piece_bytes) {
     const std::string piece = stream.substr(at, piece_bytes);
     require(write(caller.get(), piece.data(), piece.size()) == std::ssize(piece), "it is read");
-    is_over = handshake.listen();
+    greeting = link.try_receive(Roster::kGreetingBytes);
   }
-  const std::string genuine = make_greeting(kRoster, 2, 0);
-  require(is_over == (stream.size() >= genuine.size()), "no more than a greeting is waited for");
-  shutdown(caller.get(), SHUT_WR);
-  require(is_over || handshake.listen(), "a hang-up is noticed");
-  require(handshake.peer() == (stream.starts_with(genuine) ? std::optional(2) : std::nullopt),
+  const std::string genuine = encode(kRoster.greeting(2, 0));
+  require(is_over() || stream.size() < genuine.size(), "no more than a greeting is waited for");
+  require(kRoster.sender_of(greeting.value_or(""), 0) ==
+              (stream.starts_with(genuine) ? std::optional(2) : std::nullopt),
           "only the genuine greeting names a member");
 }
 
@@ -68,7 +67,7 @@ void check(std::string_view input) {
   const bool is_raw = choice % 4 < 1;
   if (choice < 128) return check_invitation(flip(is_raw ? "" : genuine_invitation(), input));
   const size_t piece_bytes = take_byte(input) + 1;
-  check_greeting(flip(is_raw ? "" : make_greeting(kRoster, 2, 0), input), piece_bytes);
+  check_greeting(flip(is_raw ? "" : encode(kRoster.greeting(2, 0)), input), piece_bytes);
 }
 
 }  // namespace dist_c10d::fuzz

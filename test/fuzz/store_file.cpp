@@ -6,28 +6,25 @@
 #include <filesystem>
 #include <optional>
 
+#include "base/descriptor.h"
+#include "dist_c10d/errors.h"
+#include "dist_c10d/store.h"
 #include "fuzzer.h"
-#include "store/key_file.h"
 
 namespace dist_c10d::fuzz {
 namespace {
 
-using enum KeyFile::Access;
-
-std::optional<KeyFile::Table> table_of(KeyFile& file) {
+std::optional<Store> open_store(const std::string& path) {
   try {
-    return KeyFile::Turn(file, Read).table();
-  } catch (const std::runtime_error&) {
+    return FileStore(path);
+  } catch (const StoreError& error) {
+    require(error.detail().find("cannot open") != std::string::npos, "it is refused at once");
     return std::nullopt;
   }
 }
 
-std::optional<KeyFile::Table> newcomers_table(const std::string& path) {
-  KeyFile file(path);
-  return table_of(file);
-}
-
 void append(const Descriptor& file, std::string_view bytes) {
+  lseek(file.get(), 0, SEEK_END);
   require(write(file.get(), bytes.data(), bytes.size()) == std::ssize(bytes), "the file grows");
 }
 
@@ -39,29 +36,23 @@ void check(std::string_view input) {
 
   // One reader comes while the file is being written.
   const size_t choice = take_byte(input);
-  const size_t cut = std::min(choice, input.size());
-  KeyFile early(path);
-  append(memory, input.substr(0, cut));
-  table_of(early);
-  append(memory, input.substr(cut));
-
-  auto expected = newcomers_table(path);
-  require(table_of(early) == expected, "readers agree");
-  require(std::filesystem::file_size(path) == input.size(), "reading cuts nothing off");
+  const std::string_view start = input.substr(0, choice);
+  append(memory, start);
+  const auto early = open_store(path);
   constexpr std::string_view kOpening("\x09\0\0\0refcount/", 13);
-  require(expected.has_value() == kOpening.starts_with(input.substr(0, kOpening.size())),
+  require(!early || kOpening.starts_with(start.substr(0, kOpening.size())),
           "a store is known by its opening");
-  if (!expected) return;
+  require(early || std::filesystem::file_size(path) == start.size(), "a refusal changes nothing");
+  if (!early) return;
+  append(memory, input.substr(start.size()));
 
-  KeyFile writer(path);
-  const std::string first_key(KeyFile::kFirstKey);
-  KeyFile::Turn(writer, Write).set(first_key, input);
-  (*expected)[first_key] = input;
-  const std::string erased = expected->begin()->first;
-  KeyFile::Turn(writer, Write).erase(erased);
-  expected->erase(erased);
-  require(table_of(writer) == expected, "a writer sees its writes, and no other change");
-  require(table_of(early) == expected && newcomers_table(path) == expected, "so do the others");
+  const auto late = open_store(path);
+  if (!late) return;  // Its count of holders is no number.
+  const int64_t others = late->num_keys() - late->check({"key"});
+  late->set("key", std::string(input));
+  require(early->get("key") == input && early->num_keys() == others + 1,
+          "readers see a write, and no other change");
+  require(early->delete_key("key") && late->num_keys() == others, "and an erasure");
 }
 
 }  // namespace dist_c10d::fuzz
