@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <future>
+#include <memory>
 
 #include "base/mutex.h"
 #include "base/waiting.h"

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <map>
+#include <memory>
 
 #include "base/mutex.h"
 #include "base/waiting.h"
