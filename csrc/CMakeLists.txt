@@ -14,8 +14,7 @@ list(APPEND sources backend/c10d/nccl/connect.cpp transport/ucx/connect.cpp)
 
 # The parts that need no tensor, and so compile in a second or two.
 set(plumbing base/ membership/ backend/cpu/ backend/header group/callback_queue group/progress group/trace_file
-    store/connection store/forwarder store/interfaces store/key_file store/last_job store/rank_list
-    store/signed_store transport/network/ transport/shm/ transport/ucx/)
+    store/file_store store/signed_store store/store transport/network/ transport/shm/ transport/ucx/)
 list(JOIN plumbing "|" is_plumbing)
 set(plumbing ${sources})
 list(FILTER plumbing INCLUDE REGEX "^(${is_plumbing})")
@@ -27,7 +26,8 @@ find_library(DIST_C10D_CRYPTO NAMES crypto libcrypto.so.4 libcrypto.so.3 libcryp
 
 add_library(dist_c10d_plumbing OBJECT ${plumbing})
 target_include_directories(dist_c10d_plumbing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes ${DIST_C10D_CRYPTO} PRIVATE torch_fmt)
+target_link_libraries(dist_c10d_plumbing PUBLIC dist_c10d_includes ${DIST_C10D_CRYPTO}
+                      PRIVATE torch_fmt nlohmann_json::nlohmann_json)
 
 add_library(dist_c10d_tensors OBJECT ${sources})
 target_include_directories(dist_c10d_tensors PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

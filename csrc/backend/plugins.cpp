@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "base/plugin.h"
+#include "base/process.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dist_c10d/collectives.h"
-#include "frontend/subgroup.h"
+#include "frontend/init.h"
 
 namespace dist_c10d {
 

@@ -8,7 +8,7 @@
 #include "frontend/backend_names.h"
 #include "membership/rendezvous.h"
 #include "store/c10d_store.h"
-#include "store/concealed_store.h"
+#include "store/signed_store.h"
 
 namespace dist_c10d {
 namespace {

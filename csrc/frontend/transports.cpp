@@ -1,9 +1,9 @@
 #include "frontend/transports.h"
 
 #include "backend/cpu/transport_backend.h"
+#include "base/socket.h"
 #include "base/text.h"
 #include "dist_c10d/network.h"
-#include "store/interfaces.h"
 #include "transport/gloo/connect.h"
 #include "transport/shm/connect.h"
 #include "transport/ucx/connect.h"

@@ -1,5 +1,3 @@
-#include "base/cores.h"
-
 #include <gtest/gtest.h>
 
 #include <fstream>

@@ -9,7 +9,6 @@
 #include <csignal>
 
 #include "base/background.h"
-#include "base/plugin.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "base/timing.h"
