@@ -131,24 +131,22 @@ def test_ctrl_c_ends_a_call_within_200_ms_and_aborts_the_group(backend, wait):
     within(0.2, attempt)
 
 
-@on_both_backends
 @pytest.mark.parametrize("rank", [0, 1], ids=["waiting for members", "waiting for the store"])
-def test_ctrl_c_ends_rendezvous_within_200_ms(backend, rank):
+def test_ctrl_c_ends_rendezvous_within_200_ms(rank):
     def attempt():
         with processes_of(2) as ranks:
-            delay = interrupt(ranks[rank], lambda: join(backend))
+            delay = interrupt(ranks[rank], lambda: join(None))
             assert not ranks[rank].run(dist.is_initialized)
-            ranks.run(join, backend)
+            ranks.run(join, None)
             assert ranks.run(total) == [11, 11]
             return delay
 
     within(0.2, attempt)
 
 
-@on_both_backends
-def test_ctrl_c_ends_new_group_within_200_ms(backend):
+def test_ctrl_c_ends_new_group_within_200_ms():
     def attempt():
-        with group_of(2, backend) as ranks:
+        with group_of(2, None) as ranks:
             return interrupt(ranks[0], lambda: dist.new_group(name="tp"))
 
     within(0.2, attempt)

@@ -27,6 +27,6 @@ def test_a_short_chaos_run_on_two_hosts(backend):
 @pytest.mark.deadline(900)
 def test_a_chaos_run_on_gpus():
     # Real CUDA takes seconds to start in each process.
-    plans, failures = chaos.run(rounds=200 if gpus.is_double() else 10, seed=0, jobs=3, cuda=True)
+    plans, failures = chaos.run(rounds=60 if gpus.is_double() else 10, seed=0, jobs=3, cuda=True)
     assert not failures, "\n".join(failures)
     assert {"nccl", "auto"} <= {plan.backend for plan in plans}

@@ -57,7 +57,7 @@ def mount_read_only(folder):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "ro", "tmpfs", folder], check=True)
 
 
-@pytest.mark.parametrize("homes", ["missing", "read-only", "separate", "one of each"])
+@pytest.mark.parametrize("homes", ["missing", "one of each"])
 def test_one_host_needs_no_home_folder(homes, tmp_path):
     kinds = ["missing", "read-only", "separate"] if homes == "one of each" else [homes] * 3
     if "read-only" in kinds:

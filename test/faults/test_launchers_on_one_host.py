@@ -29,7 +29,6 @@ def mpirun(flavor):
 
 
 LAUNCHERS = {
-    "dist-c10d launch": lambda: ["dist-c10d", "launch", "-n"],
     "torchrun": lambda: [
         sys.executable,
         "-m",
@@ -53,7 +52,7 @@ def reports(tmp_path):
     return of_ranks
 
 
-@pytest.mark.parametrize("launcher", ["dist-c10d launch", "torchrun", "Open MPI"])
+@pytest.mark.parametrize("launcher", ["torchrun", "Open MPI"])
 def test_a_job_starts(launcher, reports):
     assert reports(*LAUNCHERS[launcher](), 2) == ["2 from 2"] * 2
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 from datetime import timedelta
 
 import pytest
@@ -259,21 +258,6 @@ def test_initialising_again_on_one_port_is_quiet(backend, tmp_path):
         assert [ranks[0].run(start_again), *early.values()] == [111] * 3
         assert ranks.run(lambda: [start_again() for _ in range(5)]) == [[111] * 5] * 3
         assert (tmp_path / "errors").read_text() == ""
-
-
-def test_initialising_again_outwaits_a_server_that_has_dropped_its_clients_but_still_listens():
-    with group_of(2, None) as ranks:
-        ranks.run(dist.destroy_process_group)
-        with socket.create_server(("127.0.0.1", ranks[0].job.port)) as closing:
-            closing.settimeout(20)
-            early = ranks[1:].start(join, None)
-            for _ in range(3):
-                with closing.accept()[0] as client:
-                    # After the greeting comes a check. libtorch's client would send a ping.
-                    assert client.recv(6, socket.MSG_WAITALL)[5:] == b"\x05"
-        ranks[0].run(join, None)
-        early.values()
-        assert ranks.run(total) == [11, 11]
 
 
 def test_a_new_process_is_admitted_by_initialising_again(backend, model):

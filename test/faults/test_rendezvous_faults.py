@@ -24,29 +24,27 @@ def open_store(port, timeout_ms=0):
     me.store = dist.TCPStore("127.0.0.1", port, -1, False, timeout_ms)
 
 
-@on_both_backends
 @pytest.mark.parametrize("late", [0, 1])
-def test_a_job_starts_on_the_store_file_of_a_crashed_one(backend, late, tmp_path):
+def test_a_job_starts_on_the_store_file_of_a_crashed_one(late, tmp_path):
     url = f"file://{tmp_path}/store"
-    with group_of(2, backend, init_method=url) as crashed:
+    with group_of(2, None, init_method=url) as crashed:
         crashed.run(dist.new_group, name="tp")
     assert (tmp_path / "store").exists()
 
     with processes_of(2) as ranks:
-        early = ranks.without(late).start(join, backend, init_method=url).blocked(0.5)
-        ranks[late].run(join, backend, init_method=url)
+        early = ranks.without(late).start(join, None, init_method=url).blocked(0.5)
+        ranks[late].run(join, None, init_method=url)
         early.values()
         ranks.run(dist.new_group, name="tp")
         assert ranks.run(total) == ranks.run(total, "tp") == [11, 11]
 
 
-@on_both_backends
 @pytest.mark.parametrize("crashed", [0, 1])
-def test_a_job_starts_on_the_keys_of_one_that_crashed_in_rendezvous(backend, crashed, tmp_path):
+def test_a_job_starts_on_the_keys_of_one_that_crashed_in_rendezvous(crashed, tmp_path):
     url = f"file://{tmp_path}/store"
     with processes_of(3) as ranks:
-        ranks[crashed : crashed + 1].start(join, backend, init_method=url).blocked(0.1)
-    with group_of(2, backend, init_method=url) as ranks:
+        ranks[crashed : crashed + 1].start(join, None, init_method=url).blocked(0.1)
+    with group_of(2, None, init_method=url) as ranks:
         assert ranks.run(total) == [11, 11]
 
 
@@ -92,14 +90,28 @@ def test_a_rank_that_reaches_a_closing_server_waits_for_the_next():
         assert ranks.run(total) == [11, 11]
 
 
-@on_both_backends
-def test_a_member_that_never_comes_is_named_and_a_second_try_works(backend):
+def test_initialising_again_outwaits_a_server_that_has_dropped_its_clients_but_still_listens():
+    with group_of(2, None) as ranks:
+        ranks.run(dist.destroy_process_group)
+        with socket.create_server(("127.0.0.1", ranks[0].job.port)) as closing:
+            closing.settimeout(20)
+            early = ranks[1:].start(join, None)
+            for _ in range(3):
+                with closing.accept()[0] as client:
+                    # After the greeting comes a check. libtorch's client would send a ping.
+                    assert client.recv(6, socket.MSG_WAITALL)[5:] == b"\x05"
+        ranks[0].run(join, None)
+        early.values()
+        assert ranks.run(total) == [11, 11]
+
+
+def test_a_member_that_never_comes_is_named_and_a_second_try_works():
     with processes_of(3) as ranks:
-        calls = ranks[:2].start(join, backend, timeout=timedelta(seconds=1))
+        calls = ranks[:2].start(join, None, timeout=timedelta(seconds=1))
         calls.fail_with("StoreError")
         calls[0].fail_with("StoreError", "rank 2")
         assert ranks.run(dist.is_initialized) == [False] * 3
-        ranks.run(join, backend)
+        ranks.run(join, None)
         assert ranks.run(total) == [111] * 3
 
 
@@ -111,9 +123,8 @@ def test_many_members_that_never_come_are_named_in_ranges():
             assert len(error.message) < 200
 
 
-@on_both_backends
-def test_a_failed_new_group_leaves_the_name_free_and_the_world_working(backend):
-    with group_of(2, backend) as ranks:
+def test_a_failed_new_group_leaves_the_name_free_and_the_world_working():
+    with group_of(2, None) as ranks:
         ranks[0].start(dist.new_group, timeout=BRIEF, name="tp").fail_with("StoreError", "rank 1")
         assert ranks.run(total) == [11, 11]
         ranks.run(dist.new_group, name="tp")

@@ -65,7 +65,7 @@ def test_no_listener_tells_another_user_anything_or_is_held_up_by_its_silence(tm
         owner, stranger = Rank(ranks[0].job, 1), Rank(ranks[0].job, 1)
         stranger.run(os.setuid, NOBODY)
         first = ranks[0].start(join, None)
-        # The store, the listener for links, and the door for the user's own processes.
+        # The store, the listener for links, and the one that hands the user the secret.
         wait_until(lambda: len(proc_files.listeners(ranks[0].pid)) == 3, 30, "rank 0 to listen")
         listeners = list(proc_files.listeners(ranks[0].pid))
         assert len(owner.run(what_listeners_say, listeners)) == 32

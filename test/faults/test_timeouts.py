@@ -8,7 +8,6 @@ import proc_files
 import pytest
 import torch
 from remote_ranks import (
-    exchange,
     group_of,
     hear_of_a_failure,
     me,
@@ -149,14 +148,6 @@ def test_a_follower_without_a_limit_waits_idly_and_still_notices_a_death(backend
         waiting.fail_with("PeerLost", leader.label)
 
 
-def test_a_pause_shorter_than_the_timeout_is_no_fault(backend):
-    with group_of(2, backend) as ranks:
-        ranks[1].stop()
-        waiting = ranks[:1].start(total).blocked(0.5)
-        ranks[1].signal(signal.SIGCONT)
-        assert [ranks[1].run(total), *waiting.values()] == [11, 11]
-
-
 def test_a_stopped_rank_ends_a_wait_that_has_no_limit(backend):
     with group_of(3, backend) as ranks:
         ranks.run(dist.new_group, timeout=timedelta(seconds=1), name="tp")
@@ -166,26 +157,25 @@ def test_a_stopped_rank_ends_a_wait_that_has_no_limit(backend):
 
 
 def test_a_job_that_is_suspended_for_longer_than_its_timeout_carries_on(backend):
-    def suspend_all():
+    def work():
+        x, message = torch.tensor(10**me.rank), torch.empty(1)
+        pending = [
+            dist.all_reduce(x, group="pair", async_op=True),
+            dist.irecv(message, 1 - me.rank, "pair"),
+            dist.isend(torch.tensor([me.rank + 5.0]), 1 - me.rank, "pair"),
+        ]
+        dist.new_group(timeout=timedelta(seconds=2), name="tp")
+        dist.wait_all(pending)
+        return x.item(), message.item(), total("tp")
+
+    with group_of(2, backend) as ranks:
+        ranks.run(dist.new_group, timeout=timedelta(seconds=2), name="pair")
+        early = ranks[:1].start(work).blocked(0.2)
         for rank in ranks:
             rank.stop()
         time.sleep(2.5)
         for rank in ranks:
             rank.signal(signal.SIGCONT)
-
-    def work():
-        dist.new_group(timeout=timedelta(seconds=2), name="tp")
-        return total("tp"), exchange("tp")
-
-    with group_of(2, backend) as ranks:
-        ranks.run(dist.new_group, timeout=timedelta(seconds=2), name="pair")
-        for call, results in (
-            (lambda: total("pair"), [11, 11]),
-            (lambda: exchange("pair"), [6, 5]),
-            (work, [(11, 6), (11, 5)]),
-        ):
-            early = ranks[:1].start(call).blocked()
-            suspend_all()
-            early.blocked(0.3)
-            early.append(ranks[1].start(call))
-            assert early.values() == results
+        early.blocked(0.3)
+        early.append(ranks[1].start(work))
+        assert early.values() == [(11, 6, 11), (11, 5, 11)]

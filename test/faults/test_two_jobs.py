@@ -1,5 +1,7 @@
 """Processes that have one key, but belong to different jobs or run different releases."""
 
+import contextlib
+import functools
 import struct
 import time
 from datetime import timedelta
@@ -34,15 +36,19 @@ def sum_of(value):
     return dist.functional.all_reduce(torch.tensor(value)).item()
 
 
-@pytest.mark.parametrize("named_by", JOBS)
-def test_a_rank_of_another_job_at_the_same_port_is_refused(named_by):
-    with processes_of(2, lambda rank: JOBS[named_by](41, rank)) as ranks:
-        first = ranks[0].start(join, None)
-        other = Rank(ranks[0].job, 1, JOBS[named_by](42, 1))
-        other.start(join, None).fail_with("StoreError", ranks[0].label, "41", "42", "port")
-        ranks[1].run(join, None)
-        first.value()
-        assert ranks.run(total) == [11, 11]
+def test_a_rank_of_another_job_at_the_same_port_is_refused_whoever_names_the_jobs():
+    # Side by side, since each refusal takes two seconds.
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for variables in JOBS.values():
+            ranks = stack.enter_context(processes_of(2, functools.partial(variables, 41)))
+            other = Rank(ranks[0].job, 1, variables(42, 1))
+            jobs.append((ranks, ranks[0].start(join, None), other.start(join, None)))
+        for ranks, first, other in jobs:
+            other.fail_with("StoreError", ranks[0].label, "41", "42", "port")
+            ranks[1].run(join, None)
+            first.value()
+            assert ranks.run(total) == [11, 11]
 
 
 def test_two_jobs_in_one_file_make_two_worlds(tmp_path):
