@@ -10,7 +10,7 @@ RULES = {
     "setting a variable": (r"\b(set|put|unset|clear)env\(", set()),
     "starting a thread": (
         r"std::j?thread\b(?!::)|std::async|pthread_create",
-        # The second starts one only to learn the kernel's next thread id.
+        # The second starts one only to see that it can, since UCX would end the process.
         {"csrc/base/background.cpp", "csrc/transport/ucx/worker.cpp"},
     ),
     "the wall clock": (
