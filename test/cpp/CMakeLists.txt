@@ -34,7 +34,7 @@ if(NOT HAS_THREAD_SANITIZER)
 elseif(NOT DIST_C10D_SANITIZE)
   set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/executor backend/cpu/plan
       backend/cpu/plan_flat base/background base/process
-      group/progress membership/deadlines membership/watch transport/shm/messages
+      group/progress membership/watch transport/shm/messages
       transport/shm/exchanges transport/shm/uncached_copy)
   list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
   # From an archive, the linker takes only what those leave undefined.
