@@ -45,7 +45,8 @@ class Doorbell {
 
  private:
   static constexpr uint32_t kSleeperMark = 1;
-  std::atomic<uint32_t> word_;
+  // Members' bells lie side by side, and none should write to a line that the others write.
+  alignas(64) std::atomic<uint32_t> word_;
 };
 
 }  // namespace dist_c10d

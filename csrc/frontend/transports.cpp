@@ -4,9 +4,9 @@
 #include "base/socket.h"
 #include "base/text.h"
 #include "dist_c10d/network.h"
-#include "transport/gloo/connect.h"
+#include "transport/network/gloo/connect.h"
+#include "transport/network/ucx/connect.h"
 #include "transport/shm/connect.h"
-#include "transport/ucx/connect.h"
 
 namespace dist_c10d {
 namespace {

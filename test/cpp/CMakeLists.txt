@@ -8,7 +8,7 @@ if(GTest_FOUND)
                  faults_test.cpp joining_test.cpp cross_memory_test.cpp
                  parsers_test.cpp recorder_test.cpp scale_test.cpp uncached_copy_test.cpp watch_test.cpp)
   # The objects, not the library, so that the tests can reach what it does not export.
-  target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_plumbing dist_c10d_tensors
+  target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_kernels dist_c10d_plumbing dist_c10d_tensors
                         dist_c10d_torchbind GTest::gtest_main)
   target_precompile_headers(dist_c10d_tests REUSE_FROM dist_c10d_tensors)
   # As the precompiled header was built.
@@ -32,19 +32,15 @@ check_linker_flag(CXX -fsanitize=thread HAS_THREAD_SANITIZER)
 if(NOT HAS_THREAD_SANITIZER)
   message(STATUS "dist_c10d: skipping engine_stress: the compiler has no ThreadSanitizer")
 elseif(NOT DIST_C10D_SANITIZE)
-  set(instrumented backend/cpu/mailbox backend/cpu/outbox backend/cpu/executor backend/cpu/plan
-      backend/cpu/plan_flat base/background base/process
-      group/progress membership/watch transport/shm/messages
-      transport/shm/exchanges transport/shm/uncached_copy)
-  list(TRANSFORM instrumented REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1.cpp")
-  # From an archive, the linker takes only what those leave undefined.
-  add_library(plumbing_archive STATIC $<TARGET_OBJECTS:dist_c10d_plumbing>)
-  add_executable(engine_stress engine_stress.cpp ${instrumented})
-  target_include_directories(engine_stress PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-  target_link_libraries(engine_stress PRIVATE plumbing_archive dist_c10d_includes)
   # It cannot see fences. Ours only decide who sleeps; data is ordered by acquire and release.
-  target_compile_options(engine_stress PRIVATE -fsanitize=thread -g1 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-  target_link_options(engine_stress PRIVATE -fsanitize=thread)
+  target_compile_options(instrumented_plumbing PUBLIC -fsanitize=thread -O1 -g1
+                         -ffunction-sections -fdata-sections $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  # The linker leaves out what is not used, some of which needs the parts that know tensors.
+  add_library(instrumented_archive STATIC $<TARGET_OBJECTS:dist_c10d_kernels>)
+  target_link_libraries(instrumented_archive PUBLIC instrumented_plumbing)
+  add_executable(engine_stress engine_stress.cpp)
+  target_link_libraries(engine_stress PRIVATE instrumented_archive)
+  target_link_options(engine_stress PRIVATE -fsanitize=thread -Wl,--gc-sections)
   add_dependencies(cpp_tests engine_stress)
 
   # Older runtimes cannot start under the address randomisation of newer kernels.

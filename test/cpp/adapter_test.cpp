@@ -5,7 +5,7 @@
 #include "dist_c10d/run_local.h"
 #include "dist_c10d/setup.h"
 #include "support.h"
-#include "transport/gloo/stock_gloo.h"
+#include "transport/network/gloo/stock_gloo.h"
 
 namespace dist_c10d::testing {
 namespace {

@@ -29,13 +29,13 @@ class Plans {
         bytes_(bytes) {
     for (int rank = 0; rank < size; ++rank) {
       const Collective call = make_call(primitive, rank, size);
-      const Role role(call, rank, transport);
+      const Task task(call, rank, transport);
       std::vector<Pipeline> pipelines;
-      plan_pipelines(role, bytes, pipelines);
+      plan_pipelines(task, bytes, pipelines);
       for (const auto& [plan, steps, window, origin] : pipelines) {
         for (size_t number = 0; number < steps; ++number) {
           Step step;
-          plan(role, origin, number, step);
+          plan(task, origin, number, step);
           note(rank, step.first);
           note(rank, step.second);
         }

@@ -4,7 +4,7 @@
 
 #include "base/background.h"
 #include "base/hash.h"
-#include "transport/ucx/plugin.h"
+#include "transport/network/ucx/plugin.h"
 
 namespace dist_c10d::testing {
 namespace {

@@ -11,7 +11,7 @@ RULES = {
     "starting a thread": (
         r"std::j?thread\b(?!::)|std::async|pthread_create",
         # The second starts one only to see that it can, since UCX would end the process.
-        {"csrc/base/background.cpp", "csrc/transport/ucx/worker.cpp"},
+        {"csrc/base/background.cpp", "csrc/transport/network/ucx/worker.cpp"},
     ),
     "the wall clock": (
         r"system_clock::now|gettimeofday|CLOCK_REALTIME",

@@ -19,7 +19,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr const char* kDescription = R"(usage: dist-c10d status [PID...]
+constexpr const char* kStatusDescription = R"(usage: dist-c10d status [PID...]
 
 Shows the groups of your processes on this host, or of those named: each rank's last
 call, and whom it is waiting for. Ranks on other hosts are asked through the job.)";
@@ -36,7 +36,7 @@ struct Process {
 
 std::set<int> parse_pids(const Arguments& arguments) {
   std::set<int> pids;
-  for (const std::string& text : Options(kDescription).parse_leading(arguments)) {
+  for (const std::string& text : Options(kStatusDescription).parse_leading(arguments)) {
     int pid = 0;
     if (!CLI::detail::lexical_cast(as_decimal(text), pid) || pid < 1)
       throw UsageError('"' + text + "\" is not a process id");

@@ -25,7 +25,7 @@ Executor::Executor(Transport& transport, const Members& members, int rank)
 
 void Executor::start(const Collective& call) {
   headers_[rank_] = make_header(call, rank_);
-  plan_opening(role_.emplace(call, rank_, traits_), opening());
+  plan_opening(task_.emplace(call, rank_, traits_), opening());
   opening().first.headers = headers_;
   phase_ = Phase::Opening;
   transport_.post(opening().first);
@@ -58,14 +58,14 @@ bool Executor::advance_phase() {
   phase_ = Phase::Running;
   compute(step);
   const size_t longest = std::ranges::max(headers_, {}, &Header::longest).longest;
-  if (longest <= role_->head && step.second.parcels.empty()) return true;
+  if (longest <= task_->head && step.second.parcels.empty()) return true;
   start_pipelines(longest);
   return advance_pipelines();
 }
 
 void Executor::start_explaining() {
   phase_ = Phase::Explaining;
-  description_ = describe(role_->call, members_);
+  description_ = describe(task_->call, members_);
   const auto bytes = std::as_bytes(std::span(description_));
   for (Parcel& parcel : opening().first.parcels)
     parcel = {parcel.peer, bytes, bytes.size(), nullptr, bytes.data()};
@@ -81,7 +81,7 @@ void Executor::throw_explained() {
 }
 
 void Executor::start_pipelines(size_t longest) {
-  plan_pipelines(*role_, longest, pipelines_);
+  plan_pipelines(*task_, longest, pipelines_);
   cursors_.resize(std::max(cursors_.size(), pipelines_.size()));
   for (size_t i = 0; i < pipelines_.size(); ++i) {
     Cursor& cursor = cursors_[i];
@@ -112,7 +112,7 @@ bool Executor::advance_pipelines() {
 bool Executor::begin_step(const Pipeline& pipeline, Cursor& cursor) {
   if (cursor.begun == std::min(pipeline.steps, cursor.ended + cursor.window)) return false;
   Step& step = cursor.step(cursor.begun);
-  pipeline.plan(*role_, pipeline.origin, cursor.begun++, step);
+  pipeline.plan(*task_, pipeline.origin, cursor.begun++, step);
   transport_.post(step.first);
   return true;
 }
@@ -132,7 +132,7 @@ void Executor::advance_steps(Cursor& cursor) {
 }
 
 void Executor::compute(Step& step) {
-  const Collective& call = role_->call;
+  const Collective& call = task_->call;
   if (step.arithmetic == Step::Arithmetic::None) return deliver(step.first);
   if (step.arithmetic == Step::Arithmetic::Reduce) {
     if (step.result.empty()) return;
@@ -142,7 +142,7 @@ void Executor::compute(Step& step) {
   if (step.term.empty()) return;
   accumulate(step.partial, step.term, /*is_first=*/rank_ == 0, call.dtype, call.op);
   if (step.arithmetic == Step::Arithmetic::Conclude)
-    conclude(step.partial, step.result, role_->size(), call.dtype, call.op);
+    conclude(step.partial, step.result, task_->size(), call.dtype, call.op);
 }
 
 }  // namespace dist_c10d

@@ -56,7 +56,7 @@ class Executor {
   const Members& members_;
   const int rank_;
 
-  std::optional<Role> role_;
+  std::optional<Task> task_;
   Phase phase_ = Phase::Running;
 
   // Reused from call to call, so that none allocates.

@@ -29,30 +29,30 @@ bool gains_from_slices(const Collective& call, const Transport::Traits& transpor
 
 /// Where each piece has its place in the caller's tensors, all are under way at once. No receive is
 /// then missing, which in shared memory would hold up whatever is behind its bytes.
-void plan_across_hosts(const Role& role, size_t longest, std::vector<Pipeline>& pipelines) {
-  const Primitive primitive = role.call.primitive;
-  const size_t pieces = Piece::count(role, longest);
+void plan_across_hosts(const Task& task, size_t longest, std::vector<Pipeline>& pipelines) {
+  const Primitive primitive = task.call.primitive;
+  const size_t pieces = Piece::count(task, longest);
   const auto add = [&](Pipeline::Planner planner, int origin) {
     pipelines.push_back({planner, pieces - 1, pieces, origin});
   };
   if (primitive == Gather || primitive == Scatter || primitive == AllToAll)
     return pipelines.push_back({plan_direct, pieces, pieces});
   pipelines.push_back({plan_direct, 1});
-  if (primitive == Broadcast) return add(plan_relay, role.call.root);
+  if (primitive == Broadcast) return add(plan_relay, task.call.root);
   if (primitive == AllGather) {
-    for (int distance = 0; distance < role.size(); ++distance)
-      add(plan_relay, (role.rank + distance) % role.size());
+    for (int distance = 0; distance < task.size(); ++distance)
+      add(plan_relay, (task.rank + distance) % task.size());
     return;
   }
-  const int last = role.size() - 1;
-  if (role.rank != last) add(primitive == AllReduce ? plan_relay : plan_results, last);
-  const size_t results = primitive == ReduceScatter ? role.size() : 1;
+  const int last = task.size() - 1;
+  if (task.rank != last) add(primitive == AllReduce ? plan_relay : plan_results, last);
+  const size_t results = primitive == ReduceScatter ? task.size() : 1;
   pipelines.push_back({plan_chain, (pieces - 1) * results, kChainWindow});
 }
 
 }  // namespace
 
-Role::Role(const Collective& call, int rank, const Transport::Traits& transport)
+Task::Task(const Collective& call, int rank, const Transport::Traits& transport)
     : call(call), rank(rank), transport(transport), is_sliced(gains_from_slices(call, transport)) {
   const bool is_distinct = is_sliced || call.primitive == Scatter || call.primitive == AllToAll ||
                            call.primitive == ReduceScatter;
@@ -65,16 +65,16 @@ Role::Role(const Collective& call, int rank, const Transport::Traits& transport)
   }
 }
 
-void plan_opening(const Role& role, Step& step) {
-  role.is_sliced ? plan_sliced(role, 0, 0, step) : plan_direct(role, 0, 0, step);
+void plan_opening(const Task& task, Step& step) {
+  task.is_sliced ? plan_sliced(task, 0, 0, step) : plan_direct(task, 0, 0, step);
 }
 
-void plan_pipelines(const Role& role, size_t longest, std::vector<Pipeline>& pipelines) {
+void plan_pipelines(const Task& task, size_t longest, std::vector<Pipeline>& pipelines) {
   pipelines.clear();
-  if (role.transport.hosts) return plan_across_hosts(role, longest, pipelines);
-  if (!role.is_sliced) return pipelines.push_back({plan_direct, Piece::count(role, longest)});
-  const size_t slice = round_up(longest, role.size()) / role.size();
-  pipelines.push_back({plan_sliced, Piece::count(role, slice)});
+  if (task.transport.hosts) return plan_across_hosts(task, longest, pipelines);
+  if (!task.is_sliced) return pipelines.push_back({plan_direct, Piece::count(task, longest)});
+  const size_t slice = round_up(longest, task.size()) / task.size();
+  pipelines.push_back({plan_sliced, Piece::count(task, slice)});
 }
 
 }  // namespace dist_c10d

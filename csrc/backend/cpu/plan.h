@@ -37,9 +37,9 @@ struct Step {
   std::vector<std::byte> memory;
 };
 
-/// One member's role in a collective, which is all that a planner knows.
-struct Role {
-  Role(const Collective& call, int rank, const Transport::Traits& transport);
+/// One member's part in a collective, which is all that a planner knows.
+struct Task {
+  Task(const Collective& call, int rank, const Transport::Traits& transport);
 
   int size() const { return static_cast<int>(call.sends.size()); }
 
@@ -56,7 +56,7 @@ struct Role {
 /// Steps that begin and end in order. A collective's pipelines run side by side.
 struct Pipeline {
   /// Describes the step with this number. `step` may hold an earlier one.
-  using Planner = void (*)(const Role& role, int origin, size_t number, Step& step);
+  using Planner = void (*)(const Task& task, int origin, size_t number, Step& step);
 
   Planner plan = nullptr;
   size_t steps = 0;
@@ -68,9 +68,9 @@ struct Pipeline {
 
 /// The first step of the first pipeline. Its first exchange is the opening, so it must not depend
 /// on what the other members passed. It is all of a small call.
-void plan_opening(const Role& role, Step& step);
+void plan_opening(const Task& task, Step& step);
 
 /// The whole call, once the members agree. `longest` is the most that any of them sends to one.
-void plan_pipelines(const Role& role, size_t longest, std::vector<Pipeline>& pipelines);
+void plan_pipelines(const Task& task, size_t longest, std::vector<Pipeline>& pipelines);
 
 }  // namespace dist_c10d

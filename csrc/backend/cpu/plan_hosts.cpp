@@ -12,8 +12,8 @@ struct Route {
   c10::SmallVector<int, 2> to;
 };
 
-Route find_route(const Role& role, int origin) {
-  const Placement& placement = *role.transport.hosts;
+Route find_route(const Task& task, int origin) {
+  const Placement& placement = *task.transport.hosts;
   const int hosts = placement.hosts();
   const auto at = [&](int host, int position) {
     const std::vector<int>& members = placement.members_on(host % hosts);
@@ -23,12 +23,12 @@ Route find_route(const Role& role, int origin) {
   const auto gate = [&](int host) { return at(host, placement.local_rank(origin)); };
 
   const int home = placement.host_of(origin);
-  const int host = placement.host_of(role.rank);
-  const int position = placement.local_rank(role.rank);
+  const int host = placement.host_of(task.rank);
+  const int position = placement.local_rank(task.rank);
   Route route;
-  if (role.rank != gate(host)) {
+  if (task.rank != gate(host)) {
     route.from = at(host, position + static_cast<int>(placement.members_on(host).size()) - 1);
-  } else if (role.call.primitive != Primitive::AllGather) {
+  } else if (task.call.primitive != Primitive::AllGather) {
     // Each host passes it to the next, so that none sends more than one copy.
     if (host != home) route.from = gate(host + hosts - 1);
     if ((host + 1) % hosts != home) route.to.push_back(gate(host + 1));
@@ -56,50 +56,50 @@ void send(Exchange& exchange, Lane lane, int origin, c10::ArrayRef<int> to, Cons
 
 }  // namespace
 
-void plan_relay(const Role& role, int origin, size_t number, Step& step) {
-  const Piece piece(role, number + 1);
-  const Bytes bytes = piece.of(role.call.receives[origin]);
-  const Route route = find_route(role, origin);
+void plan_relay(const Task& task, int origin, size_t number, Step& step) {
+  const Piece piece(task, number + 1);
+  const Bytes bytes = piece.of(task.call.receives[origin]);
+  const Route route = find_route(task, origin);
   receive(step.first, Lane::Block, origin, route.from, bytes);
   step.arithmetic = Step::Arithmetic::None;
   if (route.from) return send(step.second, Lane::Block, origin, route.to, bytes);
 
-  const ConstBytes own = piece.of(role.call.sends[origin]);
+  const ConstBytes own = piece.of(task.call.sends[origin]);
   send(step.second, Lane::Block, origin, route.to, own);
   step.second.parcels.push_back({origin, own, bytes.size(), bytes.data(), own.data()});
 }
 
-void plan_results(const Role& role, int origin, size_t number, Step& step) {
-  const Bytes bytes = Piece(role, number + 1).of(role.call.receives[origin]);
+void plan_results(const Task& task, int origin, size_t number, Step& step) {
+  const Bytes bytes = Piece(task, number + 1).of(task.call.receives[origin]);
   receive(step.first, Lane::Block, origin, origin, bytes);
   step.arithmetic = Step::Arithmetic::None;
   step.second.parcels.clear();
 }
 
-void plan_chain(const Role& role, int /*origin*/, size_t number, Step& step) {
-  const Collective& call = role.call;
-  const int last = role.size() - 1;
+void plan_chain(const Task& task, int /*origin*/, size_t number, Step& step) {
+  const Collective& call = task.call;
+  const int last = task.size() - 1;
   // The member that gets the result first. Where there are several they take turns, so that none
   // gets all its results at once.
   int owner = call.primitive == Primitive::Reduce ? call.root : last;
   if (call.primitive == Primitive::ReduceScatter) {
-    owner = static_cast<int>(number % role.size());
-    number /= role.size();
+    owner = static_cast<int>(number % task.size());
+    number /= task.size();
   }
-  const Piece piece(role, number + 1);
+  const Piece piece(task, number + 1);
   step.term = piece.of(call.sends[owner]);
   step.partial = step.scratch(partial_size(step.term.size(), call.dtype));
   receive(step.first, Lane::Partial, 0,
-          role.rank == 0 ? std::nullopt : std::optional(role.rank - 1), step.partial);
-  if (role.rank != last) {
+          task.rank == 0 ? std::nullopt : std::optional(task.rank - 1), step.partial);
+  if (task.rank != last) {
     step.arithmetic = Step::Arithmetic::Accumulate;
-    return send(step.second, Lane::Partial, 0, role.rank + 1, step.partial);
+    return send(step.second, Lane::Partial, 0, task.rank + 1, step.partial);
   }
   step.arithmetic = Step::Arithmetic::Conclude;
   step.result =
       owner == last ? piece.of(call.receives[last]) : step.partial.first(step.term.size());
   const Route route =
-      call.primitive == Primitive::AllReduce ? find_route(role, last) : Route{.to = {owner}};
+      call.primitive == Primitive::AllReduce ? find_route(task, last) : Route{.to = {owner}};
   send(step.second, Lane::Block, last, route.to, step.result);
 }
 

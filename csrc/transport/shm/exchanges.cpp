@@ -57,7 +57,7 @@ bool ShmTransport::test(Exchange& exchange) {
   // stores have drained, and the fence is nearly free.
   Doorbell::ring_all(layout_.doorbells());
   // Everyone has finished with our other slot, so its line can be on its way back to this core.
-  __builtin_prefetch(&layout_.slot(rank_, round_ + 1), /*for_writing=*/1);
+  prefetch_for_writing(&layout_.slot(rank_, round_ + 1));
   ++moves_;
   return true;
 }

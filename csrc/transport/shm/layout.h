@@ -12,6 +12,16 @@ namespace dist_c10d {
 // Processors fetch lines in pairs, so what different members write is kept two lines apart.
 inline constexpr size_t kApart = 2 * kCacheLine;
 
+/// Asks for a line in the state in which it can be written.
+inline void prefetch_for_writing(const void* line) {
+#if defined(__x86_64__)
+  // Where it is not implemented it does nothing, but compilers wait to be told that it is.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(line)));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 /// What a member publishes in a round. The flag, the header and the first bytes of the payload that
 /// follows share a cache line, so a small call moves one line per member.
 struct Slot {

@@ -76,7 +76,7 @@ std::optional<size_t> ShmTransport::write_frame(int peer, const Envelope& envelo
   frame.envelope = envelope;
   frame.size_and_one.store(static_cast<uint32_t>(part.size() + 1), std::memory_order_release);
   layout_.doorbells()[peer].ring();
-  __builtin_prefetch(&layout_.frame(rank_, peer, end + room_for(part.size())), /*for_writing=*/1);
+  prefetch_for_writing(&layout_.frame(rank_, peer, end + room_for(part.size())));
   out.position = end;
   ++moves_;
   return part.size();

@@ -1,4 +1,4 @@
-#include "transport/ucx/worker.h"
+#include "transport/network/ucx/worker.h"
 
 #include <ucs/config/global_opts.h>
 #include <unistd.h>
@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "transport/ucx/settings.h"
+#include "transport/network/ucx/settings.h"
 
 namespace dist_c10d {
 namespace {

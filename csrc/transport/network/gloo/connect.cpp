@@ -1,4 +1,4 @@
-#include "transport/gloo/connect.h"
+#include "transport/network/gloo/connect.h"
 
 #include <c10/util/ScopeExit.h>
 
@@ -8,8 +8,8 @@
 #include "base/process.h"
 #include "base/timing.h"
 #include "dist_c10d/errors.h"
-#include "transport/gloo/gloo_transport.h"
-#include "transport/gloo/stock_gloo.h"
+#include "transport/network/gloo/gloo_transport.h"
+#include "transport/network/gloo/stock_gloo.h"
 
 namespace dist_c10d {
 namespace {

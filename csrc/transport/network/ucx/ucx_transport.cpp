@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "base/mutex.h"
-#include "transport/ucx/endpoints.h"
-#include "transport/ucx/plugin.h"
-#include "transport/ucx/settings.h"
-#include "transport/ucx/worker.h"
+#include "transport/network/ucx/endpoints.h"
+#include "transport/network/ucx/plugin.h"
+#include "transport/network/ucx/settings.h"
+#include "transport/network/ucx/worker.h"
 
 namespace dist_c10d {
 namespace {

@@ -1,4 +1,4 @@
-#include "transport/ucx/endpoints.h"
+#include "transport/network/ucx/endpoints.h"
 
 #include <utility>
 

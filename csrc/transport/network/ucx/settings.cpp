@@ -1,4 +1,4 @@
-#include "transport/ucx/settings.h"
+#include "transport/network/ucx/settings.h"
 
 #include <dlfcn.h>
 #include <ifaddrs.h>

@@ -1,5 +1,5 @@
 // The one file that includes ProcessGroupGloo.hpp; see declarations.h.
-#include "transport/gloo/stock_gloo.h"
+#include "transport/network/gloo/stock_gloo.h"
 
 #include <sched.h>
 

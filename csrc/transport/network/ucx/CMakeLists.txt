@@ -8,7 +8,7 @@ if(NOT ucx_FOUND)
 endif()
 
 add_library(dist_c10d_ucx MODULE endpoints.cpp settings.cpp ucx_transport.cpp worker.cpp
-            ../network/messages.cpp ../network/network_transport.cpp ../network/opening.cpp)
+            ../messages.cpp ../network_transport.cpp ../opening.cpp)
 set_target_properties(dist_c10d_ucx PROPERTIES UNITY_BUILD ON)
 target_include_directories(dist_c10d_ucx PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(dist_c10d_ucx PRIVATE ucx::ucp ucx::ucs Threads::Threads)

@@ -1,4 +1,4 @@
-#include "transport/ucx/connect.h"
+#include "transport/network/ucx/connect.h"
 
 #include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
@@ -13,7 +13,7 @@
 #include "base/text.h"
 #include "base/timing.h"
 #include "dist_c10d/errors.h"
-#include "transport/ucx/plugin.h"
+#include "transport/network/ucx/plugin.h"
 
 namespace dist_c10d {
 namespace {

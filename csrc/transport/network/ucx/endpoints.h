@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/timing.h"
-#include "transport/ucx/plugin.h"
+#include "transport/network/ucx/plugin.h"
 
 namespace dist_c10d {
 

@@ -1,4 +1,4 @@
-#include "transport/gloo/gloo_transport.h"
+#include "transport/network/gloo/gloo_transport.h"
 
 #include <ATen/ops/from_blob.h>
 
