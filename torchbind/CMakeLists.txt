@@ -1,9 +1,5 @@
-add_library(dist_c10d_torchbind OBJECT
-  binder.cpp
-  library.cpp
-  load.cpp
-  rename.cpp
-  tracing.cpp)
+add_library(dist_c10d_torchbind OBJECT library.cpp load.cpp tracing.cpp)
+set_target_properties(dist_c10d_torchbind PROPERTIES UNITY_BUILD ON)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})
 target_precompile_headers(dist_c10d_torchbind REUSE_FROM dist_c10d_tensors)
@@ -17,5 +13,5 @@ install(TARGETS dist_c10d DESTINATION lib)
 
 if(DIST_C10D_SANITIZE)
   # That check needs the type information of c10::DynamicType, which libtorch does not export.
-  set_property(SOURCE tracing.cpp PROPERTY COMPILE_OPTIONS -fno-sanitize=vptr)
+  target_compile_options(dist_c10d_torchbind PRIVATE -fno-sanitize=vptr)
 endif()

@@ -1,8 +1,10 @@
-#include "torchbind/tracing.h"
-
+// torch.jit.trace records only the dispatcher's ops by itself, so ours record themselves.
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/csrc/jit/ir/ir.h>
+
+#include "dist_c10d/embedding.h"
+#include "torchbind/op.h"
 
 namespace dist_c10d::torchbind {
 namespace {
@@ -27,18 +29,18 @@ jit::Value* add_node(jit::Graph& graph, const std::string& op, at::ArrayRef<jit:
 }
 
 /// Runs the op, and returns its result in the trace.
-jit::Value* run_and_record(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& stack) {
+jit::Value* run_and_record(const Op& op, Stack& stack) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the original is unset below.
   const auto state = jit::tracer::getTracingState();
   std::vector<jit::Value*> inputs;
-  for (const c10::IValue& argument : jit::last(stack, schema.arguments().size()))
+  for (const c10::IValue& argument : jit::last(stack, op.schema.arguments().size()))
     inputs.push_back(trace_input(*state, argument));
   {
     jit::tracer::setTracingState(nullptr);
     const auto resume = c10::make_scope_exit([&] { jit::tracer::setTracingState(state); });
-    embedding::rehearse([&] { boxed(stack); });
+    embedding::dry_run([&] { op.run(stack); });
   }
-  return add_node(*state->graph, schema.name(), inputs, schema.returns()[0].type());
+  return add_node(*state->graph, op.schema.name(), inputs, op.schema.returns()[0].type());
 }
 
 /// Whether Python may have taken a number from one of the trace's tensors so far, which the tracer
@@ -64,71 +66,65 @@ bool may_have_read_a_tensor(jit::Graph& graph) {
   return false;
 }
 
-/// A gather's sizes are left out: each member checks its own against its input.
-void check_splits_are_constants(const c10::FunctionSchema& schema,
-                                at::ArrayRef<c10::IValue> arguments) {
-  const bool scatters = schema.name().ends_with("reduce_scatter");
-  for (const char* name : {"input_split_sizes", "output_split_sizes", scatters ? "sizes" : ""}) {
-    const auto position = schema.argumentIndexWithName(name);
+/// A call that only joins is left out: each member checks its own size against its input.
+void check_splits_are_constants(const Op& op, at::ArrayRef<c10::IValue> arguments) {
+  if (!op.position_of(Arg::SplitSizes)) return;
+  for (const auto position : {op.position_of(Arg::SplitSizes), op.position_of(Arg::JoinSizes)}) {
     if (!position || arguments[*position].isNone() || arguments[*position].toListRef().empty())
       continue;
     if (!may_have_read_a_tensor(*jit::tracer::getTracingState()->graph)) return;
     throw InvalidArgument(
-        "torch.jit.trace would keep the ", name, " of ", schema.name(),
+        "torch.jit.trace would keep the ", op.schema.arguments()[*position].name(), " of ",
+        op.schema.name(),
         " as constants, but they may have been read from a tensor; script the code "
         "that makes the call, or use functional.exchange");
   }
 }
 
-void trace_call(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& stack) {
+void trace_call(const Op& op, Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema;
   const auto arguments = jit::last(stack, schema.arguments().size());
   const c10::TypePtr result_type = schema.returns()[0].type();
-  const auto async_op = schema.argumentIndexWithName("async_op");
+  const auto async_op = op.position_of(Arg::Async);
   const bool returns_work =
       result_type->cast<c10::ClassType>() || result_type->cast<c10::ListType>();
   if (returns_work || (async_op && arguments[*async_op].toBool())) {
     throw InvalidArgument("torch.jit.trace cannot record an asynchronous ", schema.name(),
                           "; script the code instead");
   }
-  check_splits_are_constants(schema, arguments);
-  jit::Value* result = run_and_record(schema, boxed, stack);
+  check_splits_are_constants(op, arguments);
+  jit::Value* result = run_and_record(op, stack);
   if (stack.back().isTensor() || stack.back().isTuple())
     jit::tracer::getTracingState()->setValue(stack.back(), result);
 }
 
 /// The tracer keeps an integer as a constant, so the trace asks again and compares.
-void trace_question(const c10::FunctionSchema& schema, const Boxed& boxed, Stack& stack) {
-  jit::Value* actual = run_and_record(schema, boxed, stack);
+void trace_question(const Op& op, Stack& stack) {
+  jit::Value* actual = run_and_record(op, stack);
   jit::Graph& graph = *actual->owningGraph();
   c10::IValue traced = stack.back();
   if (traced.isInt()) {
     traced = std::vector{traced.toInt()};
     actual = graph.insertNode(graph.createList(c10::IntType::get(), {actual}))->output();
   }
-  const std::string question = c10::Symbol::fromQualString(schema.name()).toUnqualString();
+  const std::string question = c10::Symbol::fromQualString(op.schema.name()).toUnqualString();
   add_node(graph, "dist_c10d::check_traced_answer",
            {graph.insertConstant(question), graph.insertConstant(traced), actual},
            c10::NoneType::get());
 }
 
-bool gives_ranks(const c10::FunctionSchema& schema) {
-  const c10::Type& result = *schema.returns()[0].type();
-  return result == *c10::IntType::get() || result == *c10::ListType::ofInts();
-}
-
 }  // namespace
 
-Boxed with_tracing(const c10::FunctionSchema& schema, Boxed boxed) {
-  const auto trace = gives_ranks(schema) ? trace_question : trace_call;
-  return [schema, trace, boxed = std::move(boxed)](Stack& stack) {
-    jit::tracer::isTracing() ? trace(schema, boxed, stack) : boxed(stack);
-  };
+void run_traced(const Op& op, Stack& stack) {
+  const c10::Type& result = *op.schema.returns()[0].type();
+  const bool gives_ranks = result == *c10::IntType::get() || result == *c10::ListType::ofInts();
+  gives_ranks ? trace_question(op, stack) : trace_call(op, stack);
 }
 
-void check_traced_answer(const std::string& question, const std::vector<int64_t>& traced,
-                         const std::vector<int64_t>& actual) {
-  if (actual == traced) return;
-  throw WrongShard(question, " gave ", at::IntArrayRef(traced),
+c10::IValue check_traced_answer(const c10::IValue* arguments) {
+  const auto [traced, actual] = std::pair(arguments[1].toIntVector(), arguments[2].toIntVector());
+  if (actual == traced) return {};
+  throw WrongShard(arguments[0].toStringRef(), " gave ", at::IntArrayRef(traced),
                    " when this model was traced, but gives ", at::IntArrayRef(actual),
                    " here; trace it for this rank, or script it");
 }

@@ -1,5 +1,6 @@
 #include "calls/call.h"
 
+#include <c10/util/ScopeExit.h>
 #include <cxxabi.h>
 
 #include <algorithm>
@@ -72,17 +73,20 @@ std::string describe_current_exception() {
   }
 }
 
+thread_local bool is_in_dry_run = false;
+
 }  // namespace
 
-void check_has_no_derivative(const at::Tensor& written) {
-  // Most tensors have never met autograd, which is quicker to ask.
-  if (written.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
-      ((needs_gradient(written) && !has_only_marks(written) && !written.is_leaf()) ||
-       written._fw_grad(/*level=*/0).defined())) {
-    throw InvalidArgument(
-        "autograd cannot see in-place calls, so this one would give a tensor that requires grad, "
-        "or has a tangent, a wrong derivative; pass tensor.detach(), or use dist_c10d.functional");
-  }
+void embedding::dry_run(const std::function<void()>& calls) {
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(is_in_dry_run, true)] { is_in_dry_run = outer; });
+  calls();
+}
+
+bool is_dry_run(const ProcessGroup& handle) {
+  if (handle.expected_rank() < 0 || handle.expected_size() < 0 || !is_in_dry_run) return false;
+  const auto live = Frontend::current().resolve(handle.name());
+  return !live || live->backend_name() == "null";
 }
 
 void wait_for_collectives(const ProcessGroup& handle, const at::Tensor& input) {
@@ -121,23 +125,18 @@ int64_t Call::add(const at::Tensor& tensor) {
 
 void Call::reads(const at::Tensor& tensor) {
   bytes_read_ += add(tensor);
-  if (needs_gradient(tensor)) sources_.push_back(&tensor);
+  marks_.reads(tensor);
 }
 
-void Call::moves_one_way() {
-  sources_.erase(
-      std::remove_if(sources_.begin(), sources_.end(), std::mem_fn(&at::Tensor::is_leaf)),
-      sources_.end());
-  extras_.needs_gradient = !sources_.empty();
+bool Call::moves_one_way() {
+  extras_.needs_gradient = marks_.send_one_way();
   extras_.marks_what_it_receives = !written_.empty() && c10::GradMode::is_enabled();
-  if (!extras_.needs_gradient) [[likely]]
-    return;
-  note_sent(*sources_.back());
-  if (!group_.has_own_backend(info_.device)) {
+  if (extras_.needs_gradient && !group_.has_own_backend(info_.device)) {
     TORCH_WARN_ONCE(
         "dist_c10d: no gradient comes back for a tensor that an in-place call sends, and this "
         "backend cannot tell the receiver so. Use dist_c10d.functional, or send tensor.detach()");
   }
+  return extras_.needs_gradient;
 }
 
 void Call::reads_and_returns(const at::Tensor& tensor) {
@@ -147,10 +146,7 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
 
 void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr) {
-    check_has_no_derivative(tensor);
-    overwrites_marks_ |= tensor.requires_grad() && has_only_marks(tensor);
-  }
+  marks_.writes(tensor);
   written_.push_back(&tensor);
   returned_.push_back(&tensor);
 }
@@ -247,30 +243,16 @@ void Call::accept(bool is_on_stream) {
   for (const at::Tensor* tensor : written_) {
     if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
   }
-  if (overwrites_marks_ || (!sources_.empty() && !written_.empty())) [[unlikely]]
-    update_marks();
+  if (marked_ == Marks::Received) moves_one_way();
+  if (marks_.may_change()) [[unlikely]] {
+    marks_.update(info_.name, written_,
+                  marked_ == Marks::OwnSlot ? std::optional(Part{rank(), size()}) : std::nullopt,
+                  /*keeps_old=*/info_.op && tensors_.size() == written_.size());
+  }
   // Another thread, with other streams, may be the one to copy these to the CPU.
   if (goes_through_cpu) {
     for (const at::Tensor* tensor : tensors_) current_stream(tensor->device()).synchronize();
   }
-}
-
-[[gnu::cold]] void Call::update_marks() {
-  const auto listed = [](c10::ArrayRef<const at::Tensor*> tensors) {
-    Tensors list;
-    for (const at::Tensor* tensor : tensors) list.push_back(*tensor);
-    return list;
-  };
-  const Tensors sources = listed(sources_);
-  const bool reduces_in_place = info_.op && tensors_.size() == written_.size();
-  if (overwrites_marks_ && !reduces_in_place) unmark(written_);
-  if (sources.empty()) return;
-  mark_cut(info_.name, own_output_ ? Tensors{*own_output_} : listed(written_), sources, own_part_);
-  if (own_output_ == nullptr) return;
-  // The others may be views of the tensor that now has a mark.
-  TensorRefs others = written_;
-  others.erase(std::ranges::find(others, own_output_));
-  unmark(others);
 }
 
 template <class Job>
@@ -313,14 +295,14 @@ Work Call::complete(c10::function_ref<void(Stage&)> job) {
   was_issued_ = true;
   group_.run(request);
   if (request.epilogue != nullptr) [[unlikely]]
-    request.epilogue(info_.name, results());
+    request.epilogue(info_.name, listed(returned_));
   return {};
 }
 
 Work Call::start(std::function<void(Stage&)> job) {
   accept(/*is_on_stream=*/false);
   auto request = std::make_unique<StagedRequest<decltype(job)>>(*this, std::move(job));
-  Tensors outputs = results();
+  Tensors outputs = listed(returned_);
   was_issued_ = true;
   return group_.start(std::move(request), std::move(outputs));
 }
@@ -333,9 +315,9 @@ Work Call::launch(c10::function_ref<void(Stage&)> job) {
   // A job that waits for the GPU anyway has nothing to gain from another stream.
   Group::LaunchOptions options{.is_aside = is_async_ && !reads_on_cpu_,
                                .blocks_cpu = extras_.is_barrier};
-  if (is_async_ || extras_.is_barrier) options.results = results();
+  if (is_async_ || extras_.is_barrier) options.results = listed(returned_);
   if (options.is_aside) {
-    for (const at::Tensor* tensor : tensors_) options.used.push_back(*tensor);
+    options.used = listed(tensors_);
     if (extras_.premultiplier.defined() && extras_.premultiplier.is_cuda())
       options.used.push_back(extras_.premultiplier);
   }
@@ -365,21 +347,16 @@ std::optional<Work> Call::try_launch(c10::function_ref<void(Stage&)> job) {
   }
 }
 
-Tensors Call::results() const {
-  Tensors results;
-  for (const at::Tensor* tensor : returned_) results.push_back(*tensor);
-  return results;
-}
-
 void Call::raise(const Error& error) const {
   throw_error(error.kind(), info_.error_prefix(group_.name()) + error.detail());
 }
 
-Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body) {
+Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body,
+                Marks marked) {
   if (is_idle(options.group)) return {};
   const ProfiledScope profiled(name);
   const auto group = Frontend::current().get(options.group.name());
-  Call call(*group, name, options.async_op);
+  Call call(*group, name, options.async_op, marked);
   group->check_healthy(call.info());
   try {
     group->wait_for_callbacks(/*is_collective=*/true);

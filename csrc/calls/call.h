@@ -6,9 +6,8 @@
 
 #include <type_traits>
 
-#include "calls/cut_gradient.h"
+#include "calls/call_spec.h"
 #include "calls/stage.h"
-#include "dist_c10d/collectives.h"
 #include "group/group.h"
 
 namespace dist_c10d {
@@ -17,7 +16,8 @@ namespace dist_c10d {
 /// of must outlive it.
 class Call {
  public:
-  Call(Group& group, const char* name, bool is_async) : group_(group), is_async_(is_async) {
+  Call(Group& group, const char* name, bool is_async, Marks marked = Marks::AllOutputs)
+      : group_(group), is_async_(is_async), marked_(marked) {
     info_.name = name;
   }
 
@@ -40,18 +40,6 @@ class Call {
   void reads_on_cpu() { reads_on_cpu_ = true; }
   /// It ends only when the GPU has finished the collectives before it.
   void is_barrier() { extras_.is_barrier = true; }
-
-  // Where an input needs a gradient, every output is marked as cutting it, unless these follow the
-  // tensors.
-
-  /// Only this part of this output is made of this member's input.
-  void gathers_own_into(const at::Tensor& output, Part part = {}) {
-    own_output_ = &output;
-    own_part_ = part;
-  }
-  /// Nothing comes in exchange, so receivers mark what they get, unless it is a leaf: a parameter.
-  void moves_one_way();
-  bool sends_what_needs_gradient() const { return extras_.needs_gradient; }
 
   void reads(const at::Tensor& tensor);
   void writes(const at::Tensor& tensor);
@@ -86,6 +74,9 @@ class Call {
     return complete(here);
   }
 
+  /// Returns whether the receivers are to mark what they get. `accept` does this for
+  /// `Marks::Received`.
+  bool moves_one_way();
   /// Ends the checks, and tells autograd what will be written. `run` does this itself.
   void accept(bool is_on_stream);
 
@@ -97,7 +88,7 @@ class Call {
   [[noreturn]] void raise(const Error& error) const;
 
  private:
-  using TensorRefs = c10::SmallVector<const at::Tensor*, 16>;
+  using TensorList = c10::SmallVector<const at::Tensor*, 16>;
 
   /// What a job needs apart from `CallInfo`, which is copied into the record of every call.
   struct Extras {
@@ -112,7 +103,6 @@ class Call {
   class StagedRequest;
 
   void check_premultiplier(ReduceOp op) const;
-  void update_marks();
   Work complete(c10::function_ref<void(Stage&)> job);
   Work start(std::function<void(Stage&)> job);
   Work launch(c10::function_ref<void(Stage&)> job);
@@ -120,46 +110,54 @@ class Call {
   std::optional<Work> try_launch(c10::function_ref<void(Stage&)> job);
   /// Returns its size in bytes.
   int64_t add(const at::Tensor& tensor);
-  Tensors results() const;
 
   Group& group_;
   CallInfo info_;
   Extras extras_;
   bool is_async_;
+  Marks marked_;
   bool reads_on_cpu_ = false;
   bool allows_sparse_ = false;
   bool allows_mixed_dtypes_ = false;
   bool allows_mixed_devices_ = false;
   bool allows_integer_average_ = false;
   bool was_issued_ = false;
-  bool overwrites_marks_ = false;
-  const at::Tensor* own_output_ = nullptr;
-  Part own_part_;
   int64_t bytes_read_ = 0;
   int64_t bytes_written_ = 0;
-  TensorRefs tensors_;
-  TensorRefs written_;
-  TensorRefs returned_;
-  /// The inputs that need a gradient.
-  c10::SmallVector<const at::Tensor*, 2> sources_;
+  TensorList tensors_;
+  TensorList written_;
+  TensorList returned_;
+  GradientMarks marks_;
 };
-
-/// Throws `InvalidArgument` if writing the tensor, unseen by autograd, would spoil a derivative.
-void check_has_no_derivative(const at::Tensor& written);
 
 /// For a call that reads `input` before its turn: waits for the group's collectives so far, which
 /// may write that.
 void wait_for_collectives(const ProcessGroup& handle, const at::Tensor& input);
 
-/// Whether the handle's calls only go through the motions. See `embedding::rehearse`.
-bool is_rehearsed(const ProcessGroup& handle);
-inline bool is_idle(const ProcessGroup& handle) {
-  return handle.is_inert() || is_rehearsed(handle);
-}
+/// Whether the handle's calls only go through the motions. See `embedding::dry_run`.
+bool is_dry_run(const ProcessGroup& handle);
+inline bool is_idle(const ProcessGroup& handle) { return handle.is_inert() || is_dry_run(handle); }
 
 /// Makes a collective: `body` checks the arguments, and returns `call.run(...)`. If it throws
 /// before that, a refusal takes the call's place in the group's order. With an idle handle, does
 /// nothing.
-Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body);
+Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body,
+                Marks marked = Marks::AllOutputs);
+inline Work collective(const CallSpec& spec, const CallOptions& options,
+                       c10::function_ref<Work(Call&)> body) {
+  return collective(spec.name, options, body, spec.marks);
+}
+
+// Blocking collectives on numbers that the library itself needs, with their results on the CPU.
+// `purpose` is for errors.
+
+/// A row for each member.
+at::Tensor gather_pairs(int64_t first, int64_t second, const ProcessGroup& handle,
+                        const char* purpose);
+at::Tensor largest_of_all(at::ArrayRef<uint8_t> own, const ProcessGroup& handle,
+                          const char* purpose, std::optional<c10::Device> through = {});
+
+/// The body of `all_reduce` for a sparse COO tensor. The result is coalesced.
+Work all_reduce_sparse(Call& call, const at::Tensor& tensor, ReduceOp op);
 
 }  // namespace dist_c10d

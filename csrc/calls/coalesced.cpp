@@ -61,8 +61,12 @@ void expect_pairs(const Call& call, const Tensors& outputs, const Tensors& input
 
 }  // namespace
 
+const CallSpec& kAllReduceCoalesced = declare(
+    {"all_reduce_coalesced", {updates("tensors", Form::List), kOp, kGroup, kAsync, kTimeout}},
+    [](Given a) { return all_reduce_coalesced(a.outputs(), a.op(), a.options()); });
+
 Work all_reduce_coalesced(const Tensors& tensors, ReduceOp op, const CallOptions& options) {
-  return collective("all_reduce_coalesced", options, [&](Call& call) {
+  return collective(kAllReduceCoalesced, options, [&](Call& call) {
     expect_some(call, tensors);
     call.writes(tensors);
     call.reduces_with(op);
@@ -87,9 +91,15 @@ Work all_reduce_coalesced(const Tensors& tensors, ReduceOp op, const CallOptions
   });
 }
 
+const CallSpec& kAllGatherCoalesced = declare(
+    {"all_gather_coalesced",
+     {writes("output_tensor_lists", Form::ListPerMember), reads("input_tensor_list", Form::List),
+      kGroup, kAsync, kTimeout}},
+    [](Given a) { return all_gather_coalesced(a.output_lists(), a.inputs(), a.options()); });
+
 Work all_gather_coalesced(const std::vector<Tensors>& output_lists, const Tensors& inputs,
                           const CallOptions& options) {
-  return collective("all_gather_coalesced", options, [&](Call& call) {
+  return collective(kAllGatherCoalesced, options, [&](Call& call) {
     expect_some(call, inputs);
     call.reads(inputs);
     call.expect_count("the list of output lists", output_lists.size(), call.size());
@@ -112,9 +122,15 @@ Work all_gather_coalesced(const std::vector<Tensors>& output_lists, const Tensor
   });
 }
 
+const CallSpec& kAllGatherIntoTensorCoalesced = declare(
+    {"all_gather_into_tensor_coalesced",
+     {writes("output_tensors", Form::List), reads("input_tensors", Form::List), kGroup, kAsync,
+      kTimeout}},
+    [](Given a) { return all_gather_into_tensor_coalesced(a.outputs(), a.inputs(), a.options()); });
+
 Work all_gather_into_tensor_coalesced(const Tensors& outputs, const Tensors& inputs,
                                       const CallOptions& options) {
-  return collective("all_gather_into_tensor_coalesced", options, [&](Call& call) {
+  return collective(kAllGatherIntoTensorCoalesced, options, [&](Call& call) {
     expect_some(call, inputs);
     call.reads(inputs);
     call.writes(outputs);
@@ -133,9 +149,16 @@ Work all_gather_into_tensor_coalesced(const Tensors& outputs, const Tensors& inp
   });
 }
 
+const CallSpec& kReduceScatterTensorCoalesced = declare(
+    {"reduce_scatter_tensor_coalesced",
+     {writes("outputs", Form::List), reads("inputs", Form::List), kOp, kGroup, kAsync, kTimeout}},
+    [](Given a) {
+      return reduce_scatter_tensor_coalesced(a.outputs(), a.inputs(), a.op(), a.options());
+    });
+
 Work reduce_scatter_tensor_coalesced(const Tensors& outputs, const Tensors& inputs, ReduceOp op,
                                      const CallOptions& options) {
-  return collective("reduce_scatter_tensor_coalesced", options, [&](Call& call) {
+  return collective(kReduceScatterTensorCoalesced, options, [&](Call& call) {
     expect_some(call, inputs);
     call.reads(inputs);
     call.writes(outputs);

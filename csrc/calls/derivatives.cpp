@@ -1,8 +1,6 @@
 // Every call with a derivative is linear. So its gradient is its adjoint, and a tangent, like a
 // batch, only adds a leading dimension to the same call. Each rule makes a functional call in turn,
 // which is why they compose to any order.
-#include "calls/derivatives.h"
-
 #include <ATen/functorch/PlumbingHelper.h>
 #include <ATen/functorch/TensorWrapper.h>
 #include <ATen/ops/stack.h>
@@ -13,7 +11,7 @@
 
 #include "base/waiting.h"
 #include "calls/autograd_nodes.h"
-#include "calls/call.h"
+#include "calls/functional_call.h"
 
 namespace dist_c10d {
 namespace {
@@ -27,7 +25,7 @@ struct LinearMap : torch::CustomClassHolder {
   LinearMap(Mover move, FunctionalCall call, ProcessGroup group)
       : move(move), call(std::move(call)), group(std::move(group)) {}
 
-  Tensor operator()(const Tensor& x) const { return with_derivatives(move, call, x, group); }
+  Tensor operator()(const Tensor& x) const { return with_derivatives(call, x, group, move); }
 
   /// The same for each item of a batch, whose `dims` dimensions come first.
   LinearMap batched(const char* what, int64_t level, int64_t dims = 1) const {
@@ -57,7 +55,7 @@ class Backward final : public torch::autograd::Node {
       : Node(torch::autograd::collect_next_edges(x)), forward_(std::move(forward)) {}
 
   std::string name() const override {
-    return c10::str("dist_c10d::", forward_.call.traits().name, "_backward");
+    return c10::str("dist_c10d::", forward_.call.spec->name, "_backward");
   }
 
  private:
@@ -109,7 +107,7 @@ Tensor with_tangent(const LinearMap& map, const Tensor& x) {
   const auto* wrapper = at::functorch::maybeGetTensorWrapper(x);
   LinearMap pairs = map.batched("a tangent", wrapper ? wrapper->level().value_or(0) : 0);
   pairs.call.is_derivative = true;
-  if (map.call.traits().is_collective) wait_for_collectives(map.group, x);
+  if (map.call.spec->job != nullptr) wait_for_collectives(map.group, x);
   const Tensor pair = pairs.prepared(
       [&] { return at::stack({x._fw_primal(0), x._fw_grad(0).to(x.scalar_type())}); });
   const Tensor both = under_autograd(pairs, pair);
@@ -174,14 +172,12 @@ TORCH_LIBRARY_FRAGMENT(_dist_c10d, library) {
 
 }  // namespace
 
-Tensor with_derivatives(Mover move, const FunctionalCall& call, const Tensor& x,
-                        const ProcessGroup& group) {
+Tensor with_derivatives(const FunctionalCall& call, const Tensor& x, const ProcessGroup& group,
+                        Mover move) {
   if (is_transformed(x)) [[unlikely]]
     return dispatch({move, call, group}, x);
-  // Most tensors have never met autograd, which is quicker to ask.
-  const bool has_derivative =
-      x.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
-      (torch::autograd::compute_requires_grad(x) || torch::autograd::isFwGradDefined(x));
+  const bool has_derivative = has_met_autograd(x) && (torch::autograd::compute_requires_grad(x) ||
+                                                      torch::autograd::isFwGradDefined(x));
   return has_derivative ? under_autograd({move, call, group}, x) : move(call, x, group);
 }
 

@@ -1,7 +1,11 @@
 #include "calls/functional_call.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
+
 #include <algorithm>
-#include <array>
 #include <numeric>
 
 #include "base/text.h"
@@ -11,33 +15,6 @@ namespace dist_c10d {
 namespace {
 
 using c10::SymInt;
-using enum FunctionalKind;
-
-/// In the order of `FunctionalKind`.
-constexpr auto kTraits = std::to_array<FunctionalTraits>({
-    {.name = "all_reduce", .adjoint = AllReduce, .reduces = true},
-    {.name = "all_gather", .adjoint = ReduceScatter, .join = "sizes"},
-    {.name = "reduce_scatter", .adjoint = AllGather, .reduces = true, .split = "sizes"},
-    {.name = "broadcast", .adjoint = SumToRoot},
-    {.name = "reduce", .adjoint = Broadcast, .reduces = true},
-    {.name = "all_to_all_single",
-     .adjoint = AllToAll,
-     .split = "input_split_sizes",
-     .join = "output_split_sizes"},
-    {.name = "shard_dim_all_to_all",
-     .adjoint = ShardDimAllToAll,
-     .split = "a tensor padded to fit",
-     .join = "a tensor padded to fit"},
-    {.name = "copy_to_group", .adjoint = ReduceFromGroup, .is_collective = false},
-    {.name = "reduce_from_group", .adjoint = CopyToGroup, .reduces = true},
-    {.name = "gather_from_group", .adjoint = SliceForGroup, .join = "sizes"},
-    {.name = "slice_for_group",
-     .adjoint = GatherFromGroup,
-     .is_collective = false,
-     .split = "sizes"},
-    {.name = "send_recv", .adjoint = SendRecv, .is_collective = false},
-    {.name = "exchange", .adjoint = Exchange, .split = "counts", .join = "counts"},
-});
 
 /// What depends on sizes that are known only at run time becomes an assertion in the graph.
 /// Plain sizes are spared the call into libtorch.
@@ -90,16 +67,85 @@ Parts combine(SymInt& extent, c10::SymIntArrayRef sizes, Place place, const char
   return {sizes.begin(), sizes.end()};
 }
 
-}  // namespace
+/// Aligns as torch does, since kernels may round differently at another alignment. But it cuts
+/// small blocks out of plain ones, which glibc caches per thread, as it does not for
+/// `posix_memalign`.
+class SmallBlockAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0 || bytes + c10::gAlignment > kLargestCached || c10::memoryProfilingEnabled())
+      return c10::GetCPUAllocator()->allocate(bytes);
+    auto* block = static_cast<uint8_t*>(::operator new(bytes + c10::gAlignment));
+    const uint8_t padding = c10::gAlignment - reinterpret_cast<uintptr_t>(block) % c10::gAlignment;
+    uint8_t* data = block + padding;
+    data[-1] = padding;
+    return {data, data, release, c10::kCPU};
+  }
 
-FunctionalKind functional_kind_named(std::string_view name) {
-  const auto* found = std::ranges::find(kTraits, name, &FunctionalTraits::name);
-  if (found == kTraits.end()) throw InvalidArgument("there is no functional call ", quote(name));
-  return static_cast<FunctionalKind>(found - kTraits.begin());
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static constexpr size_t kLargestCached = 1024;
+
+  static void release(void* context) {
+    auto* data = static_cast<uint8_t*>(context);
+    ::operator delete(data - data[-1]);
+  }
+};
+
+std::list<FunctionalSpec>& functional_specs() {
+  static auto* const specs = new std::list<FunctionalSpec>;  // Threads may make calls during exit.
+  return *specs;
 }
 
-const FunctionalTraits& FunctionalCall::traits() const {
-  return kTraits[static_cast<size_t>(kind)];
+void read_cut(Cut& cut, Given a, Arg dim, Arg sizes) {
+  if (a.has(dim)) cut.dim = a.get<int64_t>(dim);
+  if (!a.has(sizes) || a.get<c10::IValue>(sizes).isNone()) return;
+  for (const int64_t size : a.sizes(sizes)) cut.sizes.emplace_back(size);
+}
+
+at::Tensor make_call(const FunctionalSpec& spec, Given a) {
+  FunctionalCall call{&spec};
+  if (a.has(Arg::Op)) call.op = a.op();
+  // A collective needs its root, but a message may lack either end.
+  if (a.has(Arg::Src)) call.src = spec.job != nullptr ? a.src() : a.src_if_any();
+  if (a.has(Arg::Dst)) call.dst = spec.job != nullptr ? a.dst() : a.dst_if_any();
+  if (spec.split != nullptr) read_cut(call.split, a, Arg::SplitDim, Arg::SplitSizes);
+  if (spec.join != nullptr) read_cut(call.join, a, Arg::JoinDim, Arg::JoinSizes);
+  return with_derivatives(call, a.input(), a.group());
+}
+
+/// A result of the right shape, from no peer.
+at::Tensor stand_in(const FunctionalCall& functional, const at::Tensor& x,
+                    const ProcessGroup& handle) {
+  const Shapes shapes = functional.check(x, {handle.expected_rank(), handle.expected_size()});
+  return x.sym_sizes() == c10::SymIntArrayRef(shapes.result) ? x.clone()
+                                                             : x.new_zeros_symint(shapes.result);
+}
+
+}  // namespace
+
+const FunctionalSpec& declare(FunctionalSpec given) {
+  const FunctionalSpec& spec = functional_specs().emplace_back(std::move(given));
+  if (spec.parameters.empty()) return spec;
+  CallSpec call{.name = spec.name,
+                .parameters = spec.parameters,
+                .result = "Tensor",
+                .kind = CallKind::Functional,
+                .is_collective = spec.job != nullptr,
+                .is_cut = spec.split != nullptr || spec.join != nullptr};
+  call.parameters.insert(call.parameters.begin(), reads("x"));
+  declare(std::move(call), [&spec](Given a) { return make_call(spec, a); });
+  return spec;
+}
+
+const FunctionalSpec& functional_named(std::string_view name) {
+  const auto found = std::ranges::find(functional_specs(), name, &FunctionalSpec::name);
+  if (found == functional_specs().end())
+    throw InvalidArgument("there is no functional call ", quote(name));
+  return *found;
 }
 
 void FunctionalCall::check_op() const {
@@ -114,11 +160,11 @@ Shapes FunctionalCall::check(const at::Tensor& x, Place place) const {
   const c10::SymIntArrayRef input = x.sym_sizes();
   Shapes shapes;
   shapes.result.append(input.begin(), input.end());
-  if (const char* what = traits().split) {
+  if (const char* what = spec->split) {
     shapes.split_dim = checked_dim(input, batch_dims, split.dim);
     shapes.sent = divide(shapes.result[shapes.split_dim], split.sizes, place, what);
   }
-  if (const char* what = traits().join) {
+  if (const char* what = spec->join) {
     shapes.join_dim = checked_dim(input, batch_dims, join.dim);
     shapes.received = combine(shapes.result[shapes.join_dim], join.sizes, place, what);
   }
@@ -131,18 +177,43 @@ void FunctionalCall::add_label(std::string_view words) {
 
 FunctionalCall FunctionalCall::adjoint() const {
   FunctionalCall reverse = *this;
-  reverse.kind = traits().adjoint;
+  reverse.spec = &functional_named(spec->adjoint);
   reverse.is_derivative = true;
   reverse.add_label(kGradientLabel);
   std::swap(reverse.split, reverse.join);
   std::swap(reverse.src, reverse.dst);
-  if (kind == ReduceScatter && op == ReduceOp::Avg) reverse.op = ReduceOp::Sum;
+  if (op == ReduceOp::Avg && !reverse.spec->reduces) reverse.op = ReduceOp::Sum;
   return reverse;
 }
 
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {
+  if (!device.is_cpu()) return at::empty(sizes, at::dtype(dtype).device(device));
+  static auto* const allocator = new SmallBlockAllocator;  // Tensors may outlive statics.
+  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   dtype, std::nullopt);
+}
+
+at::Tensor out_of_place(const FunctionalCall& functional, const at::Tensor& x,
+                        const ProcessGroup& group) {
+  const FunctionalSpec& spec = *functional.spec;
+  if (is_dry_run(group)) return stand_in(functional, x, group);
+  if (spec.compute != nullptr) return spec.compute(functional, x, group);
+  if (group.is_inert())
+    throw InvalidArgument(spec.name, ": this process is no member of ", quote(group.name()));
+  at::Tensor result;
+  collective(spec.name, {.group = group}, [&](Call& call) {
+    call.reads(x);
+    if (spec.reduces) call.reduces_with(functional.op);
+    const Shapes shapes = functional.check(x, {call.rank(), call.size()});
+    result = new_tensor(c10::asIntArrayRefUnchecked(shapes.result), x.scalar_type(), x.device());
+    return spec.job({call, functional, shapes, x, result});
+  });
+  return result;
+}
+
 void refuse(const FunctionalCall& call, const ProcessGroup& group, const Error& error) {
-  if (!call.traits().is_collective) throw_error(error.kind(), error.detail());
-  embedding::refuse_collective(call.traits().name, group, error);
+  if (call.spec->job == nullptr) throw_error(error.kind(), error.detail());
+  embedding::refuse_collective(call.spec->name, group, error);
 }
 
 }  // namespace dist_c10d

@@ -2,47 +2,36 @@
 // sizes too, so that eager calls and compiled graphs differ only in their `Mover`.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <string>
-#include <string_view>
-
-#include "dist_c10d/process_group.h"
+#include "calls/call.h"
 
 namespace dist_c10d {
 
-enum class FunctionalKind : uint8_t {
-  AllReduce,
-  AllGather,
-  ReduceScatter,
-  Broadcast,
-  /// The sum on the root, and zeros on the others.
-  SumToRoot,
-  AllToAll,
-  ShardDimAllToAll,
-  CopyToGroup,
-  ReduceFromGroup,
-  GatherFromGroup,
-  /// This member's part of a tensor that all have.
-  SliceForGroup,
-  SendRecv,
-  /// An `AllToAll` whose sizes the members have told each other.
-  Exchange,
-};
+struct FunctionalCall;
+struct Operands;
 
-/// What all calls of one kind have in common.
-struct FunctionalTraits {
+/// Checks a call and computes its result, unseen by autograd.
+using Mover = at::Tensor (*)(const FunctionalCall& call, const at::Tensor& x,
+                             const ProcessGroup& group);
+
+/// The declaration of a functional call.
+struct FunctionalSpec {
   const char* name;
-  FunctionalKind adjoint;
-  bool reduces = false;
-  /// It takes a place in the group's order.
-  bool is_collective = true;
-  /// What errors call the sizes of each cut. Null if there is no such cut.
+  /// Those after `x`. With none, it is only another call's adjoint or part.
+  std::vector<Parameter> parameters;
+  const char* adjoint;
+  /// The shape rule: whether the input is divided among the members, and whether the result is made
+  /// of their parts. These are what errors call the sizes of each, or null.
   const char* split = nullptr;
   const char* join = nullptr;
+  bool reduces = false;
+  /// What fills the result of a collective.
+  Work (*job)(const Operands& operands) = nullptr;
+  /// For a call that takes no place in the group's order, and has no job.
+  Mover compute = nullptr;
 };
 
-FunctionalKind functional_kind_named(std::string_view name);
+const FunctionalSpec& declare(FunctionalSpec spec);
+const FunctionalSpec& functional_named(std::string_view name);
 
 /// One extent for each member.
 using Parts = c10::SmallVector<c10::SymInt, 8>;
@@ -52,6 +41,10 @@ struct Cut {
   int64_t dim = 0;
   Parts sizes;
 };
+
+inline Cut cut(int64_t dim, at::IntArrayRef sizes = {}) {
+  return {dim, {sizes.begin(), sizes.end()}};
+}
 
 /// A member's group rank, and the group's size. A graph that is for any member has the rank -1.
 struct Place {
@@ -72,9 +65,9 @@ struct Shapes {
 inline constexpr std::string_view kGradientLabel = "a gradient";
 
 struct FunctionalCall {
-  FunctionalKind kind;
+  const FunctionalSpec* spec;
   ReduceOp op = ReduceOp::Sum;
-  /// The root, or the other ends of a `SendRecv`.
+  /// The root, or the other ends of a message.
   std::optional<Rank> src;
   std::optional<Rank> dst;
   /// How the input is divided among the members, and how the result is made of theirs.
@@ -89,7 +82,6 @@ struct FunctionalCall {
   std::string batching;
 
   void add_label(std::string_view words);
-  const FunctionalTraits& traits() const;
   /// Throws `InvalidArgument` unless the call can be made with `x`.
   Shapes check(const at::Tensor& x, Place place) const;
   /// The part of that which needs no tensor.
@@ -98,9 +90,38 @@ struct FunctionalCall {
   FunctionalCall adjoint() const;
 };
 
-/// Checks a call and computes its result, unseen by autograd.
-using Mover = at::Tensor (*)(const FunctionalCall& call, const at::Tensor& x,
-                             const ProcessGroup& group);
+/// A collective that has passed its checks, and the room for its result.
+struct Operands {
+  Call& call;
+  const FunctionalCall& functional;
+  const Shapes& shapes;
+  const at::Tensor& x;
+  const at::Tensor& result;
+
+  /// As `Call::run`.
+  template <class Job, class... Args>
+  Work run(Job /*job*/, const Args&... args) const {
+    const auto job = [](Stage& stage, std::string_view batching, const Args&... args) {
+      stage.label(batching);
+      Job()(stage, args...);
+    };
+    return call.run(job, std::string_view(functional.batching), args...);
+  }
+};
+
+/// `at::empty`. On the CPU it avoids what would take a good part of a small call's time: the
+/// dispatcher, and `posix_memalign`.
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device);
+
+/// The `Mover` of calls that run now.
+at::Tensor out_of_place(const FunctionalCall& call, const at::Tensor& x, const ProcessGroup& group);
+
+/// `move(call, x, group)`, with whatever derivatives and batches `x` has.
+at::Tensor with_derivatives(const FunctionalCall& call, const at::Tensor& x,
+                            const ProcessGroup& group, Mover move = out_of_place);
+
+/// The job of `all_to_all_single`.
+Work all_to_all_job(const Operands& operands);
 
 /// For a failure outside `collective`: leaves a refusal in the call's place, and throws.
 [[noreturn]] void refuse(const FunctionalCall& call, const ProcessGroup& group, const Error& error);

@@ -1,6 +1,5 @@
 // The collectives that map straight onto one primitive.
 #include "calls/call.h"
-#include "calls/sparse.h"
 
 namespace dist_c10d {
 namespace {
@@ -25,17 +24,32 @@ Work meet(Call& call) {
 
 }  // namespace
 
-Work barrier(const CallOptions& options) { return collective("barrier", options, meet); }
+const CallSpec& kBarrier =
+    declare({"barrier", {kGroup, kAsync, {Arg::Other, "int[]? device_ids=None"}, kTimeout}},
+            [](Given a) { return barrier(a.options()); });
+
+Work barrier(const CallOptions& options) { return collective(kBarrier, options, meet); }
+
+const CallSpec& kMonitoredBarrier =
+    declare({.name = "monitored_barrier",
+             .parameters = {kGroup, kTimeout, {Arg::Other, "bool wait_all_ranks=False"}},
+             .result = "NoneType"},
+            [](Given a) { return monitored_barrier(a.group(), a.timeout()); });
 
 void monitored_barrier(const ProcessGroup& group, Duration timeout) {
-  collective("monitored_barrier", {.group = group, .timeout = timeout}, meet);
+  collective(kMonitoredBarrier, {.group = group, .timeout = timeout}, meet);
 }
 
+const CallSpec& kBroadcast =
+    declare({.name = "broadcast",
+             .parameters = {updates("tensor"), kSrc, kGroup, kAsync, kGroupSrc, kTimeout},
+             .marks = Marks::Received},
+            [](Given a) { return broadcast(a.output(), a.src(), a.options()); });
+
 Work broadcast(const Tensor& tensor, Rank src, const CallOptions& options) {
-  return collective("broadcast", options, [&](Call& call) {
+  return collective(kBroadcast, options, [&](Call& call) {
     const int root = call.root(src);
     call.rank() == root ? call.reads_and_returns(tensor) : call.writes(tensor);
-    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensor& tensor, int root) {
       stage.broadcast(stage.rank() == root ? stage.read(tensor) : stage.write(tensor), root);
     };
@@ -43,8 +57,12 @@ Work broadcast(const Tensor& tensor, Rank src, const CallOptions& options) {
   });
 }
 
+const CallSpec& kAllReduce =
+    declare({"all_reduce", {updates("tensor"), kOp, kGroup, kAsync, kTimeout}},
+            [](Given a) { return all_reduce(a.output(), a.op(), a.options()); });
+
 Work all_reduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) {
-  return collective("all_reduce", options, [&](Call& call) {
+  return collective(kAllReduce, options, [&](Call& call) {
     if (tensor.defined() && tensor.is_sparse()) return all_reduce_sparse(call, tensor, op);
     call.writes(tensor);
     call.reduces_with(op);
@@ -56,8 +74,12 @@ Work all_reduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) {
   });
 }
 
+const CallSpec& kReduce =
+    declare({"reduce", {updates("tensor"), kDst, kOp, kGroup, kAsync, kGroupDst, kTimeout}},
+            [](Given a) { return reduce(a.output(), a.dst(), a.op(), a.options()); });
+
 Work reduce(const Tensor& tensor, Rank dst, ReduceOp op, const CallOptions& options) {
-  return collective("reduce", options, [&](Call& call) {
+  return collective(kReduce, options, [&](Call& call) {
     const int root = call.root(dst);
     call.rank() == root ? call.writes(tensor) : call.reads_and_returns(tensor);
     call.reduces_with(op);
@@ -68,13 +90,18 @@ Work reduce(const Tensor& tensor, Rank dst, ReduceOp op, const CallOptions& opti
   });
 }
 
+const CallSpec& kAllGather = declare(
+    {.name = "all_gather",
+     .parameters = {writes("tensor_list", Form::List), reads("tensor"), kGroup, kAsync, kTimeout},
+     .marks = Marks::OwnSlot},
+    [](Given a) { return all_gather(a.outputs(), a.input(), a.options()); });
+
 Work all_gather(const Tensors& outputs, const Tensor& input, const CallOptions& options) {
-  return collective("all_gather", options, [&](Call& call) {
+  return collective(kAllGather, options, [&](Call& call) {
     call.reads(input);
     call.writes(outputs);
     call.expect_count("the list of outputs", outputs.size(), call.size());
     call.expect_elements("this rank's own output", outputs[call.rank()], input.numel());
-    call.gathers_own_into(outputs[call.rank()]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensor& input) {
       stage.all_gather(stage.write(outputs), stage.read(input));
     };
@@ -82,12 +109,18 @@ Work all_gather(const Tensors& outputs, const Tensor& input, const CallOptions& 
   });
 }
 
+const CallSpec& kAllGatherIntoTensor = declare(
+    {.name = "all_gather_into_tensor",
+     .parameters = {writes("output_tensor"), reads("input_tensor"), kGroup, kAsync, kTimeout},
+     .marks = Marks::OwnSlot,
+     .alias = "all_gather_single"},
+    [](Given a) { return all_gather_into_tensor(a.output(), a.input(), a.options()); });
+
 Work all_gather_into_tensor(const Tensor& output, const Tensor& input, const CallOptions& options) {
-  return collective("all_gather_into_tensor", options, [&](Call& call) {
+  return collective(kAllGatherIntoTensor, options, [&](Call& call) {
     call.reads(input);
     call.writes(output);
     call.expect_whole(output, input);
-    call.gathers_own_into(output, {call.rank(), call.size()});
     const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
       stage.all_gather(stage.write(output), stage.read(input));
     };
@@ -95,13 +128,21 @@ Work all_gather_into_tensor(const Tensor& output, const Tensor& input, const Cal
   });
 }
 
+const CallSpec& kGather =
+    declare({.name = "gather",
+             .parameters = {reads("tensor"), writes("gather_list", Form::RootsList), kDst, kGroup,
+                            kAsync, kGroupDst, kTimeout},
+             .marks = Marks::OwnSlot},
+            [](Given a) {
+              return gather(a.input(), a.outputs(), a.dst_if_any().value_or(0), a.options());
+            });
+
 Work gather(const Tensor& input, const Tensors& outputs, Rank dst, const CallOptions& options) {
-  return collective("gather", options, [&](Call& call) {
+  return collective(kGather, options, [&](Call& call) {
     call.reads(input);
     call.writes(outputs);
     const int root = call.root(dst);
     expect_list_at_root(call, root, outputs, input);
-    if (call.rank() == root) call.gathers_own_into(outputs[root]);
     const auto job = [](Stage& stage, const Tensors& outputs, const Tensor& input, int root) {
       stage.gather(stage.write(outputs), stage.read(input), root);
     };
@@ -109,13 +150,21 @@ Work gather(const Tensor& input, const Tensors& outputs, Rank dst, const CallOpt
   });
 }
 
+const CallSpec& kScatter =
+    declare({.name = "scatter",
+             .parameters = {writes("tensor"), reads("scatter_list", Form::RootsList), kSrc, kGroup,
+                            kAsync, kGroupSrc, kTimeout},
+             .marks = Marks::Received},
+            [](Given a) {
+              return scatter(a.output(), a.inputs(), a.src_if_any().value_or(0), a.options());
+            });
+
 Work scatter(const Tensor& output, const Tensors& inputs, Rank src, const CallOptions& options) {
-  return collective("scatter", options, [&](Call& call) {
+  return collective(kScatter, options, [&](Call& call) {
     call.writes(output);
     call.reads(inputs);
     const int root = call.root(src);
     expect_list_at_root(call, root, inputs, output);
-    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensor& output, const Tensors& inputs, int root) {
       stage.scatter(stage.write(output), stage.read(inputs), root);
     };
@@ -123,9 +172,14 @@ Work scatter(const Tensor& output, const Tensors& inputs, Rank src, const CallOp
   });
 }
 
+const CallSpec& kReduceScatter =
+    declare({"reduce_scatter",
+             {writes("output"), reads("input_list", Form::List), kOp, kGroup, kAsync, kTimeout}},
+            [](Given a) { return reduce_scatter(a.output(), a.inputs(), a.op(), a.options()); });
+
 Work reduce_scatter(const Tensor& output, const Tensors& inputs, ReduceOp op,
                     const CallOptions& options) {
-  return collective("reduce_scatter", options, [&](Call& call) {
+  return collective(kReduceScatter, options, [&](Call& call) {
     call.writes(output);
     call.reads(inputs);
     call.reduces_with(op);
@@ -138,9 +192,15 @@ Work reduce_scatter(const Tensor& output, const Tensors& inputs, ReduceOp op,
   });
 }
 
+const CallSpec& kReduceScatterTensor = declare(
+    {.name = "reduce_scatter_tensor",
+     .parameters = {writes("output"), reads("input"), kOp, kGroup, kAsync, kTimeout},
+     .alias = "reduce_scatter_single"},
+    [](Given a) { return reduce_scatter_tensor(a.output(), a.input(), a.op(), a.options()); });
+
 Work reduce_scatter_tensor(const Tensor& output, const Tensor& input, ReduceOp op,
                            const CallOptions& options) {
-  return collective("reduce_scatter_tensor", options, [&](Call& call) {
+  return collective(kReduceScatterTensor, options, [&](Call& call) {
     call.writes(output);
     call.reads(input);
     call.reduces_with(op);
@@ -152,8 +212,14 @@ Work reduce_scatter_tensor(const Tensor& output, const Tensor& input, ReduceOp o
   });
 }
 
+const CallSpec& kAllToAll =
+    declare({"all_to_all",
+             {writes("output_tensor_list", Form::List), reads("input_tensor_list", Form::List),
+              kGroup, kAsync, kTimeout}},
+            [](Given a) { return all_to_all(a.outputs(), a.inputs(), a.options()); });
+
 Work all_to_all(const Tensors& outputs, const Tensors& inputs, const CallOptions& options) {
-  return collective("all_to_all", options, [&](Call& call) {
+  return collective(kAllToAll, options, [&](Call& call) {
     call.reads(inputs);
     call.writes(outputs);
     call.expect_count("the list of inputs", inputs.size(), call.size());
@@ -167,10 +233,18 @@ Work all_to_all(const Tensors& outputs, const Tensors& inputs, const CallOptions
   });
 }
 
+const CallSpec& kAllToAllSingle = declare(
+    {"all_to_all_single",
+     {writes("output"), reads("input"), kOutputSplits, kInputSplits, kGroup, kAsync, kTimeout}},
+    [](Given a) {
+      return all_to_all_single(a.output(), a.input(), a.sizes(Arg::JoinSizes),
+                               a.sizes(Arg::SplitSizes), a.options());
+    });
+
 Work all_to_all_single(const Tensor& output, const Tensor& input,
                        const std::vector<int64_t>& output_splits,
                        const std::vector<int64_t>& input_splits, const CallOptions& options) {
-  return collective("all_to_all_single", options, [&](Call& call) {
+  return collective(kAllToAllSingle, options, [&](Call& call) {
     call.reads(input);
     call.writes(output);
     if (output_splits.empty() && input_splits.empty() && input.dim() > 0 &&

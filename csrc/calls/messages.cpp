@@ -55,8 +55,7 @@ class Transfer {
       message_.is_send ? call.reads(tensor) : call.writes(tensor);
       if (message_.is_send && needs_gradient(tensor)) {
         is_source_ = true;
-        call.moves_one_way();
-        message_.needs_gradient = call.sends_what_needs_gradient();
+        message_.needs_gradient = call.moves_one_way();
       }
       if (peer) message_.peer = call.root(*peer);
       if (message_.is_send && !peer) throw InvalidArgument("a send needs a destination");
@@ -193,7 +192,44 @@ class Transfer {
   bool is_source_ = false;
 };
 
+/// Each row has the fields of Python's `P2POp`.
+std::vector<Work> start_batch(Given a) {
+  using bindings::from_value;
+  using MaybeInt = std::optional<int64_t>;
+  std::vector<P2POp> ops;
+  ProcessGroup group;
+  for (const c10::IValue& row : a.get<std::vector<c10::IValue>>(Arg::Other)) {
+    bindings::expect_type(row.isTuple() || row.isList());
+    const auto fields = row.isTuple() ? row.toTupleRef().elements().asArrayRef() : row.toListRef();
+    bindings::expect_type(fields.size() == 6);
+    const std::string& op = from_value<std::string>(fields[0]);
+    if (op != "isend" && op != "irecv")
+      throw InvalidArgument("a message of a batch is an isend or an irecv, not ", quote(op));
+    if (ops.empty()) group = bindings::to_handle(fields[3]);
+    if (bindings::to_handle(fields[3]).name() != group.name())
+      throw InvalidArgument("the messages of a batch must be on one group");
+    ops.push_back(
+        {op == "isend" ? Send : Receive, from_value<at::Tensor>(fields[1]),
+         either_rank("peer", from_value<MaybeInt>(fields[2]), from_value<MaybeInt>(fields[5])),
+         from_value<int64_t>(fields[4])});
+  }
+  return batch_isend_irecv(ops, group, a.timeout());
+}
+
+CallSpec message_call(const char* name, std::vector<Parameter> parameters, const char* result,
+                      CallKind kind, Marks marks = Marks::Received) {
+  return {name, std::move(parameters), result, kind, /*is_collective=*/false, marks};
+}
+
+const Parameter kTag{Arg::Number, "int tag=0"};
+const std::vector kSending{reads("tensor"), kDst, kGroup, kTag, kGroupDst, kTimeout};
+const std::vector kReceiving{writes("tensor"), kSrc, kGroup, kTag, kGroupSrc, kTimeout};
+
 }  // namespace
+
+const CallSpec& kSend =
+    declare(message_call("send", kSending, "NoneType", CallKind::InPlace),
+            [](Given a) { return send(a.input(), a.dst(), a.message_options()); });
 
 void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   if (is_idle(options.group)) return;
@@ -201,22 +237,50 @@ void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   Transfer("send", Send, tensor, dst, options).complete();
 }
 
+const CallSpec& kRecv =
+    declare(message_call("recv", kReceiving, "int", CallKind::InPlace),
+            [](Given a) { return recv(a.output(), a.src_if_any(), a.message_options()); });
+
 int recv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
-  if (src && src->is_global && is_rehearsed(options.group)) return static_cast<int>(src->value);
+  if (src && src->is_global && is_dry_run(options.group)) return static_cast<int>(src->value);
   const ProfiledScope profiled("recv");
   return options.group.is_inert() ? -1 : Transfer("recv", Receive, tensor, src, options).complete();
 }
+
+const CallSpec& kIsend =
+    declare(message_call("isend", kSending, "Work", CallKind::Eager),
+            [](Given a) { return isend(a.input(), a.dst(), a.message_options()); });
 
 Work isend(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   const ProfiledScope profiled("isend");
   return options.group.is_inert() ? Work() : Transfer("isend", Send, tensor, dst, options).start();
 }
 
+const CallSpec& kIrecv =
+    declare(message_call("irecv", kReceiving, "Work", CallKind::Eager),
+            [](Given a) { return irecv(a.output(), a.src_if_any(), a.message_options()); });
+
 Work irecv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
   const ProfiledScope profiled("irecv");
   return options.group.is_inert() ? Work()
                                   : Transfer("irecv", Receive, tensor, src, options).start();
 }
+
+const CallSpec& kSendRecv =
+    declare(message_call("send_recv",
+                         {reads("send_tensor"),
+                          {Arg::Dst, "int? dst"},
+                          writes("recv_tensor"),
+                          kSrc,
+                          kGroup,
+                          kTag,
+                          kGroupDst,
+                          kGroupSrc,
+                          kTimeout},
+                         "NoneType", CallKind::InPlace, Marks::AllOutputs),
+            [](Given a) {
+              return send_recv(a.input(), a.dst(), a.output(), a.src(), a.message_options());
+            });
 
 void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor, Rank src,
                const MessageOptions& options) {
@@ -227,6 +291,15 @@ void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_t
                   Transfer("send_recv", Send, send_tensor, dst, options)};
   Transfer::complete_together(pair);
 }
+
+const CallSpec& kBatch = declare(
+    message_call(
+        "batch_isend_irecv",
+        {{Arg::Other,
+          "(str, Tensor, int?, Union(str, ProcessGroup, NoneType), int, int?)[] p2p_op_list"},
+         kTimeout},
+        "Work[]", CallKind::Eager),
+    start_batch);
 
 std::vector<Work> batch_isend_irecv(const std::vector<P2POp>& ops, const ProcessGroup& group,
                                     Duration timeout) {

@@ -83,16 +83,27 @@ Tensors pack_each(Stage& stage, const Tensors& tensors) {
 
 }  // namespace
 
+const CallSpec& kBroadcastMultigpu = declare(
+    {.name = "broadcast_multigpu",
+     .parameters = {updates("tensor_list", Form::List),
+                    kSrc,
+                    kGroup,
+                    kAsync,
+                    {Arg::Number, "int src_tensor=0"},
+                    kGroupSrc,
+                    kTimeout},
+     .marks = Marks::Received},
+    [](Given a) { return broadcast_multigpu(a.outputs(), a.src(), a.number(), a.options()); });
+
 Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
                         const CallOptions& options) {
-  return collective("broadcast_multigpu", options, [&](Call& call) {
+  return collective(kBroadcastMultigpu, options, [&](Call& call) {
     expect_alike(call, tensors, src_tensor);
     const int root = call.root(src);
     for (int64_t i = 0; i < std::ssize(tensors); ++i) {
       const bool is_source = call.rank() == root && i == src_tensor;
       is_source ? call.reads_and_returns(tensors[i]) : call.writes(tensors[i]);
     }
-    call.moves_one_way();
     const auto job = [](Stage& stage, const Tensors& tensors, int root, int64_t src_tensor) {
       const at::Tensor& packed = pack(stage, tensors[src_tensor]);
       stage.broadcast(stage.write(packed), root);
@@ -104,9 +115,13 @@ Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
   });
 }
 
+const CallSpec& kAllReduceMultigpu = declare(
+    {"all_reduce_multigpu", {updates("tensor_list", Form::List), kOp, kGroup, kAsync, kTimeout}},
+    [](Given a) { return all_reduce_multigpu(a.outputs(), a.op(), a.options()); });
+
 Work all_reduce_multigpu(const Tensors& tensors, ReduceOp op, const CallOptions& options) {
   if (tensors.size() == 1) return all_reduce(tensors[0], op, options);
-  return collective("all_reduce_multigpu", options, [&](Call& call) {
+  return collective(kAllReduceMultigpu, options, [&](Call& call) {
     expect_alike(call, tensors);
     call.writes(tensors);
     call.reduces_with(op);
@@ -121,10 +136,22 @@ Work all_reduce_multigpu(const Tensors& tensors, ReduceOp op, const CallOptions&
   });
 }
 
+const CallSpec& kReduceMultigpu = declare(
+    {"reduce_multigpu",
+     {updates("tensor_list", Form::List),
+      kDst,
+      kOp,
+      kGroup,
+      kAsync,
+      {Arg::Number, "int dst_tensor=0"},
+      kGroupDst,
+      kTimeout}},
+    [](Given a) { return reduce_multigpu(a.outputs(), a.dst(), a.op(), a.number(), a.options()); });
+
 Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_tensor,
                      const CallOptions& options) {
   if (tensors.size() == 1 && dst_tensor == 0) return reduce(tensors[0], dst, op, options);
-  return collective("reduce_multigpu", options, [&](Call& call) {
+  return collective(kReduceMultigpu, options, [&](Call& call) {
     expect_alike(call, tensors, dst_tensor);
     const int root = call.root(dst);
     for (int64_t i = 0; i < std::ssize(tensors); ++i) {
@@ -143,11 +170,17 @@ Work reduce_multigpu(const Tensors& tensors, Rank dst, ReduceOp op, int64_t dst_
   });
 }
 
+const CallSpec& kAllGatherMultigpu =
+    declare({"all_gather_multigpu",
+             {writes("output_tensor_lists", Form::ListPerTensor),
+              reads("input_tensor_list", Form::List), kGroup, kAsync, kTimeout}},
+            [](Given a) { return all_gather_multigpu(a.output_lists(), a.inputs(), a.options()); });
+
 Work all_gather_multigpu(const std::vector<Tensors>& output_lists, const Tensors& inputs,
                          const CallOptions& options) {
   if (inputs.size() == 1 && output_lists.size() == 1)
     return all_gather(output_lists[0], inputs[0], options);
-  return collective("all_gather_multigpu", options, [&](Call& call) {
+  return collective(kAllGatherMultigpu, options, [&](Call& call) {
     expect_alike(call, inputs);
     call.reads(inputs);
     call.expect_count("the list of output lists", output_lists.size(), inputs.size());
@@ -167,11 +200,19 @@ Work all_gather_multigpu(const std::vector<Tensors>& output_lists, const Tensors
   });
 }
 
+const CallSpec& kReduceScatterMultigpu =
+    declare({"reduce_scatter_multigpu",
+             {writes("output_tensor_list", Form::List),
+              reads("input_tensor_lists", Form::ListPerTensor), kOp, kGroup, kAsync, kTimeout}},
+            [](Given a) {
+              return reduce_scatter_multigpu(a.outputs(), a.input_lists(), a.op(), a.options());
+            });
+
 Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>& input_lists,
                              ReduceOp op, const CallOptions& options) {
   if (outputs.size() == 1 && input_lists.size() == 1)
     return reduce_scatter(outputs[0], input_lists[0], op, options);
-  return collective("reduce_scatter_multigpu", options, [&](Call& call) {
+  return collective(kReduceScatterMultigpu, options, [&](Call& call) {
     expect_alike(call, outputs);
     call.writes(outputs);
     call.expect_count("the list of input lists", input_lists.size(), outputs.size());

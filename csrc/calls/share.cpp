@@ -35,14 +35,23 @@ at::Tensor make_room(const at::Tensor& description) {
 
 }  // namespace
 
+const CallSpec& kShare =
+    declare({.name = "share",
+             .parameters = {{Arg::Input, "Tensor? tensor"}, kSrc, kGroup, kGroupSrc, kTimeout},
+             .result = "Tensor",
+             .kind = CallKind::Eager},
+            [](Given a) {
+              return share(a.get<std::optional<at::Tensor>>(Arg::Input), a.src(), a.options());
+            });
+
 at::Tensor share(const std::optional<at::Tensor>& tensor, Rank src, const CallOptions& options) {
   if (options.group.is_inert()) return tensor.value_or(at::empty({0}));
-  if (is_rehearsed(options.group)) throw Unavailable("share needs its peers, even to be traced");
+  if (is_dry_run(options.group)) throw Unavailable("share needs its peers, even to be traced");
   const CallOptions blocking{.group = options.group, .timeout = options.timeout};
   at::Tensor shared;
   at::Tensor description;
   // Two collectives, because the tensor may belong to another backend than its description.
-  collective("share", blocking, [&](Call& call) {
+  collective(kShare, blocking, [&](Call& call) {
     const int root = call.root(src);
     if (call.rank() == root) {
       if (!tensor) throw InvalidArgument("the source must pass a tensor");

@@ -1,7 +1,7 @@
-#include "calls/sparse.h"
-
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+
+#include "calls/call.h"
 
 namespace dist_c10d {
 namespace {

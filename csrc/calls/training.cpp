@@ -35,12 +35,19 @@ at::Tensor agree_on_gradients(const Tensors& parameters, const ProcessGroup& gro
     const at::Tensor& gradient = parameter.grad();
     own.push_back(!gradient.defined() ? Absent : gradient.is_sparse() ? Sparse : Dense);
   }
-  const at::Tensor presence = at::tensor(own, at::kByte).to(parameters[0].device());
-  all_reduce(presence, ReduceOp::Max, {.group = group});
-  return Frontend::current().get(group)->read_on_cpu(presence, "average_gradients");
+  return largest_of_all(own, group, "average_gradients", parameters[0].device());
 }
 
 }  // namespace
+
+at::Tensor largest_of_all(at::ArrayRef<uint8_t> own, const ProcessGroup& handle,
+                          const char* purpose, std::optional<c10::Device> through) {
+  const auto group = Frontend::current().get(handle);
+  const at::Tensor values =
+      at::tensor(own, at::kByte).to(through ? *through : group->control_device());
+  all_reduce(values, ReduceOp::Max, {.group = handle});
+  return group->read_on_cpu(values, purpose);
+}
 
 void broadcast_parameters(const Tensors& parameters, Rank src, const BucketOptions& options) {
   const c10::NoGradGuard no_grad;

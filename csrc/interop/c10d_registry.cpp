@@ -1,6 +1,7 @@
 // Compiled and exported graphs find groups by name in c10d's registry, so ours are in it too.
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "base/mutex.h"
 #include "base/process.h"
 #include "base/text.h"
 #include "dist_c10d/interop.h"
@@ -14,8 +15,8 @@ using View = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 /// Owns the views, since c10d's registry holds weak references.
 struct Published {
-  std::mutex mutex;
-  std::unordered_map<std::string, View> views;
+  Mutex mutex;
+  std::unordered_map<std::string, View> views GUARDED_BY(mutex);
 };
 
 View make_view(const ProcessGroup& group) {
@@ -42,7 +43,7 @@ View registered_as(const std::string& name) {
 
 View find_published(const std::string& name) {
   Published& published = process_singleton<Published>();
-  const std::lock_guard lock(published.mutex);
+  const MutexLock lock(published.mutex);
   const auto found = published.views.find(name);
   return found == published.views.end() ? View() : found->second;
 }
@@ -61,7 +62,7 @@ void publish_to_c10d(const std::string& name) {
   const View view = make_view(name);
   {
     Published& published = process_singleton<Published>();
-    const std::lock_guard lock(published.mutex);
+    const MutexLock lock(published.mutex);
     published.views.emplace(name, view);
   }
   register_view(name, view);
@@ -74,7 +75,7 @@ void withdraw_from_c10d(const std::string& name) {
     if (registered_as(c10d_name) == view) c10d::unregister_process_group(c10d_name);
   }
   Published& published = process_singleton<Published>();
-  const std::lock_guard lock(published.mutex);
+  const MutexLock lock(published.mutex);
   published.views.erase(name);
 }
 

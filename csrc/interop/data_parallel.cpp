@@ -7,10 +7,11 @@
 #include <unordered_set>
 
 #include "base/hash.h"
+#include "base/text.h"
 #include "calls/autograd_nodes.h"
-#include "dist_c10d/collectives.h"
+#include "calls/call.h"
+#include "dist_c10d/embedding.h"
 #include "dist_c10d/training.h"
-#include "frontend/frontend.h"
 #include "interop/gradient_buckets.h"
 
 namespace dist_c10d {
@@ -84,17 +85,6 @@ class DataParallel::Averager {
   }
 
  private:
-  /// Each member's two numbers.
-  at::Tensor gather(uint64_t first, uint64_t second) const {
-    const auto group = Frontend::current().get(options_.group);
-    const at::Tensor own =
-        at::tensor({static_cast<int64_t>(first), static_cast<int64_t>(second)}, at::kLong)
-            .to(group->control_device());
-    const at::Tensor all = own.new_empty({group->size(), 2});
-    all_gather_into_tensor(all, own, {.group = options_.group});
-    return group->read_on_cpu(all, "DataParallel");
-  }
-
   /// Throws `Mismatch` unless the members' first numbers are the same.
   void check_same(const at::Tensor& gathered, const char* what) const {
     const auto numbers = gathered.accessor<int64_t, 2>();
@@ -111,10 +101,12 @@ class DataParallel::Averager {
 
   void follow(const TrainedParameters& trained) {
     const bool has_changed = trained.layout != last_.layout || trained.storage != last_.storage;
-    const at::Tensor reports = gather(trained.layout, has_changed);
+    const at::Tensor reports = gather_pairs(static_cast<int64_t>(trained.layout), has_changed,
+                                            options_.group, "DataParallel");
     check_same(reports, "their shapes, their dtypes, or which of them require grad");
     if (reports.select(1, 1).any().item<bool>()) {
-      check_same(gather(trained.digest_of_values(), 0),
+      const auto values = static_cast<int64_t>(trained.digest_of_values());
+      check_same(gather_pairs(values, 0, options_.group, "DataParallel"),
                  "their values; load the same checkpoint on each, or call broadcast_parameters");
     }
     if (has_changed || !buckets_)

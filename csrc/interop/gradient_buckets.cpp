@@ -3,8 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
-#include "dist_c10d/collectives.h"
-#include "frontend/frontend.h"
+#include "calls/call.h"
 
 namespace dist_c10d {
 namespace {
@@ -19,6 +18,7 @@ enum GradientState : uint8_t { NoGradient, WasSent, ChangedSince };
 
 GradientBuckets::GradientBuckets(Tensors parameters, int64_t bucket_bytes, ProcessGroup group)
     : parameters_(std::move(parameters)), group_(std::move(group)), slots_(parameters_.size()) {
+  const MutexLock lock(mutex_);
   struct Filling {
     std::vector<size_t> members;
     int64_t bytes = 0;
@@ -59,6 +59,7 @@ void GradientBuckets::allocate(Bucket& bucket) {
 }
 
 void GradientBuckets::begin_pass() {
+  const MutexLock lock(mutex_);
   works_.clear();
   buckets_sent_ = 0;
   for (Slot& slot : slots_) slot.is_ready = false;
@@ -66,7 +67,11 @@ void GradientBuckets::begin_pass() {
 }
 
 void GradientBuckets::on_ready(size_t parameter) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
+  note_ready(parameter);
+}
+
+void GradientBuckets::note_ready(size_t parameter) {
   if (std::exchange(slots_[parameter].is_ready, true)) return;
   --buckets_[slots_[parameter].bucket].unready;
   // Gradients come roughly last parameter first.
@@ -99,8 +104,9 @@ void GradientBuckets::send(Bucket& bucket) {
 }
 
 bool GradientBuckets::finish_pass(bool vote) {
+  const MutexLock lock(mutex_);
   std::vector<uint8_t> own;
-  for (size_t i = 0; i < slots_.size(); ++i) on_ready(i);
+  for (size_t i = 0; i < slots_.size(); ++i) note_ready(i);
   for (size_t i = 0; i < slots_.size(); ++i) {
     const at::Tensor& gradient = parameters_[i].grad();
     const at::Tensor sent = std::exchange(slots_[i].sent, {});
@@ -110,10 +116,7 @@ bool GradientBuckets::finish_pass(bool vote) {
     own.push_back(!is_same ? ChangedSince : sent.defined() ? WasSent : NoGradient);
   }
   own.push_back(vote);
-  const auto group = Frontend::current().get(group_);
-  const at::Tensor states = at::tensor(own, at::kByte).to(group->control_device());
-  all_reduce(states, ReduceOp::Max, {.group = group_});
-  const at::Tensor agreed = group->read_on_cpu(states, "DataParallel");
+  const at::Tensor agreed = largest_of_all(own, group_, "DataParallel");
   const auto is = [&](GradientState state) {
     return [&agreed, state](size_t i) { return agreed.const_data_ptr<uint8_t>()[i] == state; };
   };

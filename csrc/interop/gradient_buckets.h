@@ -1,7 +1,6 @@
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "dist_c10d/process_group.h"
 
 namespace dist_c10d {
@@ -37,18 +36,20 @@ class GradientBuckets {
     size_t unready = 0;
   };
 
-  void add_bucket(std::vector<size_t> members);
-  void allocate(Bucket& bucket);
-  void send(Bucket& bucket);
+  void add_bucket(std::vector<size_t> members) REQUIRES(mutex_);
+  void allocate(Bucket& bucket) REQUIRES(mutex_);
+  void note_ready(size_t parameter) REQUIRES(mutex_);
+  void send(Bucket& bucket) REQUIRES(mutex_);
 
   const Tensors parameters_;
   const ProcessGroup group_;
-  std::vector<Slot> slots_;
-  std::vector<Bucket> buckets_;
 
-  std::mutex mutex_;
-  size_t buckets_sent_ = 0;
-  std::vector<Work> works_;
+  /// Autograd has a thread for each device.
+  Mutex mutex_;
+  std::vector<Slot> slots_ GUARDED_BY(mutex_);
+  std::vector<Bucket> buckets_ GUARDED_BY(mutex_);
+  size_t buckets_sent_ GUARDED_BY(mutex_) = 0;
+  std::vector<Work> works_ GUARDED_BY(mutex_);
 };
 
 }  // namespace dist_c10d

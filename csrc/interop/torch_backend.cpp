@@ -5,7 +5,6 @@
 #include "dist_c10d/interop.h"
 #include "dist_c10d/setup.h"
 #include "frontend/frontend.h"
-#include "interop/profiler_event.h"
 #include "interop/torch_work.h"
 
 namespace dist_c10d {
@@ -34,6 +33,17 @@ Tensors flatten(const std::vector<Tensors>& lists) {
   for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
   return all;
 }
+
+// What the profiler calls each.
+const char* call_of(const c10d::AllgatherOptions&) { return "all_gather"; }
+const char* call_of(const c10d::AllreduceOptions&) { return "all_reduce"; }
+const char* call_of(const c10d::AllToAllOptions&) { return "all_to_all"; }
+const char* call_of(const c10d::BarrierOptions&) { return "barrier"; }
+const char* call_of(const c10d::BroadcastOptions&) { return "broadcast"; }
+const char* call_of(const c10d::GatherOptions&) { return "gather"; }
+const char* call_of(const c10d::ReduceOptions&) { return "reduce"; }
+const char* call_of(const c10d::ReduceScatterOptions&) { return "reduce_scatter"; }
+const char* call_of(const c10d::ScatterOptions&) { return "scatter"; }
 
 }  // namespace
 
@@ -121,8 +131,9 @@ const at::Tensor& TorchBackend::only(const Tensors& tensors, const char* call) c
   return tensors[0];
 }
 
-template <class C10dOptions, class MakeCall>
-C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall make_call) {
+template <class C10dOptions, class Fn, class... Args>
+C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, Fn call,
+                             const Args&... arguments) {
   CallOptions options{.group = group_,
                       .async_op = opts.asyncOp,
                       .timeout = opts.timeout > kNoTimeout ? opts.timeout : timeout_,
@@ -132,7 +143,7 @@ C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, MakeCall 
   // c10d lets its callers write any tensor, and its functional ops have gradients of their own.
   const at::NoGradGuard no_grad;
   const ProfilerEvent event(call_of(opts));
-  const Work work = with_standard_exceptions([&] { return make_call(options); });
+  const Work work = with_standard_exceptions([&] { return call(arguments..., options); });
   event.end_with(work);
   if (coalesced_) coalesced_->works.push_back(work);
   return c10::make_intrusive<TorchWork>(opts.asyncOp ? std::vector{work} : std::vector<Work>(),
@@ -169,9 +180,7 @@ C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions&
 }
 
 C10dWork TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return issue(opts, tensors, [&](const CallOptions& options) {
-    return all_reduce_multigpu(tensors, from_c10d(opts.reduceOp), options);
-  });
+  return issue(opts, tensors, all_reduce_multigpu, tensors, from_c10d(opts.reduceOp));
 }
 
 C10dWork TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
@@ -180,37 +189,27 @@ C10dWork TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceO
 
 C10dWork TorchBackend::allreduce_coalesced(Tensors& tensors,
                                            const c10d::AllreduceCoalescedOptions& opts) {
-  return issue(opts, tensors, [&](const CallOptions& options) {
-    return all_reduce_coalesced(tensors, from_c10d(opts.reduceOp), options);
-  });
+  return issue(opts, tensors, all_reduce_coalesced, tensors, from_c10d(opts.reduceOp));
 }
 
 C10dWork TorchBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
-  return issue(opts, tensors, [&](const CallOptions& options) {
-    return reduce_multigpu(tensors, group_rank(opts.rootRank), from_c10d(opts.reduceOp),
-                           opts.rootTensor, options);
-  });
+  return issue(opts, tensors, reduce_multigpu, tensors, group_rank(opts.rootRank),
+               from_c10d(opts.reduceOp), opts.rootTensor);
 }
 
 C10dWork TorchBackend::allgather(TensorLists& outputs, Tensors& inputs,
                                  const c10d::AllgatherOptions& opts) {
-  return issue(opts, flatten(outputs), [&](const CallOptions& options) {
-    return all_gather_multigpu(outputs, inputs, options);
-  });
+  return issue(opts, flatten(outputs), all_gather_multigpu, outputs, inputs);
 }
 
 C10dWork TorchBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                        const c10d::AllgatherOptions& opts) {
-  return issue(opts, {output}, [&](const CallOptions& options) {
-    return all_gather_into_tensor(output, input, options);
-  });
+  return issue(opts, {output}, all_gather_into_tensor, output, input);
 }
 
 C10dWork TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                            const c10d::AllgatherOptions& opts) {
-  return issue(opts, flatten(outputs), [&](const CallOptions& options) {
-    return all_gather_coalesced(outputs, inputs, options);
-  });
+  return issue(opts, flatten(outputs), all_gather_coalesced, outputs, inputs);
 }
 
 C10dWork TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -240,16 +239,12 @@ C10dWork TorchBackend::scatter(Tensors& outputs, TensorLists& inputs,
 
 C10dWork TorchBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                       const c10d::ReduceScatterOptions& opts) {
-  return issue(opts, outputs, [&](const CallOptions& options) {
-    return reduce_scatter_multigpu(outputs, inputs, from_c10d(opts.reduceOp), options);
-  });
+  return issue(opts, outputs, reduce_scatter_multigpu, outputs, inputs, from_c10d(opts.reduceOp));
 }
 
 C10dWork TorchBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                             const c10d::ReduceScatterOptions& opts) {
-  return issue(opts, {output}, [&](const CallOptions& options) {
-    return reduce_scatter_tensor(output, input, from_c10d(opts.reduceOp), options);
-  });
+  return issue(opts, {output}, reduce_scatter_tensor, output, input, from_c10d(opts.reduceOp));
 }
 
 C10dWork TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
@@ -266,15 +261,13 @@ C10dWork TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                      std::vector<int64_t>& output_splits,
                                      std::vector<int64_t>& input_splits,
                                      const c10d::AllToAllOptions& opts) {
-  return issue(opts, {output}, [&](const CallOptions& options) {
-    return dist_c10d::all_to_all_single(output, input, output_splits, input_splits, options);
-  });
+  return issue(opts, {output}, dist_c10d::all_to_all_single, output, input, output_splits,
+               input_splits);
 }
 
 C10dWork TorchBackend::alltoall(Tensors& outputs, Tensors& inputs,
                                 const c10d::AllToAllOptions& opts) {
-  return issue(opts, outputs,
-               [&](const CallOptions& options) { return all_to_all(outputs, inputs, options); });
+  return issue(opts, outputs, all_to_all, outputs, inputs);
 }
 
 C10dWork TorchBackend::send(Tensors& tensors, int dst, int tag) {
@@ -290,7 +283,7 @@ C10dWork TorchBackend::recvAnysource(Tensors& tensors, int tag) {
 }
 
 C10dWork TorchBackend::barrier(const c10d::BarrierOptions& opts) {
-  return issue(opts, {}, [](const CallOptions& options) { return dist_c10d::barrier(options); });
+  return issue(opts, {}, dist_c10d::barrier);
 }
 
 void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*wait_all_ranks*/) {

@@ -1,6 +1,7 @@
-// libtorch's reader gives a zip archive's records, but not their checksums, and the miniz inside it
-// comes with no header. So those are read from the archive's central directory; the offsets are
-// those of PKWARE's APPNOTE.TXT, section 4.3.
+// libtorch's reader gives a zip archive's records, but not their checksums. The miniz inside it
+// comes with no header, and its validation rejects the sound files that torch writes. So the
+// checksums are read from the archive's central directory; the offsets are those of PKWARE's
+// APPNOTE.TXT, section 4.3.
 #include "ops/archive.h"
 
 #include <caffe2/serialize/crc_alt.h>

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "dist_c10d/errors.h"
-#include "ops/define.h"
+#include "ops/graph_op.h"
 
 namespace dist_c10d {
 namespace {

@@ -1,12 +1,10 @@
 // `dist_c10d_graph::functional`: any functional call, as the fields of a `FunctionalCall`.
-#include "ops/functional_op.h"
-
+// And `expect`, which checks the ranks and the size that a graph has made constants of.
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "calls/derivatives.h"
-#include "calls/out_of_place.h"
-#include "dist_c10d/embedding.h"
-#include "ops/define.h"
+#include "calls/functional_call.h"
+#include "frontend/frontend.h"
+#include "ops/graph_op.h"
 
 namespace dist_c10d {
 namespace {
@@ -28,10 +26,10 @@ Tensor kernel(std::string_view group, int64_t rank, int64_t size, std::string_vi
               MaybeInt group_dst, int64_t split_dim, at::OptionalSymIntArrayRef split_sizes,
               int64_t join_dim, at::OptionalSymIntArrayRef join_sizes, int64_t batch_dims,
               std::string_view batching, int64_t shard_set) {
-  const FunctionalCall call{.kind = functional_kind_named(name),
+  const FunctionalCall call{.spec = &functional_named(name),
                             .op = parse_reduce_op(op),
-                            .src = embedding::either_rank("src", src, group_src),
-                            .dst = embedding::either_rank("dst", dst, group_dst),
+                            .src = either_rank("src", src, group_src),
+                            .dst = either_rank("dst", dst, group_dst),
                             .split = {split_dim, Parts(or_empty(split_sizes))},
                             .join = {join_dim, Parts(or_empty(join_sizes))},
                             .batch_dims = batch_dims,
@@ -54,18 +52,34 @@ Tensor move_or_record(const FunctionalCall& call, const Tensor& x, const Process
   };
   call.check_op();
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  return op.call(group.name(), group.expected_rank(), group.expected_size(), call.traits().name, x,
+  return op.call(group.name(), group.expected_rank(), group.expected_size(), call.spec->name, x,
                  to_string(call.op), named(call.src, true), named(call.src, false),
                  named(call.dst, true), named(call.dst, false), call.split.dim, sizes(call.split),
                  call.join.dim, sizes(call.join), call.batch_dims, call.batching,
                  group.shard_set());
 }
 
+Tensor with_graph_derivatives(const FunctionalCall& call, const Tensor& x,
+                              const ProcessGroup& group) {
+  return with_derivatives(call, x, group, move_or_record);
+}
+
+/// The last two, if given, must be one member's.
+void expect(std::string_view name, int64_t rank, int64_t size, MaybeInt group_rank,
+            MaybeInt global_rank) {
+  with_handle(name, rank, size, /*shard_set=*/0, [&](const ProcessGroup& handle) {
+    const auto group = Frontend::current().get(handle);
+    if (group_rank && global_rank) group->check_member(*group_rank, *global_rank);
+  });
+}
+
 TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
-  define_op<kernel<move_now>>(library, "functional",
-                              {"group", "rank", "size", "name", "x", "op", "src", "group_src",
-                               "dst", "group_dst", "split_dim", "split_sizes", "join_dim",
-                               "join_sizes", "batch_dims", "batching", "shard_set"});
+  define_op<expect>(library, "expect", {"group", "rank", "size", "group_rank", "global_rank"});
+  define_op<kernel<move_now>>(
+      library, "functional",
+      {"group", "rank", "size", "name", "x", "op", "src", "group_src", "dst", "group_dst",
+       "split_dim", "split_sizes", "join_dim", "join_sizes", "batch_dims", "batching", "shard_set"},
+      {0});
   library.impl("functional", torch::dispatch(DispatchKey::Meta, kernel<shape_only>));
   for (const auto key :
        {DispatchKey::Autograd, DispatchKey::FuncTorchBatched, DispatchKey::Batched})
@@ -73,10 +87,4 @@ TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
 }
 
 }  // namespace
-
-Tensor with_graph_derivatives(const FunctionalCall& call, const Tensor& x,
-                              const ProcessGroup& group) {
-  return with_derivatives(move_or_record, call, x, group);
-}
-
 }  // namespace dist_c10d

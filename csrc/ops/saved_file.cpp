@@ -1,16 +1,17 @@
 #include "dist_c10d/saved_file.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <caffe2/serialize/file_adapter.h>
 #include <caffe2/serialize/in_memory_adapter.h>
 #include <caffe2/serialize/inline_container.h>
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/text.h"
 #include "dist_c10d/setup.h"
 #include "ops/archive.h"
-#include "ops/graph_handles.h"
 
 namespace dist_c10d {
 namespace {
@@ -41,6 +42,35 @@ std::string choose_model(const std::vector<std::string>& records, const std::str
     return names.size() == 1 ? *names.begin() : names.contains("model") ? "model" : "";
   if (names.contains(wanted)) return wanted;
   throw InvalidArgument("it has no model ", quote(wanted), ", only ", printable(join(names)));
+}
+
+constexpr std::string_view kOurOps = "dist_c10d_graph";
+
+/// Finds the handle of each of our ops in a graph. A node is
+/// {"target": op, "inputs": [{"arg": {"as_int": 2}}, ...]}, and may hold other graphs.
+void collect_handles(const nlohmann::json& value, std::vector<ProcessGroup>& handles) {
+  if (!value.is_structured()) return;
+  for (const nlohmann::json& item : value) collect_handles(item, handles);
+  if (!value.contains("target") || !value.contains("inputs")) return;
+
+  const nlohmann::json& inputs = value["inputs"];
+  const auto input = [&](size_t position) { return inputs.at(position).at("arg").front(); };
+  // In a decomposed program, an op that is kept in order is an argument of this one.
+  const bool is_wrapped = value["target"] == "torch.ops.higher_order.with_effects";
+  const std::string op = is_wrapped ? input(1) : value["target"];
+  if (op.find(kOurOps) == op.npos) return;
+  // Such as "dist_c10d_graph::expect", or "torch.ops.dist_c10d_graph.expect.default".
+  const size_t begin = op.find_first_not_of(".:", op.find(kOurOps) + kOurOps.size());
+  const std::string name = c10::str(kOurOps, "::", op.substr(begin, op.find('.', begin) - begin));
+  const auto& schema = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").schema();
+  const auto argument = [&](const char* parameter, const nlohmann::json& otherwise = {}) {
+    const auto index = schema.argumentIndexWithName(parameter);
+    const size_t position = index ? *index + (is_wrapped ? 2 : 0) : inputs.size();
+    return position < inputs.size() ? input(position) : otherwise;
+  };
+  if (argument("group").is_null()) return;
+  handles.emplace_back(argument("group"), argument("rank"), argument("size"),
+                       argument("shard_set", 0));
 }
 
 }  // namespace
@@ -80,8 +110,9 @@ SavedFile examine(const std::string& source, std::optional<std::string_view> con
     if (!name.starts_with(prefix)) continue;
     if (name.ends_with(".wrapper.cpp")) saved.compiled.source = text_of(name);
     saved.compiled.has_ptx |= name.ends_with(".fatbin") || name.ends_with(".ptx");
-    if (name.ends_with(".json") && !name.ends_with("_metadata.json"))
-      std::ranges::move(handles_in_graph(text_of(name)), std::back_inserter(saved.groups));
+    if (!name.ends_with(".json") || name.ends_with("_metadata.json")) continue;
+    if (const std::string text = text_of(name); text.find(kOurOps) != text.npos)
+      collect_handles(nlohmann::json::parse(text), saved.groups);
   }
   return saved;
 }

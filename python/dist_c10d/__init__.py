@@ -1,207 +1,30 @@
 """torch.distributed for TorchScript models: named process groups that can be saved."""
 
-from torch.distributed import (
-    Backend,
-    DistBackendError,
-    DistError,
-    DistNetworkError,
-    DistStoreError,
-    is_torchelastic_launched,
-)
+# ruff: noqa: F403
+from . import functional as functional
+from . import jit as jit
+from . import nn as nn
+from . import reduce_op
+from ._classes import *
+from ._native import __version__ as __version__
+from ._native import cmake_prefix_path as cmake_prefix_path
+from .collectives import *
+from .collectives import all_gather_into_tensor, reduce_scatter_tensor
+from .groups import *
+from .interop import *
+from .local import run_local as run_local
+from .messages import *
+from .messages import P2POp as P2POp
+from .multi_tensor import *
+from .objects import *
+from .observe import *
+from .porting import *
+from .ranks import *
+from .saving import *
+from .sharding import merge as merge
+from .sharding import plan as plan
+from .sharding import shard as shard
 
-from . import _dtensor, functional, jit, nn  # noqa: F401 - the first mends torch.export
-from . import reduce_op as ReduceOp
-from ._classes import (
-    FileStore,
-    HashStore,
-    PrefixStore,
-    ProcessGroup,
-    ProcessGroupNCCL,
-    ProcessGroupNCCLOptions,
-    Store,
-    TCPStore,
-    Work,
-    frontend,
-)
-from ._native import __version__, cmake_prefix_path
-from .collectives import (
-    all_gather,
-    all_gather_into_tensor,
-    all_gather_single,
-    all_reduce,
-    all_to_all,
-    all_to_all_single,
-    barrier,
-    broadcast,
-    gather,
-    monitored_barrier,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_single,
-    reduce_scatter_tensor,
-    scatter,
-    share,
-)
-from .files import Package, load, package
-from .groups import (
-    WorldInfo,
-    available_backends,
-    destroy_process_group,
-    init_from_mpi,
-    init_process_group,
-    new_group,
-    new_mesh,
-    world_info,
-)
-from .interop import adopt, register_backend, to_torch
-from .local import run_local
-from .messages import P2POp, batch_isend_irecv, irecv, isend, recv, send, send_recv, wait_all
-from .multi_tensor import (
-    all_gather_coalesced,
-    all_gather_into_tensor_coalesced,
-    all_gather_multigpu,
-    all_reduce_coalesced,
-    all_reduce_multigpu,
-    broadcast_multigpu,
-    reduce_multigpu,
-    reduce_scatter_multigpu,
-    reduce_scatter_tensor_coalesced,
-)
-from .objects import (
-    all_gather_object,
-    broadcast_object_list,
-    gather_object,
-    recv_object_list,
-    scatter_object_list,
-    send_object_list,
-)
-from .observe import CompletedCall, dump_trace, error_kind, on_completion
-from .porting import (
-    GroupMember,
-    get_node_local_rank,
-    is_available,
-    is_backend_available,
-    is_gloo_available,
-    is_mpi_available,
-    is_nccl_available,
-    is_ucc_available,
-    is_xccl_available,
-    new_subgroups,
-    new_subgroups_by_enumeration,
-)
-from .porting import GroupMember as group
-from .ranks import (
-    get_backend,
-    get_global_rank,
-    get_group_rank,
-    get_process_group_ranks,
-    get_rank,
-    get_world_size,
-    is_initialized,
-)
-from .sharding import merge, plan, shard
-
-__all__ = [
-    "Backend",
-    "CompletedCall",
-    "DistBackendError",
-    "DistError",
-    "DistNetworkError",
-    "DistStoreError",
-    "FileStore",
-    "GroupMember",
-    "HashStore",
-    "P2POp",
-    "Package",
-    "PrefixStore",
-    "ProcessGroup",
-    "ProcessGroupNCCL",
-    "ProcessGroupNCCLOptions",
-    "ReduceOp",
-    "Store",
-    "TCPStore",
-    "Work",
-    "WorldInfo",
-    "__version__",
-    "adopt",
-    "all_gather",
-    "all_gather_coalesced",
-    "all_gather_into_tensor",
-    "all_gather_into_tensor_coalesced",
-    "all_gather_multigpu",
-    "all_gather_object",
-    "all_gather_single",
-    "all_reduce",
-    "all_reduce_coalesced",
-    "all_reduce_multigpu",
-    "all_to_all",
-    "all_to_all_single",
-    "available_backends",
-    "barrier",
-    "batch_isend_irecv",
-    "broadcast",
-    "broadcast_multigpu",
-    "broadcast_object_list",
-    "cmake_prefix_path",
-    "destroy_process_group",
-    "dump_trace",
-    "error_kind",
-    "frontend",
-    "functional",
-    "gather",
-    "gather_object",
-    "get_backend",
-    "get_global_rank",
-    "get_group_rank",
-    "get_node_local_rank",
-    "get_process_group_ranks",
-    "get_rank",
-    "get_world_size",
-    "group",
-    "init_from_mpi",
-    "init_process_group",
-    "irecv",
-    "is_available",
-    "is_backend_available",
-    "is_gloo_available",
-    "is_initialized",
-    "is_mpi_available",
-    "is_nccl_available",
-    "is_torchelastic_launched",
-    "is_ucc_available",
-    "is_xccl_available",
-    "isend",
-    "jit",
-    "load",
-    "merge",
-    "monitored_barrier",
-    "new_group",
-    "new_mesh",
-    "new_subgroups",
-    "new_subgroups_by_enumeration",
-    "nn",
-    "on_completion",
-    "package",
-    "plan",
-    "recv",
-    "recv_object_list",
-    "reduce",
-    "reduce_multigpu",
-    "reduce_scatter",
-    "reduce_scatter_multigpu",
-    "reduce_scatter_single",
-    "reduce_scatter_tensor",
-    "reduce_scatter_tensor_coalesced",
-    "register_backend",
-    "run_local",
-    "scatter",
-    "scatter_object_list",
-    "send",
-    "send_object_list",
-    "send_recv",
-    "shard",
-    "share",
-    "to_torch",
-    "wait_all",
-    "world_info",
-]
+ReduceOp = reduce_op
+all_gather_single = all_gather_into_tensor
+reduce_scatter_single = reduce_scatter_tensor

@@ -9,36 +9,27 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.distributed import DistError
 
-from . import _eager, _graph_ops
-from ._graph_ops import run_while_tracing
+from . import _eager
 from ._handles import Expected, with_place
+from ._torch_compat import dynamo
 
 
 @functools.cache
 def _asking(question: str, *arguments: object) -> Callable[[], Any]:
     """One object for each question, so that Dynamo makes one guard of all its uses."""
-    return functools.partial(_eager.bind(question, None), *arguments)
+    return functools.partial(_eager.bind(question), *arguments)
 
 
-def _guard(ask: Callable[[], int]) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import CallFunctionNoArgsSource, GlobalSource
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    name = InstructionTranslator.current_tx().output.install_global_by_id("dist_c10d", ask)
-    answer = CallFunctionNoArgsSource(GlobalSource(name))
-    install_guard(answer.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-@run_while_tracing
+@dynamo.run_while_tracing
 def _constant(under_dynamo: bool, question: str, name: str, *arguments: int) -> Any:
     ask = _asking(question, name, *arguments)
     answer = ask()
     if under_dynamo and not is_exporting():
-        _guard(ask)
+        dynamo.guard(ask)
     return answer
 
 
@@ -56,6 +47,10 @@ def placed(group: Expected, *, rank: bool, size: bool) -> Expected:
     )
 
 
+def _expect(group: Expected, group_rank: int | None = None, global_rank: int | None = None) -> None:
+    torch.ops.dist_c10d_graph.expect(group.name, group.rank, group.size, group_rank, global_rank)
+
+
 def answer(question: str, group: Expected, *arguments: int) -> Any:
     """The answer to one of the questions in ranks.py."""
     asks_rank = question == "get_rank"
@@ -67,19 +62,19 @@ def answer(question: str, group: Expected, *arguments: int) -> Any:
         group, rank=asks_rank, size=question in ("get_world_size", "get_process_group_ranks")
     )
     if asks_rank or question == "get_world_size":
-        _graph_ops.expect(group)
+        _expect(group)
         return group.rank if asks_rank else group.size
     if question == "get_process_group_ranks":
         return [answer("get_global_rank", group, member) for member in range(group.size)]
     given = operator.index(arguments[0])
     found = ask_live(question, group.name, given)
-    _graph_ops.expect(group, *((found, given) if question == "get_group_rank" else (given, found)))
+    _expect(group, *((found, given) if question == "get_group_rank" else (given, found)))
     return found
 
 
 def is_being_saved() -> bool:
     """Whether torch.export or make_fx is making a graph, which nothing will compile again."""
-    return is_exporting() or (not is_dynamo_compiling() and _eager.is_under_make_fx())
+    return is_exporting() or (not is_dynamo_compiling() and dynamo.is_under_make_fx())
 
 
 def refuse_to_save(what: str) -> NoReturn:

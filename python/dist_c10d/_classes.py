@@ -8,8 +8,13 @@ from typing import Any, Union
 
 import torch
 
-from . import _baked, _eager, _handles, _torchscript
+from . import _baked, _eager, _handles
 from ._native import extension
+from ._torch_compat import torchscript
+
+_STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
+_OTHERS = ("ProcessGroup", "ProcessGroupNCCL", "ProcessGroupNCCLOptions", "Store", "Work")
+__all__ = [*_OTHERS, *_STORES, "frontend"]
 
 
 def _script_function(name: str) -> _eager.Function:
@@ -19,11 +24,11 @@ def _script_function(name: str) -> _eager.Function:
 
 
 def _script_method(name: str) -> _eager.Function:
-    return lambda self, /, *args, **kwargs: self._get_method(name)(*args, **kwargs)
+    return lambda self, /, *args, **kwargs: self.__getattr__(name)(*args, **kwargs)
 
 
 def _frontend_functions() -> dict[str, _eager.Function]:
-    names = [name for name in _eager.names() if not name.startswith("functional_")]
+    names = [name for name in _eager.names() if not _eager.definitions["", name].is_functional]
     return {name: _eager.bind(name, _script_function(name)) for name in names}
 
 
@@ -53,38 +58,45 @@ def _complete_script_object(subclass: Any) -> None:
 
 def _script_classes() -> Any:
     """TorchScript's, but that the handles and frontends which they make have the eager methods."""
-    subclasses = _torchscript.extension
+    subclasses = torchscript.subclasses
     _complete_script_object(subclasses.Work)
     _complete_script_object(subclasses.ProcessGroup)
     for name, function in _frontend_methods().items():
         setattr(subclasses.frontend, name, function)
-    classes = {name: getattr(torch.classes.dist_c10d, name) for name in _eager.owners()}
+    classes = {name: getattr(torch.classes.dist_c10d, name) for name in __all__}
     classes |= {
-        "ProcessGroup": subclasses.ProcessGroupClass(),
-        "frontend": subclasses.FrontendClass(),
+        "ProcessGroup": subclasses.ProcessGroupClass("ProcessGroup"),
+        "frontend": subclasses.FrontendClass("frontend"),
     }
     return SimpleNamespace(**classes)
 
 
 def _plain_classes() -> Any:
-    def new_class(name: str, base: type, **attributes: object) -> type:
-        return type(name, (base,), {"__module__": "dist_c10d", **attributes})
+    classes: dict[str, Any] = {}
 
-    classes = [extension.Work, extension.ProcessGroup, extension.Store]
-    for name in ("FileStore", "HashStore", "PrefixStore", "TCPStore"):
-        classes.append(new_class(name, extension.Store))
-    for name in ("ProcessGroupNCCL", "ProcessGroupNCCLOptions"):
-        classes.append(new_class(name, extension.Object))
-    for class_ in classes:
-        for name in _eager.names(class_.__name__):
-            setattr(class_, name, _eager.bind(name, None, class_.__name__))
-    classes.append(new_class("frontend", object, **_frontend_methods()))
-    return SimpleNamespace(**{class_.__name__: class_ for class_ in classes})
+    def new_class(name: str, *bases: type) -> None:
+        def new(cls: type, *_args: object, **_kwargs: object) -> Any:
+            return holding(cls, extension.Contents(name))
+
+        methods = {method: _eager.bind(method, owner=name) for method in _eager.names(name)}
+        classes[name] = type(name, bases, {"__module__": "dist_c10d", "__new__": new, **methods})
+
+    def holding(cls: type, contents: object) -> Any:
+        self: Any = object.__new__(cls)
+        self.contents = contents
+        return self
+
+    for name in _OTHERS:
+        new_class(name)
+    for name in _STORES:
+        new_class(name, classes["Store"])
+    extension.use_plain_objects(lambda name, contents: holding(classes[name], contents))
+    return SimpleNamespace(**classes, frontend=type("frontend", (), _frontend_methods()))
 
 
 eager_frontend = SimpleNamespace(**_frontend_functions())
 
-_classes = _script_classes() if _torchscript.IS_AVAILABLE else _plain_classes()
+_classes = _script_classes() if torchscript.IS_AVAILABLE else _plain_classes()
 
 # The class of the handles that eager code makes, and is given.
 EagerHandle = type(extension.new_handle("world"))

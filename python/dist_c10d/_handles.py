@@ -1,4 +1,4 @@
-"""What lets a handle be copied, and be read by torch.compile and torch.export.
+"""What lets a handle be copied and compared, and be read by torch.compile and torch.export.
 
 To both it is a plain Python object, whose name, rank and size become constants of the graph. Seen
 as a TorchScript object, it would be an input instead, and no graph could break near it.
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _eager
 from ._native import extension
+from ._torch_compat import dynamo, export
 
 
 class Expected(NamedTuple):
@@ -45,17 +46,25 @@ def from_state(state: list[str]) -> Any:
     return extension.handle_from_state(state)
 
 
-def _tracing_mode(_handle: object) -> str:
-    """torch.export leaves a "real" object alone, and Dynamo a "fake" one that it cannot flatten."""
-    from torch._dynamo.symbolic_convert import tls  # It takes a second, and both have imported it.
-
-    return "real" if getattr(tls, "current_tx", None) is None else "fake"
-
-
 def complete(handle_class: Any) -> None:
-    state_of = _eager.bind("__getstate__", None, "ProcessGroup")
+    state_of = _eager.bind("__getstate__", owner="ProcessGroup")
+
+    def equals(self: Any, other: Any) -> Any:
+        return (
+            state_of(self) == state_of(other) if isinstance(other, handle_class) else NotImplemented
+        )
+
+    def hash_of(self: Any) -> int:
+        # torch.export would refuse two handles to one group.
+        return id(self) if export.is_asked_to_lift_constants() else hash(self.name())
+
+    # Programs write `if group:` and `group == WORLD`, for which TorchScript's objects raise.
+    handle_class.__bool__ = lambda self: True
+    handle_class.__eq__ = equals
+    handle_class.__ne__ = object.__ne__
+    handle_class.__hash__ = hash_of
     handle_class._fields = property(extension.fields_of)
-    handle_class.tracing_mode = _tracing_mode
+    handle_class.tracing_mode = dynamo.tracing_mode
     handle_class.__reduce_ex__ = lambda self, _protocol: (from_state, (state_of(self),))
     handle_class.__copy__ = handle_class.__deepcopy__ = lambda self, _memo=None: from_state(
         state_of(self)

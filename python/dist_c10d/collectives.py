@@ -10,11 +10,11 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from ._calls import eager_call, in_place_call
+from ._calls import core_call
 from ._classes import Group, Work
 
 
-@in_place_call()
+@core_call
 def barrier(
     group: Group = None,
     async_op: bool = False,
@@ -25,7 +25,7 @@ def barrier(
     return torch.ops.dist_c10d.barrier(group, async_op, device_ids, timeout_ms)
 
 
-@in_place_call()
+@core_call
 def monitored_barrier(
     group: Group = None, timeout_ms: int = 0, wait_all_ranks: bool = False
 ) -> None:
@@ -33,7 +33,7 @@ def monitored_barrier(
     torch.ops.dist_c10d.monitored_barrier(group, timeout_ms, wait_all_ranks)
 
 
-@in_place_call(writes="tensor")
+@core_call
 def broadcast(
     tensor: Tensor,
     src: Optional[int] = None,
@@ -46,7 +46,7 @@ def broadcast(
     return torch.ops.dist_c10d.broadcast(tensor, src, group, async_op, group_src, timeout_ms)
 
 
-@eager_call
+@core_call
 def share(
     tensor: Optional[Tensor],
     src: Optional[int] = None,
@@ -58,7 +58,7 @@ def share(
     return torch.ops.dist_c10d.share(tensor, src, group, group_src, timeout_ms)
 
 
-@in_place_call(writes="tensor")
+@core_call
 def all_reduce(
     tensor: Tensor,
     op: str = "sum",
@@ -70,7 +70,7 @@ def all_reduce(
     return torch.ops.dist_c10d.all_reduce(tensor, op, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="tensor")
+@core_call
 def reduce(
     tensor: Tensor,
     dst: Optional[int] = None,
@@ -84,7 +84,7 @@ def reduce(
     return torch.ops.dist_c10d.reduce(tensor, dst, op, group, async_op, group_dst, timeout_ms)
 
 
-@in_place_call(writes="tensor_list", reads="tensor")
+@core_call
 def all_gather(
     tensor_list: list[Tensor],
     tensor: Tensor,
@@ -96,7 +96,7 @@ def all_gather(
     return torch.ops.dist_c10d.all_gather(tensor_list, tensor, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="output_tensor", reads="input_tensor")
+@core_call
 def all_gather_into_tensor(
     output_tensor: Tensor,
     input_tensor: Tensor,
@@ -110,7 +110,7 @@ def all_gather_into_tensor(
     )
 
 
-@in_place_call(writes="gather_list", reads="tensor")
+@core_call
 def gather(
     tensor: Tensor,
     gather_list: Optional[list[Tensor]] = None,
@@ -126,7 +126,7 @@ def gather(
     )
 
 
-@in_place_call(writes="tensor", reads="scatter_list")
+@core_call
 def scatter(
     tensor: Tensor,
     scatter_list: Optional[list[Tensor]] = None,
@@ -142,7 +142,7 @@ def scatter(
     )
 
 
-@in_place_call(writes="output", reads="input_list")
+@core_call
 def reduce_scatter(
     output: Tensor,
     input_list: list[Tensor],
@@ -155,7 +155,7 @@ def reduce_scatter(
     return torch.ops.dist_c10d.reduce_scatter(output, input_list, op, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="output", reads="input")
+@core_call
 def reduce_scatter_tensor(
     output: Tensor,
     input: Tensor,
@@ -168,7 +168,7 @@ def reduce_scatter_tensor(
     return torch.ops.dist_c10d.reduce_scatter_tensor(output, input, op, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="output_tensor_list", reads="input_tensor_list")
+@core_call
 def all_to_all(
     output_tensor_list: list[Tensor],
     input_tensor_list: list[Tensor],
@@ -182,7 +182,7 @@ def all_to_all(
     )
 
 
-@in_place_call(writes="output", reads="input")
+@core_call
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
@@ -196,7 +196,3 @@ def all_to_all_single(
     return torch.ops.dist_c10d.all_to_all_single(
         output, input, output_split_sizes, input_split_sizes, group, async_op, timeout_ms
     )
-
-
-all_gather_single = all_gather_into_tensor
-reduce_scatter_single = reduce_scatter_tensor

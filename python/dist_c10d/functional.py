@@ -10,18 +10,17 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from . import _traceable
 from ._calls import functional_call
 from ._classes import Group
 
 
-@functional_call(_traceable.all_reduce)
+@functional_call
 def all_reduce(x: Tensor, op: str = "sum", group: Group = None) -> Tensor:
     """The reduction of everyone's tensor."""
     return torch.ops.dist_c10d.functional_all_reduce(x, op, group)
 
 
-@functional_call(_traceable.all_gather)
+@functional_call
 def all_gather(
     x: Tensor, dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None
 ) -> Tensor:
@@ -29,7 +28,7 @@ def all_gather(
     return torch.ops.dist_c10d.functional_all_gather(x, dim, group, sizes)
 
 
-@functional_call(_traceable.reduce_scatter)
+@functional_call
 def reduce_scatter(
     x: Tensor, op: str = "sum", dim: int = 0, group: Group = None, sizes: Optional[list[int]] = None
 ) -> Tensor:
@@ -37,7 +36,7 @@ def reduce_scatter(
     return torch.ops.dist_c10d.functional_reduce_scatter(x, op, dim, group, sizes)
 
 
-@functional_call(_traceable.broadcast)
+@functional_call
 def broadcast(
     x: Tensor, src: Optional[int] = None, group: Group = None, group_src: Optional[int] = None
 ) -> Tensor:
@@ -45,7 +44,7 @@ def broadcast(
     return torch.ops.dist_c10d.functional_broadcast(x, src, group, group_src)
 
 
-@functional_call(_traceable.all_to_all_single)
+@functional_call
 def all_to_all_single(
     x: Tensor,
     output_split_sizes: Optional[list[int]] = None,
@@ -58,13 +57,13 @@ def all_to_all_single(
     )
 
 
-@functional_call(_traceable.shard_dim_all_to_all)
+@functional_call
 def shard_dim_all_to_all(x: Tensor, gather_dim: int, shard_dim: int, group: Group = None) -> Tensor:
     """Turns a tensor that is sharded along `gather_dim` into one sharded along `shard_dim`."""
     return torch.ops.dist_c10d.functional_shard_dim_all_to_all(x, gather_dim, shard_dim, group)
 
 
-@functional_call(_traceable.send_recv)
+@functional_call
 def send_recv(
     x: Tensor,
     dst: Optional[int] = None,
@@ -80,7 +79,7 @@ def send_recv(
     return torch.ops.dist_c10d.functional_send_recv(x, dst, src, group, group_dst, group_src)
 
 
-@functional_call(_traceable.exchange)
+@functional_call
 def exchange(x: Tensor, counts: Tensor, group: Group = None) -> tuple[Tensor, Tensor]:
     """Sends `counts[i]` consecutive rows to group rank `i`. `counts` is an int64 tensor.
 
@@ -89,19 +88,19 @@ def exchange(x: Tensor, counts: Tensor, group: Group = None) -> tuple[Tensor, Te
     return torch.ops.dist_c10d.functional_exchange(x, counts, group)
 
 
-@functional_call(_traceable.copy_to_group)
+@functional_call
 def copy_to_group(x: Tensor, group: Group = None) -> Tensor:
     """Enters a tensor-parallel region: the identity, which sums in backward."""
     return torch.ops.dist_c10d.functional_copy_to_group(x, group)
 
 
-@functional_call(_traceable.reduce_from_group)
+@functional_call
 def reduce_from_group(x: Tensor, group: Group = None) -> Tensor:
     """Leaves a tensor-parallel region: a sum, which is the identity in backward."""
     return torch.ops.dist_c10d.functional_reduce_from_group(x, group)
 
 
-@functional_call(_traceable.gather_from_group)
+@functional_call
 def gather_from_group(
     x: Tensor, dim: int = -1, group: Group = None, sizes: Optional[list[int]] = None
 ) -> Tensor:

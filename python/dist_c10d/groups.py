@@ -11,6 +11,17 @@ from . import _baked
 from ._classes import AnyStore, Group, ProcessGroup, eager_frontend
 from ._native import extension
 
+__all__ = [
+    "WorldInfo",
+    "available_backends",
+    "destroy_process_group",
+    "init_from_mpi",
+    "init_process_group",
+    "new_group",
+    "new_mesh",
+    "world_info",
+]
+
 
 class WorldInfo(NamedTuple):
     rank: int
@@ -56,14 +67,10 @@ def init_process_group(
     "file:///path") or through `store`. The timeout is ten minutes by default. `device_id` is
     accepted for ported programs, and ignored: a call uses the device of its tensors.
     """
-    timeout_ms = to_milliseconds(timeout)
     if isinstance(store, torch.distributed.Store):
-        extension.init_on_store(
-            backend or "", init_method or "", timeout_ms, world_size, rank, store, group_name
-        )
-        return extension.new_handle(group_name or "world")
+        store = extension.adopt_store(store)
     return eager_frontend.init_process_group(
-        backend, init_method, timeout_ms, world_size, rank, store, group_name
+        backend, init_method, to_milliseconds(timeout), world_size, rank, store, group_name
     )
 
 

@@ -7,20 +7,16 @@ the very function that `torch.jit` has. Where torch has no TorchScript, each rai
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import _torchscript
+from ._torch_compat import torchscript
 
-__all__ = ["fork", "freeze", "load", "optimize_for_inference", "save", "script", "trace", "wait"]
+__all__ = ["fork", "freeze", "load", "optimize_for_inference", "save", "script", "trace", "wait"]  # noqa: F405
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
-    return lambda *_args, **_kwargs: _torchscript.refuse(f"dist_c10d.jit.{name}")
+    return lambda *_args, **_kwargs: torchscript.refuse(f"dist_c10d.jit.{name}")
 
 
-if _torchscript.IS_AVAILABLE:
-    from torch.jit._async import fork, wait
-    from torch.jit._freeze import freeze, optimize_for_inference
-    from torch.jit._script import script
-    from torch.jit._serialization import load, save
-    from torch.jit._trace import trace
+if torchscript.IS_AVAILABLE:
+    from ._torch_compat.torchscript import *  # noqa: F403
 else:
     globals().update({name: _refusing(name) for name in __all__})

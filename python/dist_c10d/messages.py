@@ -8,11 +8,11 @@ from typing import NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ._calls import eager_call, in_place_call
+from ._calls import core_call
 from ._classes import Group, Work
 
 
-@in_place_call(reads="tensor")
+@core_call
 def send(
     tensor: Tensor,
     dst: Optional[int] = None,
@@ -25,7 +25,7 @@ def send(
     torch.ops.dist_c10d.send(tensor, dst, group, tag, group_dst, timeout_ms)
 
 
-@in_place_call(writes="tensor")
+@core_call
 def recv(
     tensor: Tensor,
     src: Optional[int] = None,
@@ -38,7 +38,7 @@ def recv(
     return torch.ops.dist_c10d.recv(tensor, src, group, tag, group_src, timeout_ms)
 
 
-@eager_call
+@core_call
 def isend(
     tensor: Tensor,
     dst: Optional[int] = None,
@@ -51,7 +51,7 @@ def isend(
     return torch.ops.dist_c10d.isend(tensor, dst, group, tag, group_dst, timeout_ms)
 
 
-@eager_call
+@core_call
 def irecv(
     tensor: Tensor,
     src: Optional[int] = None,
@@ -64,7 +64,7 @@ def irecv(
     return torch.ops.dist_c10d.irecv(tensor, src, group, tag, group_src, timeout_ms)
 
 
-@in_place_call(writes="recv_tensor", reads="send_tensor")
+@core_call
 def send_recv(
     send_tensor: Tensor,
     dst: Optional[int],
@@ -93,7 +93,7 @@ class P2POp(NamedTuple):
     group_peer: Optional[int] = None
 
 
-@eager_call
+@core_call
 def batch_isend_irecv(p2p_op_list: list[P2POp], timeout_ms: int = 0) -> list[Work]:
     """Starts messages on one group that progress together, and returns a Work for each."""
     rows: list[tuple[str, Tensor, Optional[int], Group, int, Optional[int]]] = []
@@ -104,7 +104,7 @@ def batch_isend_irecv(p2p_op_list: list[P2POp], timeout_ms: int = 0) -> list[Wor
     return torch.ops.dist_c10d.batch_isend_irecv(rows, timeout_ms)
 
 
-@eager_call
+@core_call
 def wait_all(works: list[Work], timeout_ms: int = 0) -> None:
     """Waits for all the works, then raises the first error among them."""
     torch.ops.dist_c10d.wait_all(works, timeout_ms)

@@ -9,11 +9,11 @@ from typing import Optional
 import torch
 from torch import Tensor
 
-from ._calls import in_place_call
+from ._calls import core_call
 from ._classes import Group, Work
 
 
-@in_place_call(writes="tensors")
+@core_call
 def all_reduce_coalesced(
     tensors: list[Tensor],
     op: str = "sum",
@@ -25,7 +25,7 @@ def all_reduce_coalesced(
     return torch.ops.dist_c10d.all_reduce_coalesced(tensors, op, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="output_tensor_lists", reads="input_tensor_list")
+@core_call
 def all_gather_coalesced(
     output_tensor_lists: list[list[Tensor]],
     input_tensor_list: list[Tensor],
@@ -39,7 +39,7 @@ def all_gather_coalesced(
     )
 
 
-@in_place_call(writes="output_tensors", reads="input_tensors")
+@core_call
 def all_gather_into_tensor_coalesced(
     output_tensors: list[Tensor],
     input_tensors: list[Tensor],
@@ -53,7 +53,7 @@ def all_gather_into_tensor_coalesced(
     )
 
 
-@in_place_call(writes="outputs", reads="inputs")
+@core_call
 def reduce_scatter_tensor_coalesced(
     outputs: list[Tensor],
     inputs: list[Tensor],
@@ -68,7 +68,7 @@ def reduce_scatter_tensor_coalesced(
     )
 
 
-@in_place_call(writes="tensor_list")
+@core_call
 def broadcast_multigpu(
     tensor_list: list[Tensor],
     src: Optional[int] = None,
@@ -84,7 +84,7 @@ def broadcast_multigpu(
     )
 
 
-@in_place_call(writes="tensor_list")
+@core_call
 def all_reduce_multigpu(
     tensor_list: list[Tensor],
     op: str = "sum",
@@ -96,7 +96,7 @@ def all_reduce_multigpu(
     return torch.ops.dist_c10d.all_reduce_multigpu(tensor_list, op, group, async_op, timeout_ms)
 
 
-@in_place_call(writes="tensor_list")
+@core_call
 def reduce_multigpu(
     tensor_list: list[Tensor],
     dst: Optional[int] = None,
@@ -113,7 +113,7 @@ def reduce_multigpu(
     )
 
 
-@in_place_call(writes="output_tensor_lists", reads="input_tensor_list")
+@core_call
 def all_gather_multigpu(
     output_tensor_lists: list[list[Tensor]],
     input_tensor_list: list[Tensor],
@@ -127,7 +127,7 @@ def all_gather_multigpu(
     )
 
 
-@in_place_call(writes="output_tensor_list", reads="input_tensor_lists")
+@core_call
 def reduce_scatter_multigpu(
     output_tensor_list: list[Tensor],
     input_tensor_lists: list[list[Tensor]],

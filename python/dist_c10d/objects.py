@@ -20,6 +20,15 @@ from .collectives import all_gather, all_gather_into_tensor, gather, scatter, sh
 from .messages import recv, send
 from .ranks import get_backend, get_group_rank, get_rank, get_world_size
 
+__all__ = [
+    "all_gather_object",
+    "broadcast_object_list",
+    "gather_object",
+    "recv_object_list",
+    "scatter_object_list",
+    "send_object_list",
+]
+
 
 class _Codec:
     """Turns objects into tensors that the group can carry, and back."""

@@ -10,6 +10,8 @@ from ._classes import Group
 from ._native import extension
 from .groups import name_of
 
+__all__ = ["CompletedCall", "dump_trace", "error_kind", "on_completion"]
+
 
 class CompletedCall(NamedTuple):
     name: str

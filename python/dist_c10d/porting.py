@@ -1,18 +1,45 @@
 """The rest of torch.distributed's everyday names, so that a program ports by its import."""
 
 import os
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, Optional
+from typing import Optional
 
-from torch.distributed import DistError
+from torch.distributed import (
+    Backend,
+    DistBackendError,
+    DistError,
+    DistNetworkError,
+    DistStoreError,
+    is_torchelastic_launched,
+)
 
 from . import _baked
 from ._classes import Group, ProcessGroup
 from ._native import extension
 from .groups import available_backends, new_group, world_info
 from .ranks import get_process_group_ranks, get_rank
+
+__all__ = [
+    "Backend",
+    "DistBackendError",
+    "DistError",
+    "DistNetworkError",
+    "DistStoreError",
+    "GroupMember",
+    "get_node_local_rank",
+    "group",
+    "is_available",
+    "is_backend_available",
+    "is_gloo_available",
+    "is_mpi_available",
+    "is_nccl_available",
+    "is_torchelastic_launched",
+    "is_ucc_available",
+    "is_xccl_available",
+    "new_subgroups",
+    "new_subgroups_by_enumeration",
+]
 
 
 class GroupMember:
@@ -21,28 +48,7 @@ class GroupMember:
     WORLD: ProcessGroup = extension.new_handle("world")
 
 
-def _make_comparable(handles: Any) -> None:
-    """Programs write `if group:` and `group == WORLD`, for which TorchScript's objects raise."""
-
-    def equals(self: Any, other: Any) -> bool:
-        if not isinstance(other, handles):
-            return NotImplemented
-        return self.__getstate__() == other.__getstate__()
-
-    def hash_of(self: Any) -> int:
-        # torch.export takes equal hashes for one object, and would refuse two handles to a group.
-        asker = sys._getframe(1).f_globals.get("__name__")
-        return (
-            id(self) if asker == "torch._export.passes.lift_constants_pass" else hash(self.name())
-        )
-
-    handles.__bool__ = lambda self: True
-    handles.__eq__ = equals
-    handles.__ne__ = object.__ne__
-    handles.__hash__ = hash_of
-
-
-_make_comparable(type(GroupMember.WORLD))
+group = GroupMember
 
 
 def is_available() -> bool:

@@ -8,6 +8,8 @@
 
 #include <memory>
 
+#include "dist_c10d/bindings.h"
+
 namespace dist_c10d::python {
 
 namespace py = pybind11;
@@ -24,7 +26,13 @@ inline std::shared_ptr<py::object> share_across_threads(py::object object) {
           }};
 }
 
-void bind_definitions(py::module_& module);
+/// Throws `WrongType` for what no parameter takes. The result borrows nothing from Python, so it
+/// can be used without the GIL.
+c10::IValue from_python(py::handle object);
+py::object to_python(c10::IValue value);
+
+void bind_values(py::module_& module);
+void bind_functions(py::module_& module);
 void bind_files(py::module_& module);
 void bind_interop(py::module_& module);
 

@@ -1,7 +1,8 @@
-// What `load` needs for a .pt2.
+// What `load` needs.
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "dist_c10d/embedding.h"
 #include "dist_c10d/package.h"
 #include "dist_c10d/saved_file.h"
 #include "extension.h"
@@ -23,6 +24,21 @@ SavedFile::Kind kind_of(const std::string& source, std::optional<std::string_vie
   return saved.kind;
 }
 
+py::object load_with_live_groups(const std::string& source, const Renames& renames,
+                                 const py::function& load) {
+  py::object model;
+  const auto in_python = [&] {
+    try {
+      model = load();
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_Exception)) throw;
+      throw embedding::Interrupt{std::current_exception()};
+    }
+  };
+  while_loading(source, [&] { bindings::load_with_live_groups(renames, in_python); });
+  return model;
+}
+
 }  // namespace
 
 void bind_files(py::module_& module) {
@@ -32,6 +48,7 @@ void bind_files(py::module_& module) {
       .value("Package", SavedFile::Kind::Package)
       .value("Other", SavedFile::Kind::Other);
   module.def("examine", kind_of, WithoutGil());
+  module.def("load_with_live_groups", load_with_live_groups);
   py::class_<Package>(module, "Package")
       .def(py::init([](const std::string& path, const Renames& groups, int device_index,
                        const std::string& model_name) {

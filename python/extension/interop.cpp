@@ -3,7 +3,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "dist_c10d/all_gather_start.h"
-#include "dist_c10d/setup.h"
 #include "dist_c10d/torch_backend.h"
 #include "extension.h"
 
@@ -53,11 +52,9 @@ void adopt_group(const py::object& group, const std::string& name, const std::ve
   adopt(adopted, name, ranks);
 }
 
-void init_on_store(const std::string& backend, const std::string& init_method, int64_t timeout_ms,
-                   int64_t size, int64_t rank, const py::object& store, const std::string& name) {
-  const Store adopted = adopt_store(store.cast<StorePtr>(), share_across_threads(store));
-  const py::gil_scoped_release released;
-  init_process_group({backend, init_method, Duration(timeout_ms), size, rank, adopted, name});
+py::object as_our_store(const py::object& store) {
+  return to_python(
+      bindings::to_value(adopt_store(store.cast<StorePtr>(), share_across_threads(store))));
 }
 
 void init_over(int64_t rank, int64_t size, const py::function& all_gather,
@@ -102,7 +99,7 @@ void bind_interop(py::module_& module) {
       .def("perform_nocolor_split", [](const TorchBackend&, const py::object& /*device*/) {});
   module.def("register_backend", register_factory);
   module.def("adopt", adopt_group);
-  module.def("init_on_store", init_on_store);
+  module.def("adopt_store", as_our_store);
   module.def("init_from_all_gather", init_over);
   module.def("to_torch", [](const std::string& name) { return to_torch(name); }, WithoutGil());
   module.def("new_torch_backend", new_torch_backend, WithoutGil());

@@ -1,8 +1,8 @@
-#include "convert.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/observe.h"
 #include "dist_c10d/run_local.h"
 #include "dist_c10d/setup.h"
+#include "extension.h"
 
 namespace dist_c10d::python {
 namespace {
@@ -31,31 +31,35 @@ void translate_interrupt(std::exception_ptr thrown) {
   }
 }
 
+py::object wrap(ProcessGroup handle) { return to_python(bindings::to_value(std::move(handle))); }
+ProcessGroup unwrap(py::handle group) { return bindings::to_handle(from_python(group)); }
+
 py::object new_handle(const std::string& name, bool is_inert) {
-  return Convert<ProcessGroup>::to(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
+  return wrap(is_inert ? ProcessGroup::inert(name) : ProcessGroup(name));
 }
 
 /// In words, since torch.compile would make variables of numbers that differ between handles.
 py::tuple fields_of(py::handle object) {
-  const ProcessGroup handle = Convert<ProcessGroup>::from(object);
+  const ProcessGroup handle = unwrap(object);
   return py::make_tuple(handle.name(), std::to_string(handle.expected_rank()),
                         std::to_string(handle.expected_size()), handle.is_inert(),
                         std::to_string(handle.shard_set()));
 }
 
-py::object rehearse(const py::function& calls) {
+py::object dry_run(const py::function& calls) {
   py::object result;
-  embedding::rehearse([&] { result = calls(); });
+  embedding::dry_run([&] { result = calls(); });
   return result;
 }
 
 /// The handle's name, if that means the same just now. Otherwise what it is given.
 py::object name_if_equivalent(const py::object& group) {
+  if (group.is_none()) return group;
   try {
-    const ProcessGroup handle = ConvertWrapped<ProcessGroup>::from(group);
+    const ProcessGroup handle = unwrap(group);
     get_name_of_process_group(handle);
     return handle.shard_set() == 0 ? py::str(handle.name()) : group;
-  } catch (const WrongType&) {
+  } catch (const bindings::WrongType&) {
     return group;
   } catch (const Error&) {
     return group;
@@ -80,8 +84,8 @@ py::cpp_function add_hook(const std::string& group, py::function fn) {
 py::object keep_place(const std::string& name, py::handle group, const py::function& attempt) {
   ProcessGroup handle;
   try {
-    handle = Convert<ProcessGroup>::from(group);
-  } catch (const WrongType&) {
+    handle = unwrap(group);
+  } catch (const bindings::WrongType&) {
     return attempt();
   }
   py::object result;
@@ -104,10 +108,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
   module.def("new_handle", new_handle, py::arg("name"), py::arg("is_inert") = false);
   module.def("handle_from_state", [](const std::vector<std::string>& state) {
-    return Convert<ProcessGroup>::to(ProcessGroup::from_state(state));
+    return wrap(ProcessGroup::from_state(state));
   });
   module.def("fields_of", fields_of);
-  module.def("rehearse", rehearse);
+  module.def("dry_run", dry_run);
   module.def("name_if_equivalent", name_if_equivalent);
   module.def("keep_place", keep_place);
   module.def("on_completion", add_hook);
@@ -117,8 +121,8 @@ PYBIND11_MODULE(_C, module) {
       .def("run_rank", &LocalJob::run_rank, WithoutGil())
       .def("abort", &LocalJob::abort, WithoutGil())
       .def("rethrow_first_error", &LocalJob::rethrow_first_error);
-  bind_objects(module);
-  bind_definitions(module);
+  bind_values(module);
+  bind_functions(module);
   bind_files(module);
   bind_interop(module);
 }

@@ -19,6 +19,7 @@ LAYERS = [
     "group",
     "frontend",
     "calls",
+    "bindings",
     "ops",
     "interop",
 ]
@@ -50,9 +51,7 @@ def test_includes_point_one_way(layer):
     assert [(f, i) for f, i in includes if not is_allowed(f.parent.relative_to(CORE), i)] == []
 
 
-@pytest.mark.parametrize(
-    "folder", ["csrc/include", "bindings", "torchbind", "python", "tools", "examples"]
-)
+@pytest.mark.parametrize("folder", ["csrc/include", "torchbind", "python", "tools", "examples"])
 def test_only_the_core_includes_its_private_headers(folder):
     assert list(private_includes(ROOT / folder)) == []
 

@@ -3,13 +3,8 @@
 
 #include <exception>
 #include <functional>
-#include <map>
-#include <optional>
-#include <string>
-#include <string_view>
 
 #include "dist_c10d/errors.h"
-#include "dist_c10d/types.h"
 
 namespace dist_c10d {
 class ProcessGroup;
@@ -33,33 +28,9 @@ struct DIST_C10D_API Interrupt {
 /// callbacks.
 DIST_C10D_API void prepare_for_exit();
 
-/// Does what `dist_c10d::load` does around `load`, which reads the file at the path `source`, or
-/// else `contents`: verifies the file, then renames and checks the handles that were unpickled.
-DIST_C10D_API void load_checked(const std::string& source, std::optional<std::string_view> contents,
-                                const std::map<std::string, std::string>& renames,
-                                const std::function<void()>& load);
-/// The same for a file that `examine` has verified.
-DIST_C10D_API void load_examined(const std::string& source,
-                                 const std::map<std::string, std::string>& renames,
-                                 const std::function<void()>& load);
-
 /// For a tracer. In `calls`, a handle that expects a rank and a size needs no peers: if its group
 /// is not live, a blocking call does nothing, or gives meaningless values in the right shape.
-DIST_C10D_API void rehearse(const std::function<void()>& calls);
-
-/// The member that `src` or `group_src` names, if either does; likewise with another `name`.
-inline std::optional<Rank> either_rank(const char* name, std::optional<int64_t> global,
-                                       std::optional<int64_t> in_group) {
-  if (global && in_group) throw InvalidArgument("give ", name, " or group_", name, ", not both");
-  if (in_group) return group_rank(*in_group);
-  return global;
-}
-
-inline Rank one_rank(const char* name, std::optional<int64_t> global,
-                     std::optional<int64_t> in_group) {
-  if (const auto rank = either_rank(name, global, in_group)) return *rank;
-  throw InvalidArgument("give ", name, " or group_", name);
-}
+DIST_C10D_API void dry_run(const std::function<void()>& calls);
 
 /// Runs `attempt`, which is to make a collective on `group`. If it throws before that has a place
 /// in the group's order, a refusal takes the place.

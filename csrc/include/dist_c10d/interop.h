@@ -61,8 +61,8 @@ DIST_C10D_API c10::intrusive_ptr<c10d::Backend> new_torch_backend(
 
 /// A c10d store, for use wherever the library takes one of its own. It needs only `set`, `get`,
 /// `add` and `check`.
-DIST_C10D_API Store adopt_store(c10::intrusive_ptr<c10d::Store> store);
-/// Also keeps `owner`, such as the Python object without which the store would lose its methods.
-DIST_C10D_API Store adopt_store(c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<void> owner);
+/// It also keeps `owner`, such as the Python object without which the store would lose its methods.
+DIST_C10D_API Store adopt_store(c10::intrusive_ptr<c10d::Store> store,
+                                std::shared_ptr<void> owner = {});
 
 }  // namespace dist_c10d

@@ -73,9 +73,10 @@ class DIST_C10D_API TorchBackend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& opts, bool wait_all_ranks) override;
 
  private:
-  /// Makes a call as c10d's options ask. `results` are what its work and future give.
-  template <class C10dOptions, class MakeCall>
-  C10dWork issue(const C10dOptions& opts, Tensors results, MakeCall make_call);
+  /// Makes `call(arguments..., options)` as c10d's options ask. `results` are what its work and
+  /// future give.
+  template <class C10dOptions, class Fn, class... Args>
+  C10dWork issue(const C10dOptions& opts, Tensors results, Fn call, const Args&... arguments);
   C10dWork issue_message(P2POp::Kind kind, const Tensors& tensors, std::optional<Rank> peer,
                          int tag);
   /// The single item of a list that `call` was given. Otherwise refuses the call.
