@@ -41,8 +41,6 @@ foreach(source IN LISTS sources)
   string(REGEX MATCH "^[a-z]+" layer ${source})
   set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${layer})
 endforeach()
-# Its header makes the names in functorch's ambiguous.
-set_property(SOURCE calls/autograd_nodes.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Everything but TorchScript.
 add_library(dist_c10d_core SHARED)
@@ -83,8 +81,8 @@ endif()
 
 # A small call passes through a dozen of these files in a fraction of a microsecond.
 set(hot_path backend/cpu/mailbox backend/cpu/outbox backend/cpu/schedule base/process calls/call
-    calls/exchange_counts calls/functional calls/functional_call calls/in_place calls/messages
-    calls/new_tensor calls/out_of_place calls/rehearsal calls/stage frontend/frontend
+    calls/exchange calls/functional calls/functional_call calls/in_place calls/messages
+    calls/call_spec calls/stage frontend/frontend
     frontend/transports group/cpu_runs group/progress transport/shm/messages transport/shm/steps)
 list(TRANSFORM hot_path APPEND .cpp)
 # With any compiler, so that the same files share their names in every build.

@@ -136,7 +136,7 @@ def test_a_group_outlives_failures_that_leave_its_members_in_step():
     processes.run(fail_and_carry_on, 2)
 
 
-@pytest.mark.parametrize("name", [name for name in dist.__all__ if "object" in name])
+@pytest.mark.parametrize("name", dist.objects.__all__)
 def test_object_calls_take_the_arguments_of_torch_distributed(name):
     theirs = list(inspect.signature(getattr(torch.distributed, name)).parameters)
     assert list(inspect.signature(getattr(dist, name)).parameters)[: len(theirs)] == theirs

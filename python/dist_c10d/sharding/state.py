@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._graph_ops import run_while_tracing
+from .._torch_compat.dynamo import run_while_tracing
 from ..nn.cuts import Cut, Place, invalid, wrong_shard
 from ..nn.parts import Part, Parts
 from . import layers, randomness
