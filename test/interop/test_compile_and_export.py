@@ -1,29 +1,19 @@
-"""Functional calls keep their values and gradients in compiled and exported graphs."""
+"""Calls keep their values and gradients in compiled and exported graphs, or are refused."""
 
-import itertools
 import sys
 
 import pytest
 import torch
 import warm_ranks
+from graph_forms import MEMBERS, Calling, compiled, exported, join, random
 from torch.testing import assert_close
 
 import dist_c10d as dist
 from dist_c10d import functional
 from support import processes
 from support.errors import raises
-from support.models import reloaded_program
 
 pytestmark = pytest.mark.deadline(600)
-
-# "tp" leaves out rank 0 of three, so that global and group ranks differ.
-MEMBERS = [1, 2]
-
-
-def join(rank):
-    dist.init_process_group()
-    dist.new_group(MEMBERS, name="tp")
-
 
 ranks = warm_ranks.fixture(3, join)
 
@@ -80,10 +70,6 @@ def every_call_unsharded(xs, me):
     )
 
 
-def random(seed, shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-
-
 def loss(outputs, me):
     return sum((y * random(100 * me + i, y.shape)).sum() for i, y in enumerate(outputs))
 
@@ -98,10 +84,6 @@ def assert_matches(module, unsharded, me, rows):
     assert_close(outputs, unsharded(xs, me))
     assert_close(x.grad, xs[me].grad)
     assert torch.equal(x, xs[me])
-
-
-def exported(module, strict):
-    return reloaded_program(torch.export.export(module, (random(0, (6, 4)),), strict=strict))
 
 
 FORMS = {
@@ -132,7 +114,13 @@ def every_call(rank, form, group):
 
 @pytest.mark.parametrize(
     ("form", "group"),
-    [*itertools.product(FORMS, ["name", "handle"]), ("export", "handle that expects")],
+    # A name and a handle become the same ops, as the next test shows.
+    [
+        *((form, "handle") for form in FORMS),
+        ("compile", "name"),
+        ("export", "name"),
+        ("export", "handle that expects"),
+    ],
 )
 def test_values_and_gradients(ranks, form, group):
     ranks.check(every_call, form, group)
@@ -188,10 +176,6 @@ def test_the_ops_of_released_programs_keep_their_meaning(ranks, form):
     ranks.check(released_ops, form)
 
 
-def compiled(fn, fullgraph=True):
-    return torch.compile(fn, fullgraph=fullgraph, backend="aot_eager")
-
-
 def unused_result(rank):
     @compiled
     def step(x):
@@ -235,15 +219,6 @@ def test_groups_are_found_after_torch_distributed_has_shut_down(ranks):
     ranks.check(emptied_registry)
 
 
-class Calling(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, x):
-        return self.fn(x)
-
-
 def bad_arguments(rank):
     for kind, fn in [
         ("GroupNotFound", lambda x: functional.all_gather(x, group="absent")),
@@ -272,14 +247,14 @@ def test_bad_arguments_are_refused(ranks):
     ranks.check(bad_arguments)
 
 
-def transformed(rank, group):
+def transformed(rank):
     if rank in MEMBERS:
         torch.compiler.reset()
         me = MEMBERS.index(rank)
         xs, ts = ([random(seed + member, (6, 4)) for member in range(2)] for seed in (0, 2))
         batches = [torch.stack(pair) for pair in zip(xs, ts, strict=True)]
 
-        module = EveryCall(me, GROUPS[group](me))
+        module = EveryCall(me)
 
         def linear(x):
             outputs = module(x)
@@ -297,9 +272,8 @@ def transformed(rank, group):
         assert_close(compiled(torch.vmap(linear))(batches[me]), stacked)
 
 
-@pytest.mark.parametrize("group", ["name", "handle"])
-def test_tangents_and_batches_pass_through_a_graph(ranks, group):
-    ranks.check(transformed, group)
+def test_tangents_and_batches_pass_through_a_graph(ranks):
+    ranks.check(transformed)
 
 
 def varying_arguments(rank):
@@ -318,102 +292,6 @@ def varying_arguments(rank):
 
 def test_roots_dimensions_and_sizes_may_vary(ranks):
     ranks.check(varying_arguments)
-
-
-def regroup(rank, members):
-    dist.destroy_process_group("changing")
-    dist.new_group(members if rank in members else [rank], name="changing")
-
-
-def compile_and_regroup(rank):
-    torch.compiler.reset()
-    x = torch.arange(6.0)
-    scatter = compiled(lambda x: functional.reduce_scatter(x, group="changing"))
-    from_last = compiled(lambda x: functional.broadcast(x, 2, "changing"))
-    divide = compiled(lambda x: x / dist.get_world_size("changing"))
-    for members in ([0, 1, 2], [1, 2], [0, 2], [0, 1, 2]):
-        regroup(rank, members)
-        if rank in members:
-            size = len(members)
-            assert_close(scatter(x), (x * size).chunk(size)[members.index(rank)])
-            assert_close(from_last(x + rank), x + 2)
-            assert_close(divide(x), x / size)
-
-
-def test_compiled_code_follows_a_group_that_changes(ranks):
-    ranks.check(compile_and_regroup)
-
-
-HANDLE = dist.ProcessGroup("changing")
-# Each is right only for the rank or the size that it was exported with.
-PLACED = [
-    lambda x: functional.all_gather(x, group="changing"),
-    lambda x: functional.reduce_scatter(x, group="changing", sizes=[1, 2, 3]),
-    lambda x: functional.all_gather(x, group=HANDLE),
-    lambda x: x + HANDLE.rank(),
-    lambda x: x + dist.get_rank("changing"),
-    lambda x: x / dist.get_world_size(group=HANDLE),
-    lambda x: x + dist.get_group_rank("changing", 2),
-    lambda x: x + dist.get_global_rank("changing", group_rank=0),
-    lambda x: x + len(dist.get_process_group_ranks("changing")),
-]
-
-
-def export_and_regroup(rank):
-    x = random(0, (6, 4))
-    regroup(rank, [0, 1, 2])
-    cases = list(itertools.product(PLACED, [False, True]))
-    programs = [exported(Calling(fn), strict) for fn, strict in cases]
-    for program, (fn, _) in zip(programs, cases, strict=True):
-        assert_close(program(x), fn(x))
-    anywhere = exported(Calling(lambda x: functional.all_reduce(x, group="changing")), False)
-
-    regroup(rank, MEMBERS)
-    if rank in MEMBERS:
-        for program in programs:
-            with raises("WrongShard"):
-                program(x)
-        assert_close(anywhere(x), 2 * x)
-
-
-def test_an_exported_program_checks_the_ranks_and_sizes_that_it_depends_on(ranks):
-    ranks.check(export_and_regroup)
-
-
-def export_what_the_world_says(rank, folder):
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    x = torch.zeros(1)
-    adding = Calling(lambda x: x + dist.world_info().rank + 10 * dist.world_info().size)
-    for strict in (False, True):
-        torch.export.save(torch.export.export(adding, (x,), strict=strict), folder / f"{rank}.pt2")
-        dist.barrier()
-        assert dist.load(folder / f"{rank}.pt2")(x).item() == 30 + rank
-        with raises("WrongShard"):
-            dist.load(folder / f"{(rank + 1) % 3}.pt2")
-        dist.barrier()
-    assert compiled(adding, fullgraph=False)(x).item() == 30 + rank
-
-    frontend, by_script = dist.frontend(), torch.classes.dist_c10d.ProcessGroup("world")
-    for question in [
-        lambda: dist.world_info().local_rank,
-        lambda: dist.world_info()[0],
-        dist.get_node_local_rank,
-        frontend.get_rank,
-        lambda: frontend.world_info()[0],
-        torch.classes.dist_c10d.frontend().get_world_size,
-        torch.ops.dist_c10d.get_rank,
-        by_script.rank,
-    ]:
-        asking = Calling(lambda x, question=question: x + question())
-        with raises("InvalidArgument", "cannot check"):
-            torch.export.export(asking, (x,))
-        with raises("InvalidArgument", "cannot check"):
-            make_fx(asking)(x)
-
-
-def test_no_graph_keeps_a_rank_that_it_does_not_check(ranks, tmp_path):
-    ranks.check(export_what_the_world_says, tmp_path)
 
 
 def around(reduce):

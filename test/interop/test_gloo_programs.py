@@ -199,17 +199,25 @@ def test_a_wait_for_a_message_still_ends_and_names_the_rank(method):
     run(wait_in_vain, method)
 
 
-def destroy_with_a_message_left_over(rank):
-    group = impatient_group()
+def destroy_with_a_message_left_over(rank, backend):
+    group, inbox = impatient_group(), torch.zeros(1)
     if rank == 0:
-        c10d.irecv(torch.zeros(1), 1, group)
+        ours = f"torch:{group.group_name}"
+        work = c10d.irecv(inbox, 1, group)
+        assert backend == "gloo" or dist.get_rank(ours) == 0
         c10d.destroy_process_group(group)
-    c10d.barrier()
+        if backend == "dist_c10d":
+            with raises("GroupNotFound"):
+                dist.get_rank(ours)
+            assert work.is_completed() and not work.is_success()
+    return total(rank), inbox.item()
 
 
 @also_on_gloo
 def test_a_message_that_never_comes_does_not_keep_a_group_alive(torch_backend):
-    run(destroy_with_a_message_left_over, backend=torch_backend)
+    assert (
+        run(destroy_with_a_message_left_over, torch_backend, backend=torch_backend) == [(11, 0)] * 2
+    )
 
 
 def wait_twice(rank, call):

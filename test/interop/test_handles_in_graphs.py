@@ -36,6 +36,12 @@ FORMS = {
 }
 
 
+# Both become the same ops, so no form needs both.
+each_form_with_a_name_or_a_handle = pytest.mark.parametrize(
+    ("form", "group"), [("export", None), ("strict export", "handle"), ("compile", None)]
+)
+
+
 def every_in_place_call(group, x):
     """Rank r has `x = [r + 1, 10 * (r + 1)]`. Returns all that was written."""
     rank, written = dist.get_rank(group), []
@@ -85,8 +91,7 @@ def in_place_calls(rank, form, group):
     assert_close(FORMS[form](module, x)(x), eager, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("group", [None, "handle"])
-@pytest.mark.parametrize("form", FORMS)
+@each_form_with_a_name_or_a_handle
 def test_in_place_calls_do_what_they_do_eagerly(ranks, form, group):
     ranks.check(in_place_calls, form, group)
 
@@ -151,8 +156,7 @@ def sizes_known_at_run_time(rank, fn, form, group):
         assert_close(torch.autograd.grad(squares.sum(), x)[0], 2 * x)
 
 
-@pytest.mark.parametrize("group", [None, "handle"])
-@pytest.mark.parametrize("form", FORMS)
+@each_form_with_a_name_or_a_handle
 @pytest.mark.parametrize("fn", [exchanged, with_run_time_splits])
 def test_sizes_may_be_known_only_at_run_time(ranks, fn, form, group):
     ranks.check(sizes_known_at_run_time, fn, form, group)

@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 import torch
+import warm_ranks
 from torch.testing import assert_close
 
 import dist_c10d as dist
@@ -40,18 +41,15 @@ def make_files(_rank, folder):
     torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "plain.pt2"))
 
 
+# It keeps compiled code, and the imports that it needs, out of pytest's own process.
+process = warm_ranks.fixture(1, int)
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(process, tmp_path_factory):
     folder = tmp_path_factory.mktemp("packages")
-    with processes.Job(1) as job:
-        job.start(0, make_files, folder).result(within=580)
+    process.check(make_files, folder)
     return folder
-
-
-def in_a_process(check, *args):
-    """Keeps compiled code, and the imports that it needs, out of pytest's own."""
-    with processes.Job(1) as job:
-        job.start(0, check, *args).result()
 
 
 BAD_INPUTS = [
@@ -102,8 +100,8 @@ def with_our_loader(_rank, path):
 
 
 @pytest.mark.parametrize("file", ["ours.pt2", "plain.pt2"])
-def test_our_loader_refuses_bad_inputs_and_copies_views(folder, file):
-    in_a_process(with_our_loader, folder / file)
+def test_our_loader_refuses_bad_inputs_and_copies_views(process, folder, file):
+    process.check(with_our_loader, folder / file)
 
 
 def with_torchs_loader(_rank, path):
@@ -114,8 +112,8 @@ def with_torchs_loader(_rank, path):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch only prints the error's text")
-def test_torchs_loader_refuses_them_too(folder):
-    in_a_process(with_torchs_loader, folder / "ours.pt2")
+def test_torchs_loader_refuses_them_too(process, folder):
+    process.check(with_torchs_loader, folder / "ours.pt2")
 
 
 def test_nothing_runs_before_the_check(folder):
@@ -150,5 +148,5 @@ def open_by_name(_rank, path):
         dist.load(with_models_named(path, several), model_name="other")
 
 
-def test_a_package_opens_whatever_its_model_is_called(folder):
-    in_a_process(open_by_name, folder / "ours.pt2")
+def test_a_package_opens_whatever_its_model_is_called(process, folder):
+    process.check(open_by_name, folder / "ours.pt2")

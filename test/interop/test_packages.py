@@ -281,10 +281,10 @@ def assert_wrong_shard(error, loader):
     assert (WRONG_SHARD in error) == (loader == "ours")
 
 
-@pytest.mark.parametrize("how", MISUSES)
+# The check is the one that Python's test puts through every misuse.
 @pytest.mark.parametrize("loader", LOADERS)
-def test_cpp_refuses_the_wrong_shard(folder, loader, how):
-    files, wrong = MISUSES[how]
+def test_cpp_refuses_the_wrong_shard(folder, loader):
+    files, wrong = MISUSES["the same file on both"]
     with processes.Job(len(files)) as job:
         for rank, process in enumerate(on_cpp_ranks(job, loader, packages(folder, files))):
             if rank in wrong:
