@@ -223,12 +223,18 @@ def test_a_member_may_leave_while_the_others_finish(backend):
 
 def test_members_that_each_have_a_receive_left_over_leave():
     def leave():
-        dist.irecv(mine(), 1 - me.rank)
+        inbox = mine()
+        work = dist.irecv(inbox, 1 - me.rank)
         dist.destroy_process_group()
         torch.cuda.synchronize()
+        with pytest.raises(dist.DistError) as caught:
+            work.wait(-1)
+        return dist.is_initialized(), dist.error_kind(caught.value)
 
     with gpus_of(2, "nccl") as ranks:
-        ranks.run(leave)
+        for is_initialized, kind in ranks.run(leave):
+            assert not is_initialized
+            assert kind in ("Aborted", "PeerLost")
 
 
 FIRST_CALLS = {"collective": total, "message": lambda: dist.send(mine(), 1)}

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import pytest
@@ -26,14 +27,26 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
-def test_the_reference_has_every_call():
-    reference = "".join((ROOT / "docs" / page).read_text() for page in ["api.md", "sharding.md"])
-    words = set(re.findall(r"\w+", reference))
-    names = [*dist_c10d.__all__, *vars(dist_c10d.functional)]
-    calls = {
+def public_functions(module):
+    return {
         name
-        for name in names
-        if re.fullmatch(r"[a-z]\w+", name)
-        and callable(getattr(dist_c10d, name, None) or getattr(dist_c10d.functional, name))
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) and not name.startswith("_")
     }
-    assert calls - words == {"functional_call"}  # which functional.py imports
+
+
+def in_code_spans(text):
+    """The names with which `code` begins, as in `all_reduce(tensor, op)` or `dist.shard`."""
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    return {re.match(r"(?:dist\.)?(\w*)", span)[1] for span in re.findall(r"`([^`]+)`", prose)}
+
+
+def test_the_reference_has_every_call():
+    # The classes have methods of the same names.
+    api = (ROOT / "docs/api.md").read_text().partition("## Classes")[0]
+    functional = re.search(r"^## Functional calls$.*?^## ", api, re.DOTALL | re.MULTILINE)[0]
+    rest = api.replace(functional, "") + (ROOT / "docs/sharding.md").read_text()
+    assert public_functions(dist_c10d) - in_code_spans(rest) == set()
+
+    rows = set(re.findall(r"^\| `(\w+)\(", functional, re.MULTILINE))
+    assert rows == set(dist_c10d.functional.__all__)

@@ -75,10 +75,24 @@ def test_it_configures_offline_without_python_and_says_what_is_left_out(tmp_path
     assert "Python_EXECUTABLE" not in (tmp_path / "build" / "CMakeCache.txt").read_text()
 
 
+def declared_for_export():
+    """The functions and classes that public headers mark, with the words in each class's body."""
+    headers = "".join(h.read_text() for h in (ROOT / "csrc/include/dist_c10d").glob("*.h"))
+    code = re.sub(r"<\w+\(\)>|//.*|/\*(?s:.*?)\*/", "", headers)
+    classes = re.findall(r"^(?:class|struct) DIST_C10D_API (\w+)(.*\};|(?s:.*?)^\};)", code, re.M)
+    members = {name: set(re.findall(r"(\w+)[(;]", body)) | {name, ""} for name, body in classes}
+    return set(re.findall(r"(?<!class )(?<!struct )DIST_C10D_API [^;({]*?(\w+)\(", code)), members
+
+
 def test_only_what_the_public_headers_declare_is_exported():
-    declared = set()
-    for header in (ROOT / "csrc/include/dist_c10d").glob("*.h"):
-        declared.update(re.findall(r"\w+", header.read_text()))
+    functions, members = declared_for_export()
+
+    def is_declared(qualified):
+        name, _, member = re.sub(
+            r"^dist_c10d::((bindings|embedding|functional)::)?", "", qualified
+        ).partition("::")
+        return member.partition("::")[0] in members[name] if name in members else name in functions
+
     library = Path(dist.cmake_prefix_path, "lib", "libdist_c10d_core.so")
     symbols = run(f"nm --dynamic --defined-only --demangle '{library}'", ROOT).splitlines()
     names = [
@@ -87,7 +101,8 @@ def test_only_what_the_public_headers_declare_is_exported():
     ]
     assert len(names) > 100
     assert [symbol for symbol, name in zip(symbols, names, strict=True) if not name] == []
-    assert {part for name in names for part in re.findall(r"\w+", name[1])} <= declared
+    assert [name[1] for name in names if not is_declared(name[1])] == []
+    assert not any(map(is_declared, ["dist_c10d::split", "dist_c10d::Group::rank"]))
 
 
 def test_importing_under_another_torch_says_how_to_rebuild(tmp_path):

@@ -4,6 +4,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import statistics
 import sys
@@ -45,19 +46,28 @@ def test_the_python_contenders_run(tmp_path):
     }
 
 
+def assert_rows_are_judged(report, count):
+    """Each verdict follows from the figure and the limit that its row shows."""
+    assert len(report["rows"]) == count
+    for row in report["rows"]:
+        figure, limit = (
+            float(re.search(r"(-?[\d.]+)×", row[key])[1]) for key in ("figure", "target")
+        )
+        assert row["met"] == (figure <= limit) or abs(figure - limit) < 0.01, row
+
+
 def test_messages_are_compared_with_mpi(tmp_path):
     if not (shutil.which("mpi_bench_openmpi") and shutil.which("mpi_bench_mpich")):
         pytest.skip("needs both Open MPI and MPICH")
     _, report = compare(tmp_path, "--only", "messages", "--rounds", 1)
     keys = {"ping_pong 8", "ping_pong 4096", "exchange 8", "exchange 4096"}
     assert [set(figures) for figures in report["medians"].values()] == [keys] * 3
-    assert [row["target"] for row in report["rows"]] == ["at most 0.9×", "at most 1.25×"]
+    assert_rows_are_judged(report, 2)
 
 
 def test_every_form_of_a_call_has_a_row(tmp_path):
     _, report = compare(tmp_path, "--only", "forms", "eager", "--rounds", 1)
-    limits = [2, 2, 2.5, 2, 3, *[2] * 6, *[8] * 4]
-    assert [row["target"] for row in report["rows"]] == [f"at most {limit}×" for limit in limits]
+    assert_rows_are_judged(report, 15)
 
 
 SMALL, LARGE = "all_reduce 8", f"all_reduce {16 << 20}"
@@ -102,6 +112,11 @@ def at_1_mib(**times):
         ("demo", [{"ms per token": 11.5}, {"ms per token": 10}], [False]),
         ("smollm", [{"ms per token": 10.6}, {"ms per token": 10}], [False]),
         ("waiting", [{"percent of a core": 0.5}], [True]),
+        ("waiting", [{"percent of a core": 1.5}], [False]),
+        ("messages", [{SMALL: 1}, {SMALL: 1}, {SMALL: 2}], [False, True]),
+        ("package", [{"package": 3.5, "C++": 1}], [False]),
+        ("inputs", [{"unchecked": 1, "our loader": 2, "torch's loader": 4}], [True, False]),
+        ("exchange", [{"ours 8": 3, "MPI 8": 4}, {"MPI 8": 2}], [False]),
     ],
 )
 def test_figures_are_held_to_their_targets(monkeypatch, measure, figures, verdicts):
@@ -110,6 +125,31 @@ def test_figures_are_held_to_their_targets(monkeypatch, measure, figures, verdic
     contenders = zip(targets.MEASURES[measure].contenders, figures, strict=False)
     samples = {name: [only_round] for name, only_round in contenders}
     assert [row.met for row in targets.judge([measure], samples)] == verdicts
+
+
+def slowed(times, slow_key, factor):
+    return [{key: time * (factor if key == slow_key else 1) for key, time in times.items()}]
+
+
+FORMS = ["async", "functional", "classic", "send_recv", "isend_irecv"]
+DOORS = [
+    *(f"eager:{form}" for form in ["blocking", *FORMS]),
+    *(f"torch:{form}" for form in ["blocking", "async", "isend_irecv"]),
+    "c10d:functional",
+]
+
+
+@pytest.mark.parametrize(
+    ("measure", "loop"), [*(("forms", form) for form in FORMS), *(("eager", d) for d in DOORS)]
+)
+def test_one_slow_form_misses_one_target(monkeypatch, measure, loop):
+    monkeypatch.syspath_prepend(ROOT / "tools/bench")
+    targets = importlib.import_module("targets")
+    times = {f"{name} 8": 1 for name in ["blocking", "add_", *FORMS, *DOORS]}
+    (contender,) = targets.MEASURES[measure].contenders
+    for factor, misses in [(1, 0), (10, 1)]:
+        rows = targets.judge([measure], {contender: slowed(times, f"{loop} 8", factor)})
+        assert [row.met for row in rows].count(False) == misses
 
 
 def test_contenders_are_compared_within_a_round(monkeypatch):
