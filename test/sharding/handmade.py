@@ -1,5 +1,7 @@
 """Models that declare no plan, and ways to compare shards with the models that they came from."""
 
+import io
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -77,6 +79,27 @@ def shards_of(model, size, plan=None, example=None, **options):
 
 def on_each(shards, fn):
     return dist.run_local(lambda rank: fn(shards[rank]), len(shards))
+
+
+def reloaded(shards, form, x):
+    """Each as torch's own functions load it from a file."""
+
+    def saved(shard):
+        file = io.BytesIO()
+        if form == "export":
+            torch.export.save(torch.export.export(shard, (x,)), file)
+        elif form == "trace":
+            dist.jit.save(dist.jit.trace(shard, x, check_trace=False), file)
+        else:
+            dist.jit.save(dist.jit.script(shard), file)
+        return io.BytesIO(file.getvalue())
+
+    if form == "export":
+        return [torch.export.load(saved(shard)).module() for shard in shards]
+    # Tracing makes the calls.
+    return list(
+        map(dist.jit.load, on_each(shards, saved) if form == "trace" else map(saved, shards))
+    )
 
 
 def assert_near(actual, expected, what="", tolerance=1e-3):

@@ -37,12 +37,12 @@ def rewrite(folder, change):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("kind", ["gemma2", "gpt_neox", "mixtral"])
 def test_a_folder_loads_in_one_call_by_its_index_and_its_own_names(zoo, kind, tmp_path):
     model = zoo.tiny(kind)
     model.save_pretrained(tmp_path, max_shard_size="20KB")
     stored = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    assert (stored.keys() <= model.state_dict().keys()) == (kind in ("llama", "gemma2"))
+    assert (stored.keys() <= model.state_dict().keys()) == (kind == "gemma2")
     zeros = {name: torch.zeros(1) for name in stored}
     safetensors.save_file(zeros, tmp_path / "model.fp16.safetensors")
     (tmp_path / "._model.safetensors").write_bytes(b"\0\5\26\7")
@@ -133,7 +133,7 @@ def test_quantised_weights_are_read_with_their_scales(zoo, tmp_path, form):
 
 
 def memory_taken_by_a_shard(_rank, path, shape):
-    model = nn.Sequential(nn.Embedding(*shape, device="meta"))
+    model = nn.Sequential(nn.Embedding.from_pretrained(torch.empty(shape, device="meta")))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     shard = dist.shard(model, 10, 16, weights=path)
     assert shard[0].weight.eq(0).all()

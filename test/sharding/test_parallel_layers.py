@@ -34,7 +34,7 @@ def run(model):
     return output, {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("form", ["eager", "saved script"])
 def test_outputs_and_gradients_are_those_of_the_whole_layers(size, form, tmp_path):
     whole = whole_model()

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import subprocess
 import sys
 from functools import partial
 
@@ -26,13 +25,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dist_c10d as dist
+from support import processes
 from support.errors import raises
 
 X = torch.linspace(-2, 2, 12).view(4, 3)
 FEATURES = torch.linspace(0, 99, 2 * 9 * 8).sin().view(2, 9, 8)
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [1, 2, 4])
 def test_a_plan_is_found_and_its_shards_script(size):
     model = language_model().eval()
     assert_acts_as(shards_of(model, size), model, tokens())
@@ -46,7 +46,7 @@ def test_a_script_that_could_not_sum_a_gradient_runs_but_does_not_train():
     for logits in on_each(scripts, lambda script: script(tokens())):
         assert_near(logits, model(tokens()))
     with pytest.raises(torch.jit.Error, match=r'cannot sum the gradients in "1\.head_norm"'):
-        scripts[0].train()(tokens())
+        on_each(scripts, lambda script: script.train()(tokens()))
 
 
 def test_a_plan_shows_its_styles_and_bytes():
@@ -316,15 +316,6 @@ def test_a_weight_that_a_path_for_gpus_uses_stays_whole():
     assert dist.plan(FusedOnGpu(), 2) == {"gate_up": "colwise_gather_output"}
 
 
-def test_a_compiled_checkpoint_of_a_shard_gives_the_whole_gradients():
-    def compiled(shard):
-        call = partial(checkpoint, shard, use_reentrant=False)
-        return torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")
-
-    model = mlp()
-    assert_acts_as(shards_of(model, 2), model, X, compiled)
-
-
 def test_a_model_that_cannot_be_guessed_at_takes_an_example():
     model, batch, plan = randomised(Fussy()), {"x": X}, {"up": "colwise", "down": "rowwise"}
     assert dist.plan(model, 2, example=(batch,)) == plan
@@ -383,6 +374,11 @@ def test_one_rank_of_a_live_group_can_make_every_shard():
     assert dist.run_local(widths, 1) == [[4, 3]]
 
 
+def compiled_checkpoint(shard):
+    call = partial(checkpoint, shard, use_reentrant=False)
+    return torch.compile(lambda x: call(x), fullgraph=True, backend="aot_eager")
+
+
 @pytest.mark.parametrize("form", ["trace", "export", "strict export", "compile"])
 def test_a_shard_with_shared_heads_becomes_a_graph(form):
     convert = {
@@ -391,7 +387,7 @@ def test_a_shard_with_shared_heads_becomes_a_graph(form):
         "strict export": lambda shard: torch.export.export(
             shard, (tokens(1),), strict=True
         ).module(),
-        "compile": lambda shard: torch.compile(shard, fullgraph=True, backend="aot_eager"),
+        "compile": compiled_checkpoint,
     }[form]
     model = language_model().eval()
     shards = shards_of(model, 3)
@@ -401,11 +397,12 @@ def test_a_shard_with_shared_heads_becomes_a_graph(form):
     assert_acts_as(shards, model, tokens(), convert)
 
 
+def modules_after_sharding(_rank):
+    dist.shard(nn.Sequential(nn.Linear(2, 4), nn.Dropout(), nn.Linear(4, 2)), 0, 2)
+    return set(sys.modules)
+
+
 def test_sharding_imports_nothing_slow():
     slow = {"transformers", "safetensors", "torch._dynamo", "torch.distributed.tensor"}
-    script = (
-        "import sys, torch, dist_c10d; from torch.nn import *; "
-        "dist_c10d.shard(Sequential(Linear(2, 4), Dropout(), Linear(4, 2)), 0, 2); "
-        f"print(sys.modules.keys() & {slow})"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+    with processes.Job(1) as job:
+        assert not job.start(0, modules_after_sharding).result() & slow

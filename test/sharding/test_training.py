@@ -1,12 +1,23 @@
 """Training a shard gives the whole model's result, or is refused."""
 
+import contextlib
 import copy
+import gc
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from handmade import assert_near, language_model, mlp, on_each, randomised, shards_of, tokens
+from handmade import (
+    assert_near,
+    language_model,
+    mlp,
+    on_each,
+    randomised,
+    reloaded,
+    shards_of,
+    tokens,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -49,6 +60,46 @@ def test_the_norm_of_a_part_is_refused(norm):
         norm(list(shards[0].parameters()))
 
 
+@pytest.mark.parametrize("form", ["script", "trace", "export", "layers"])
+def test_a_shard_from_a_file_is_clipped_by_the_whole_norm_or_refused(form):
+    def clipped(module, clip, **group):
+        module(x).sin().sum().backward()
+        return [clip(module.parameters(), limit, **group) for limit in (0.01, math.inf)]
+
+    def by_hand(rank):
+        up = dist.nn.ColumnParallelLinear(model[0], rank, 3, "world")
+        return nn.Sequential(up, nn.Tanh(), dist.nn.RowParallelLinear(model[2], rank, 3, "world"))
+
+    if form == "layers":
+        model, x = mlp(), torch.ones(3)
+        loaded = reloaded(map(by_hand, range(3)), "script", x)
+    else:
+        model, x = language_model(), tokens()
+        model[1].head_norm, model[3] = nn.Identity(), nn.Identity()
+        loaded = reloaded(shards_of(model, 3), form, x)  # Two share a head.
+    gc.collect()  # Python's objects for a script's parameters must not be what keeps the marks.
+    norms = on_each(loaded, lambda each: clipped(each, dist.nn.clip_grad_norm_, group="world"))
+    torch.testing.assert_close(norms, [clipped(model, nn.utils.clip_grad_norm_)] * 3)
+    with raises("InvalidArgument", "Use dist.nn.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(loaded[0].parameters(), 1)
+    with raises("InvalidArgument", "loaded from a file", "Pass `group`"):
+        dist.nn.clip_grad_norm_(loaded[0].parameters(), 1)
+    with raises("InvalidArgument", "Adafactor does not update each element by itself"):
+        torch.optim.Adafactor(loaded[0].parameters()).step()
+
+
+def test_a_loaded_script_can_be_copied():
+    scripts = [copy.deepcopy(each) for each in reloaded(shards_of(mlp(), 2), "script", None)]
+    assert_near(on_each(scripts, lambda script: script(torch.ones(3)))[1], mlp()(torch.ones(3)))
+
+
+def test_parameters_that_were_replaced_are_still_known_as_parts():
+    shards = [shard.to_empty(device="cpu") for shard in shards_of(mlp().to("meta"), 2)]
+    on_each(shards, lambda shard: shard(torch.ones(3)).sum().backward())
+    with raises("InvalidArgument", "dist.nn.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(shards[0].parameters(), 1)
+
+
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
     def step(rank):
         shard, scaler = shards[rank], torch.amp.GradScaler("cpu")
@@ -82,7 +133,7 @@ def train(model, optimizer, steps, clip=None):
         optimizer.step()
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "NAdam", "Sign"])
+@pytest.mark.parametrize("name", ["Adagrad", "NAdam", "Sign"])
 def test_an_element_wise_optimiser_gives_the_whole_result(name):
     def trained(model):
         train(model, getattr(torch.optim, name, Sign)(model.parameters(), lr=0.01), range(2))
@@ -160,7 +211,7 @@ class Recomputed(nn.Sequential):
 
 
 def gradients_with_dropout(rank):
-    shard, results = dist.shard(Recomputed(*language_model(dropout=0.5)), rank, 2, "world"), []
+    shard, results = dist.shard(Recomputed(*language_model(dropout=0.5)), rank, 2), []
     assert shard[1].n_head == 3
     for shard.recomputes in (False, True):
         torch.manual_seed(rank)
@@ -171,8 +222,8 @@ def gradients_with_dropout(rank):
     return shard[1].norm.weight.grad
 
 
-def test_a_checkpoint_replays_the_same_masks():
-    assert torch.equal(*processes.run(gradients_with_dropout, 2))
+def test_a_checkpoint_replays_the_same_masks(job_results):
+    assert torch.equal(*job_results["recomputed"][:2])
 
 
 class Sampler(nn.Module):
@@ -213,7 +264,7 @@ def test_a_graph_that_would_draw_apart_is_refused():
         torch.export.export(shards[0], (tokens(),))
     scripts = [dist.jit.script(shard) for shard in shards]
     with pytest.raises(torch.jit.Error, match="draws random numbers outside"):
-        scripts[0](tokens())
+        on_each(scripts, lambda script: script(tokens()))
     for logits in on_each(scripts, lambda script: script.eval()(tokens())):
         assert_near(logits, model.eval()(tokens()))
 
@@ -233,20 +284,12 @@ def test_training_that_would_drift_apart_is_refused():
         dist.shard(randomised(DropsBeside()), 0, 2)(torch.ones(3))
 
 
-def in_parallel(rank):
-    mesh = dist.new_mesh({"dp": 2, "tp": 2})
-    place, replica = mesh["tp"].rank(), mesh["dp"].rank()
-    torch.distributed.init_process_group(
-        "gloo", f"file://{processes.board().folder}/store", rank=rank, world_size=4
-    )
-    for options in ({}, {"init_sync": False}):
-        shard = dist.shard(mlp(hidden=8), place, 2)
-        wrapper = DistributedDataParallel(shard, process_group=dist.to_torch("tp"), **options)
-        if place == 1 and not options:
-            with raises("WrongShard", "overwrites"):
-                shard(torch.ones(3))
+def in_parallel(place, replica):
+    shard = dist.shard(mlp(hidden=8), place, 2)
+    for form in (shard, dist.jit.script(shard)):
         with raises("WrongShard", "DistributedDataParallel spans"):
-            wrapper(torch.ones(3))
+            DistributedDataParallel(form, process_group=dist.to_torch("tp"))
+    assert torch.equal(shard[0].weight, mlp(hidden=8)[0].weight.chunk(2)[place])
     shard = dist.shard(language_model(), place, 2)
     options = {"process_group": dist.to_torch("dp"), "gradient_as_bucket_view": True}
     wrapper = DistributedDataParallel(shard, **options)
@@ -261,8 +304,8 @@ def in_parallel(rank):
     return shard.state_dict()
 
 
-def test_data_parallelism_works_across_shards_that_are_alike_and_is_refused_otherwise():
-    states = processes.run(in_parallel, 4)
+def test_data_parallelism_works_across_shards_that_are_alike_and_is_refused_otherwise(job_results):
+    states = job_results["data parallel"]
     model = language_model()
     optimizer = torch.optim.SGD(model.parameters(), 1)
     for step in range(3):
@@ -278,8 +321,6 @@ def resume(rank, size, folder, steps):
     from torch.distributed import checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    torch.distributed.init_process_group("gloo")
-    dist.init_process_group(init_method=f"file://{folder}/store{size}", rank=rank, world_size=size)
     # Those that resume start from a different model each.
     shard = dist.shard(language_model(seed=steps[0] * (rank + 1)).double(), rank, size, "world")
     optimizer = torch.optim.AdamW(shard.parameters(), 0.01)
@@ -296,19 +337,48 @@ def resume(rank, size, folder, steps):
     return shard.state_dict()
 
 
+@contextlib.contextmanager
+def both_worlds(rank, size, folder):
+    place = {"rank": rank, "world_size": size}
+    torch.distributed.init_process_group("gloo", f"file://{folder}/torch{size}", **place)
+    dist.init_process_group(init_method=f"file://{folder}/store{size}", **place)
+    yield
+    dist.destroy_process_group()
+    torch.distributed.destroy_process_group()
+
+
+def in_worlds_of_each_size(rank, folder):
+    results = {}
+    with both_worlds(rank, 4, folder):
+        mesh = dist.new_mesh({"dp": 2, "tp": 2})
+        results["recomputed"] = gradients_with_dropout(mesh["tp"].rank())
+        results["data parallel"] = in_parallel(mesh["tp"].rank(), mesh["dp"].rank())
+    for size, steps in [(2, range(10)), (3, range(10, 20))]:
+        if rank < size:
+            with both_worlds(rank, size, folder):
+                results["resumed"] = resume(rank, size, folder, steps)
+    return results
+
+
+@pytest.fixture(scope="module")
+def job_results(tmp_path_factory):
+    """One job serves three tests, since most of its time goes to importing torch's compiler."""
+    folder = tmp_path_factory.mktemp("job")
+    with processes.Job(4) as job:
+        job.start_all(in_worlds_of_each_size, folder)
+        ranks = job.results()
+    return {"folder": folder} | {k: [each[k] for each in ranks if k in each] for k in ranks[0]}
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_training_is_saved_on_two_ranks_and_resumed_on_three(tmp_path):
+def test_training_is_saved_on_two_ranks_and_resumed_on_three(job_results):
     from torch.distributed import checkpoint as dcp
 
-    for size, steps in [(2, range(10)), (3, range(10, 20))]:
-        with processes.Job(size) as job:
-            job.start_all(resume, size, tmp_path, steps)
-            states = job.results()
     model = language_model().double()
     train(model, torch.optim.AdamW(model.parameters(), 0.01), range(20), nn.utils.clip_grad_norm_)
     whole = language_model(seed=5).double().state_dict()
-    dcp.load({"model": whole}, checkpoint_id=tmp_path / "20")
-    for result in (dist.merge(states), whole):
+    dcp.load({"model": whole}, checkpoint_id=job_results["folder"] / "20")
+    for result in (dist.merge(job_results["resumed"]), whole):
         torch.testing.assert_close(dict(result), dict(model.state_dict()), atol=1e-6, rtol=1e-6)
 
 

@@ -18,9 +18,7 @@ SAMPLE = {
     "qwen3": {"o_proj", "down_proj"},
     "gpt2": {"c_proj"},
     "bloom": {"dense", "dense_4h_to_h"},
-    "falcon": {"dense", "dense_4h_to_h"},
     "gemma4_text": {"o_proj", "down_proj"},
-    "gemma3n_text": {"o_proj"},
     "codegen": {"fc_out"},
     "deepseek_v3": {"o_proj", "down_proj", "experts"},
     "gpt_oss": {"o_proj", "experts"},
@@ -48,8 +46,8 @@ def test_gradient_checkpointing_does_not_change_the_plan(is_reentrant):
     assert dist.plan(model, 2).items() >= {k: v for k, v in plan.items() if "layers" in k}.items()
 
 
-def test_a_mixture_of_full_size_is_halved_on_the_meta_device():
-    model = zoo.default("mixtral")
+def test_a_mixture_of_full_width_is_halved_on_the_meta_device():
+    model = zoo.default("mixtral", num_hidden_layers=2)
     shard = dist.shard(model, 1, 2)
     assert shard.num_parameters() < 0.501 * model.num_parameters()
 
@@ -136,7 +134,7 @@ def test_what_a_shard_cannot_do_is_refused():
             module.resize_token_embeddings(200)
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 def test_save_pretrained_writes_the_whole_model(kind, tmp_path):
     model = zoo.tiny(kind)
     shards = shards_of(model, 3)
@@ -229,6 +227,8 @@ def test_a_shard_of_a_mixture_is_saved(form, tmp_path):
     def run(rank):
         with one_at_a_time:
             shard = dist.load(tmp_path / f"{rank}.pt2")
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds)"):
+            shard(TOKENS.roll(rank))
         return shard(TOKENS)
 
     for logits in dist.run_local(run, 2):

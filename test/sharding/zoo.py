@@ -150,14 +150,14 @@ def build(config):
     return auto.from_config(config, dtype=torch.float32).eval()
 
 
-def default(kind):
+def default(kind, **changes):
     """At its full size, on the meta device."""
     required = {
         "esm": {"vocab_size": 33, "pad_token_id": 1},
         "deepseek_v2": {"num_experts_per_tok": 6},
     }
     with torch.device("meta"):
-        return build(transformers.AutoConfig.for_model(kind, **required.get(kind, {})))
+        return build(transformers.AutoConfig.for_model(kind, **required.get(kind, {}), **changes))
 
 
 def tiny_config(kind, **changes):

@@ -1,6 +1,6 @@
 """Which rank holds which part of a tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -29,7 +29,8 @@ def split_evenly(whole: int, parts: int) -> list[int]:
 class Place(NamedTuple):
     """A shard's place in its set. It stands for a handle where one must be saved or compared."""
 
-    group: str
+    group: str | None
+    """None for a shard that was loaded from a file, whose handles may have been renamed."""
     rank: int
     size: int
     shard_set: int = 0
@@ -37,6 +38,11 @@ class Place(NamedTuple):
     def handle(self) -> ProcessGroup:
         if not 0 <= self.rank < self.size:
             raise invalid(f"there is no rank {self.rank} of {self.size}")
+        if self.group is None:
+            raise invalid(
+                "this shard was loaded from a file, so its group is not known. Pass `group` to "
+                "dist.nn.clip_grad_norm_. A GradScaler needs the shard that dist.shard returns"
+            )
         return ProcessGroup(self.group, self.rank, self.size, self.shard_set)
 
 
@@ -60,11 +66,14 @@ class Cut(NamedTuple):
         return cls(dim, tuple((run,) for run in pairwise(accumulate(sizes, initial=0))))
 
     @classmethod
+    def of_lists(cls, dim: int, runs: Iterable[list[list[int]]]) -> "Cut":
+        return cls(dim, tuple(tuple((start, stop) for start, stop in each) for each in runs))
+
+    @classmethod
     def of_masks(cls, dim: int, masks: Tensor) -> "Cut":
         """From a row of booleans for each rank."""
         edges = torch.nn.functional.pad(masks.int(), [1, 1]).diff()
-        pairs = (row.nonzero().view(-1, 2).tolist() for row in edges)
-        return cls(dim, tuple(tuple(map(tuple, runs)) for runs in pairs))
+        return cls.of_lists(dim, (row.nonzero().view(-1, 2).tolist() for row in edges))
 
     @property
     def whole(self) -> int:

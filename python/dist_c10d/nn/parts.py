@@ -4,8 +4,8 @@ Parameters stay plain, since they are scripted, exported and used in every call.
 and their values in a `state_dict`, are subclasses.
 """
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import collectives
+from .._torch_compat import sharding as compat
 from .cuts import Cut, Place, invalid, wrong_shard
 
 placements = WeakIdKeyDictionary()
@@ -23,7 +24,7 @@ placements = WeakIdKeyDictionary()
 _COPIES = {"detach", "clone", "to", "cpu", "cuda", "contiguous", "pin_memory", "data"}
 _COPIES |= {"float", "double", "half", "bfloat16"}
 _RESHAPES = {"view", "reshape", "flatten", "ravel", "cat", "concat"}
-_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", "_foreach_norm"}
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "linalg_matrix_norm", compat.NORMS_OF_A_LIST}
 
 
 class _Marked(Tensor):
@@ -33,7 +34,7 @@ class _Marked(Tensor):
     def __torch_function__(
         cls, func: Any, _types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.without_subclasses():
             name = (func.__self__ if func.__name__ == "__get__" else func).__name__
             return cls._mark(name, args, func(*args, **(kwargs or {})))
 
@@ -125,7 +126,7 @@ class SplitGradient(_Marked):
             )
         if first is None:
             return result
-        if function == "_amp_foreach_non_finite_check_and_unscale_":
+        if function == compat.UNSCALE_GRADIENTS:
             # A GradScaler must skip the step on every rank or on none.
             collectives.all_reduce(args[1], "max", Place(*first._place).handle())
         squares = function in ("pow", "__pow__", "square")
@@ -135,9 +136,21 @@ class SplitGradient(_Marked):
         return result
 
 
+def watch(parameter: Tensor, cut: Cut, place: Place) -> None:
+    """From now on, it is known as a part, and so is its gradient."""
+    if parameter in placements:
+        if place.group is None and placements[parameter][1].group is not None:
+            return  # A graph shares it with the shard that it was made from.
+    elif parameter.is_floating_point() and parameter.is_leaf and not parameter.is_inference():
+        trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed.
+        parameter.requires_grad_().register_post_accumulate_grad_hook(_after_accumulating)
+        parameter.requires_grad_(trains)
+    placements[parameter] = cut, place
+
+
 def _after_accumulating(parameter: Tensor) -> None:
     # DistributedDataParallel may yet replace the gradient with a view of its bucket.
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: _mark_gradient(parameter))
+    compat.after_backward(lambda: _mark_gradient(parameter))
 
 
 def _mark_gradient(parameter: Tensor) -> None:
@@ -153,42 +166,34 @@ def stored_name(module: nn.Module, name: str) -> str:
     return f"parametrizations.{name}.original" if is_parametrized else name
 
 
-@dataclass(eq=False)
+def bare_name(stored: str) -> str:
+    return re.sub(r"parametrizations\.(\w+)\.original$", r"\1", stored)
+
+
 class Parts:
     """Looks after one module's split tensors, and those that sharding has parametrized.
 
     In a `state_dict` they have the whole model's names, so that any number of ranks can load it.
     """
 
-    cuts: Mapping[str, Cut | None]
-    place: Place
-
-    def attach(self, module: nn.Module) -> None:
-        self.parameters = {name: self._holder(module, name) for name in self.cuts}
-        self.watch()
+    def __init__(self, module: nn.Module, cuts: Mapping[str, Cut | None], place: Place) -> None:
+        self.cuts, self.place = cuts, place
+        self.watch(module)
         module.register_state_dict_post_hook(self)
         module.register_load_state_dict_pre_hook(self.before_loading)
         module.register_load_state_dict_post_hook(self.watch)
 
-    @staticmethod
-    def _holder(module: nn.Module, name: str) -> tuple[dict[str, Any], str]:
-        parent, _, key = stored_name(module, name).rpartition(".")
-        return module.get_submodule(parent)._parameters, key
+    def watch(self, module: nn.Module, *_hook_arguments: object) -> None:
+        held = [(attrgetter(stored_name(module, k))(module), cut) for k, cut in self.cuts.items()]
+        self.split = [(each, cut) for each, cut in held if cut and type(each) is nn.Parameter]
+        for parameter, cut in self.split:
+            watch(parameter, cut, self.place)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a parameter has no hooks."""
         vars(self).update(state)
-        self.watch()  # A copy of a parameter has no hooks.
-
-    def watch(self, *_hook_arguments: object) -> None:
-        for name, (holder, key) in self.parameters.items():
-            parameter, cut = holder.get(key), self.cuts[name]
-            if type(parameter) is not nn.Parameter or not cut or not parameter.is_floating_point():
-                continue
-            if parameter not in placements and not parameter.is_inference():
-                trains = parameter.requires_grad  # A frozen one takes no hook, but may be thawed.
-                parameter.requires_grad_().register_post_accumulate_grad_hook(_after_accumulating)
-                parameter.requires_grad_(trains)
-            placements[parameter] = cut, self.place
+        for parameter, cut in self.split:
+            watch(parameter, cut, self.place)
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
         for name, cut in self.cuts.items():

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .. import functional
 from .._classes import ProcessGroup
+from .._torch_compat.sharding import BatchNorm
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """torch's BatchNorm for any number of dimensions, with the same parameters and buffers.
 
     Batches may be uneven or empty. Every member must run backward through its output, and either
@@ -28,13 +28,14 @@ class SyncBatchNorm(_BatchNorm):
     @classmethod
     def convert(cls, module: nn.Module, group: "str | ProcessGroup" = "world") -> nn.Module:
         """Returns the module, with each BatchNorm replaced by one that shares its tensors."""
-        if not isinstance(module, _BatchNorm):
+        if not isinstance(module, BatchNorm):
             for name, child in module.named_children():
                 module.add_module(name, cls.convert(child, group))
             return module
         settings = (module.eps, module.momentum, module.affine, module.track_running_stats)
         synced = cls(module.num_features, *settings, group=group)
-        synced._parameters, synced._buffers = module._parameters, module._buffers
+        for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
+            setattr(synced, name, getattr(module, name))
         return synced.train(module.training)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ whole layer would have got.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .. import functional
 from .._classes import ProcessGroup
 from .cuts import Cut, Place, invalid, split_evenly
-from .parts import Parts
+from .parts import Parts, watch
 
 
 class SplitLayer(nn.Module):
@@ -43,32 +43,40 @@ class SplitLayer(nn.Module):
                 f"{whole} features cannot be split as {sizes}: each of {size} ranks "
                 "needs at least one, and none may be left over"
             )
+        super().__init__()
+        self.train(layer.training)
+        # Models read these, and expect the whole layer's.
+        for name in ("in_features", "out_features", "num_embeddings", "embedding_dim"):
+            if hasattr(layer, name):
+                setattr(self, name, getattr(layer, name))
         cut = Cut.of_sizes(self.split_dim, sizes)
-        self.take_over(layer, cut, rank, handle)
         cuts = {name: cut for name, each in layer.named_parameters() if each.dim() > cut.dim}
         for name, parameter in layer.named_parameters():
             part = cut.take(parameter.detach(), rank) if name in cuts else parameter.detach()
             # A view would bring the whole tensor into a saved file.
             part = part.clone(memory_format=torch.contiguous_format)
             self.register_parameter(name, nn.Parameter(part, parameter.requires_grad))
-        Parts(cuts, place).attach(self)
+        if hasattr(layer, "bias") and layer.bias is None:
+            self.register_parameter("bias", None)
+        self.hold(layer, cut, rank, handle)
+        Parts(self, cuts, place)
 
-    def take_over(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
-        """Initialises this layer with the very parameters of `layer`."""
-        nn.Module.__init__(self)
+    def hold(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
+        """Notes which part of `layer` its parameters are."""
         self.group, self.rank, self.whole, self.sizes = group, rank, cut.whole, cut.sizes
         self.start, self.stop = cut.runs[rank][0][0], cut.runs[rank][-1][1]
-        self._parameters.update(layer._parameters)
-        for name, buffer in layer._buffers.items():
-            self.register_buffer(name, buffer, name not in layer._non_persistent_buffers_set)
-        # Models read these, and expect the whole layer's.
-        for name in ("in_features", "out_features", "num_embeddings", "embedding_dim"):
-            if hasattr(layer, name):
-                setattr(self, name, getattr(layer, name))
-        self.train(layer.training)
 
     def extra_repr(self) -> str:
         return f"{self.sizes[self.rank]} of {self.whole}, group={self.group.name()!r}"
+
+
+def watch_script(script: Any) -> None:
+    """Makes the parts of a loaded script known, if it was a `SplitLayer`."""
+    if all(hasattr(script, name) for name in ("group", "rank", "whole", "sizes", "start", "stop")):
+        cut = Cut.of_sizes(int(hasattr(script, "split_input")), script.sizes)
+        for parameter in script.parameters():
+            if parameter.dim() > cut.dim:
+                watch(parameter, cut, Place(None, script.rank, len(script.sizes)))
 
 
 class ColumnParallelLinear(SplitLayer):
@@ -133,10 +141,7 @@ def look_up(
     return functional.reduce_from_group(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), group)
 
 
-def padding_row(embedding: nn.Module, cut: Cut, rank: int) -> int | None:
-    assert isinstance(embedding, nn.Embedding)
-    if embedding.max_norm is not None or embedding.scale_grad_by_freq:
-        raise invalid("an embedding with max_norm or scale_grad_by_freq cannot be split")
+def padding_row(embedding: Any, cut: Cut, rank: int) -> int | None:
     (start, stop), padding = cut.runs[rank][0], embedding.padding_idx
     return padding - start if padding is not None and start <= padding < stop else None
 
@@ -152,10 +157,12 @@ class VocabParallelEmbedding(SplitLayer):
         group: str = "tp",
         sizes: Sequence[int] | None = None,
     ) -> None:
+        if embedding.max_norm is not None or embedding.scale_grad_by_freq:
+            raise invalid("an embedding with max_norm or scale_grad_by_freq cannot be split")
         super().__init__(embedding, rank, size, group, sizes)
 
-    def take_over(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
-        super().take_over(layer, cut, rank, group)
+    def hold(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:
+        super().hold(layer, cut, rank, group)
         self.sparse, self.padding_idx = bool(layer.sparse), padding_row(layer, cut, rank)
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import functional
+from .._classes import ProcessGroup
 from .cuts import invalid
 from .parts import Part, placements, plain
 
@@ -23,8 +24,14 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    *,
+    group: "str | ProcessGroup | None" = None,
 ) -> Tensor:
-    """torch's, by the norm of the whole model's gradients. Every rank must call it."""
+    """torch's, by the norm of the whole model's gradients. Every rank must call it.
+
+    `group` is that of a shard that was loaded from a file. Any other knows its own.
+    """
+    name = group if group is None or isinstance(group, str) else group.name()
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     norm_type = float(norm_type)
     by_place: dict[Any, list[Tensor]] = {}
@@ -43,6 +50,7 @@ def clip_grad_norm_(
     norms = []
     for place, gradients in by_place.items():
         norm = nn.utils.get_total_norm(gradients, norm_type, foreach=foreach).view(1)
+        place = place and place._replace(group=place.group or name)
         norms.append(functional.all_gather(norm, 0, place.handle()) if place else norm)
     total = nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite)
     if max_norm != math.inf:
@@ -51,6 +59,7 @@ def clip_grad_norm_(
 
 
 _groups_seen: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+_with_marked_state: WeakSet[Optimizer] = WeakSet()
 
 
 def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
@@ -68,7 +77,8 @@ def _before_step(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
                 f"{type(optimizer).__name__} does not update each element by itself, so on a shard "
                 "it would not give the whole model's result. Use one that does, such as AdamW"
             )
-        if split and _mark_state not in optimizer._optimizer_state_dict_post_hooks.values():
+        if split and optimizer not in _with_marked_state:
+            _with_marked_state.add(optimizer)
             optimizer.register_state_dict_post_hook(_mark_state)
     _groups_seen[optimizer] = len(optimizer.param_groups)
 

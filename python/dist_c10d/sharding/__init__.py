@@ -1,11 +1,17 @@
-"""Turns a model into one rank's tensor-parallel shard, and a set of shards back into the model."""
+"""Turns a model into one rank's tensor-parallel shard, and a set of shards back into the model.
+
+`trace` runs the model on `sketch`es of its weights. In what it records, `search` finds `regions`
+and lone layers to split, until they pass the `proof`. A shard is then a copy of the model with its
+part of the `weights`, with `layers` that make the calls, and with a `state` that guards it.
+"""
 
 import gc
 import os
 from collections.abc import Mapping
-from typing import Any, overload
+from typing import Any
 
 from torch import nn
+from typing_extensions import TypeVar
 
 from .._classes import ProcessGroup
 from ..nn.cuts import Place, invalid
@@ -13,13 +19,13 @@ from . import pretrained
 from .checkpoints import Checkpoint, empty_model
 from .files import locate
 from .merging import merge
-from .plans import Plan
+from .plans import Plan, proved
 from .state import ShardState
-from .tensors import Model, copy_with, like
 from .weights import with_parts
 
 __all__ = ["Plan", "merge", "plan", "shard"]
 
+Model = TypeVar("Model", bound=nn.Module, default=Any)
 Source = str | os.PathLike[str]
 Styles = Mapping[str, Any] | str | None
 
@@ -28,39 +34,11 @@ def plan(model: nn.Module | Source, size: int, plan: Styles = None, *, example: 
     """How `shard` would split the model among `size` ranks. It prints as a table."""
     if not isinstance(model, nn.Module):
         model = empty_model(locate(model, with_weights=False))
-    return _proved(model, size, plan, example)
+    return proved(model, size, plan, example)
 
 
-def _proved(model: nn.Module, size: int, plan: Styles, example: Any) -> Plan:
-    if isinstance(plan, Plan):
-        return plan.fitted_to(model, size, example)
-    return Plan(model, size, plan, example)
-
-
-@overload
 def shard(
-    model: Model,
-    rank: int,
-    size: int,
-    group: "str | ProcessGroup" = ...,
-    plan: Styles = ...,
-    *,
-    weights: Source | None = ...,
-    example: Any = ...,
-) -> Model: ...
-@overload
-def shard(
-    model: Source,
-    rank: int,
-    size: int,
-    group: "str | ProcessGroup" = ...,
-    plan: Styles = ...,
-    *,
-    weights: Source | None = ...,
-    example: Any = ...,
-) -> Any: ...
-def shard(
-    model: Any,
+    model: Model | Source,
     rank: int,
     size: int,
     group: "str | ProcessGroup" = "tp",
@@ -68,7 +46,7 @@ def shard(
     *,
     weights: Source | None = None,
     example: Any = None,
-) -> Any:
+) -> Model:
     """A copy of `model` with this rank's part of each split layer. It needs no live group.
 
     `model` is a module, or the name or folder of a transformers model. `plan` gives styles by layer
@@ -79,19 +57,18 @@ def shard(
     """
     place = Place(group if isinstance(group, str) else group.name(), rank, size)
     place.handle()  # It checks the place.
-    if not isinstance(model, (nn.Module, str, os.PathLike)):
-        raise invalid(f"shard takes a module, a name or a folder, not a {type(model).__name__}")
-    if not isinstance(model, nn.Module):
+    whole: Any = model
+    if isinstance(model, (str, os.PathLike)):
         folder = locate(model, with_weights=weights is None)
-        model, weights = empty_model(folder), folder if weights is None else weights
-    checkpoint = None
-    if weights is not None:
-        model = copy_with(model, lambda _, tensor: like(tensor, tensor.detach()))
-        checkpoint = Checkpoint(locate(weights), model)
-    proved = _proved(model, size, plan, example)
-    proved.warn()
+        whole, weights = empty_model(folder), folder if weights is None else weights
+    elif not isinstance(model, nn.Module):
+        raise invalid(f"shard takes a module, a name or a folder, not a {type(model).__name__}")
+    checkpoint = None if weights is None else Checkpoint(locate(weights), whole)
+    whole = checkpoint.model if checkpoint else whole
+    plan = proved(whole, size, plan, example)
+    plan.warn()
     if checkpoint:
         gc.collect()  # The proof's copies of the model have cycles, and their memory is needed.
-    result, origin = with_parts(model, proved.cuts, rank, checkpoint)
-    pretrained.adapt(result, ShardState(result, proved, place, origin))
+    result, origin = with_parts(whole, plan.cuts, rank, checkpoint)
+    pretrained.adapt(result, ShardState(result, plan, place, origin))
     return result

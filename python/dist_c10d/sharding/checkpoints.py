@@ -4,8 +4,8 @@ import copy
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,7 @@ from torch import Tensor, nn
 
 from ..nn.cuts import invalid
 from .files import Files
-from .tensors import cannot_split, like, parent_of
-
-CHUNK_ELEMENTS = 1 << 21
-
-
-def chunks_of(shape: torch.Size) -> list[slice]:
-    """Runs of rows, few enough to be held twice."""
-    rows = shape[0] if shape else 1
-    step = max(CHUNK_ELEMENTS * rows // max(shape.numel(), 1), 1)
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
-
-
-def is_pretrained(model: object) -> bool:
-    module = sys.modules.get("transformers.modeling_utils")
-    return module is not None and isinstance(model, module.PreTrainedModel)
+from .tensors import cannot_split, copy_with, like, parent_of
 
 
 def empty_model(folder: Path) -> nn.Module:
@@ -52,17 +38,16 @@ def empty_model(folder: Path) -> nn.Module:
 
 
 class Checkpoint:
-    """It changes the model that it is given, where the checkpoint and the config disagree."""
-
     def __init__(self, path: Path, model: Any) -> None:
-        self.files, self.model = Files(path), model
+        self.files = Files(path)
+        self.model = model = copy_with(model, lambda _, tensor: like(tensor, tensor.detach()))
+        """A copy, which follows the checkpoint where that and the config disagree."""
         self._expected = model.state_dict(keep_vars=True)
-        self._stored: dict[str, str] = {}
-        """By the model's name, the file's."""
-        self._converters: dict[str, tuple[str, Any]] = {}
-        """For what is merged or split from stored tensors, with the first name that each makes."""
-        self._converted: dict[str, Tensor] = {}
-        if is_pretrained(model):
+        self._stored: dict[str, Any] = {}
+        """By the model's name: the file's, or else a converter and the first name that it makes."""
+        self._converted: dict[str, Any] = {}
+        transformers = sys.modules.get("transformers.modeling_utils")
+        if transformers and isinstance(model, transformers.PreTrainedModel):
             unused = self._match_as_transformers_does()
             self._read_configs(path if path.is_dir() else path.parent)
         else:
@@ -71,38 +56,31 @@ class Checkpoint:
         self._untie()
         if unused:
             listed = ", ".join(unused[:8]) + (", ..." if unused[8:] else "")
-            message = (
-                f"{type(model).__name__} has no use for {len(unused)} tensors of {path}: {listed}"
-            )
-            warnings.warn(message, stacklevel=3)
+            what = f"{type(model).__name__} has no use for {len(unused)} tensors of {path}"
+            warnings.warn(f"{what}: {listed}", stacklevel=3)
 
-    def holds(self, name: str) -> bool:
-        return name in self._stored or name in self._converters
-
-    def may_lack(self, name: str) -> bool:
-        patterns = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or []
-        is_buffer = not isinstance(self._expected.get(name), nn.Parameter)
-        return is_buffer and any(re.search(pattern, name) for pattern in patterns)
-
-    def rows(self, name: str) -> Iterator[Tensor]:
-        """The tensor, in its dtype in the model, in the chunks of `chunks_of`."""
-        whole = self._expected[name]
-        if name in self._converters and name not in self._converted:
-            self._convert(*self._converters[name])
-        converted = self._converted.pop(name, None)
-        shape = self.files.shapes[self._stored[name]] if converted is None else [*converted.shape]
-        if shape != [*whole.shape]:
-            raise cannot_split(name, f"it is {[*whole.shape]}, but {shape} in {self.files.path}")
-        for rows in chunks_of(whole.shape):
-            if converted is None:
-                yield self.files.read(self._stored[name], whole.dtype, rows)
-            else:
-                yield torch.atleast_1d(converted)[rows]
-
-    def _convert(self, first: str, converter: Any) -> None:
-        made = copy.deepcopy(converter, {id(self.files): self.files})
-        made = made.convert(first, model=self.model, config=self.model.config)
-        self._converted |= {k: v[0] if isinstance(v, list) else v for k, v in made.items()}
+    def values(self, names: list[str], tensor: Tensor) -> Iterable[Tensor]:
+        """Of one of the model's tensors, in runs of rows."""
+        name = next((each for each in names if each in self._stored), names[0])
+        if (stored := self._stored.get(name)) is None:
+            optional = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or []
+            is_optional = any(re.search(pattern, name) for pattern in optional)
+            if name in self._expected and (isinstance(tensor, nn.Parameter) or not is_optional):
+                raise cannot_split(name, f"{self.files.path} does not hold it")
+            return [self._initial_value(name) if tensor.is_meta else tensor.detach()]
+        if isinstance(stored, str):
+            shape, chunks = self.files.shapes[stored], self.files.chunks(stored, tensor.dtype)
+        else:
+            if name not in self._converted:
+                converter, first = copy.deepcopy(stored, {id(self.files): self.files})
+                config = self.model.config
+                self._converted |= converter.convert(first, model=self.model, config=config)
+            whole = self._converted.pop(name)
+            chunks = whole[:1] if isinstance(whole, list) else [whole]
+            shape = [*chunks[0].shape]
+        if shape != [*tensor.shape]:
+            raise cannot_split(name, f"it is {[*tensor.shape]}, but {shape} in {self.files.path}")
+        return chunks
 
     def _match_as_transformers_does(self) -> list[str]:
         """Returns the stored names that the model neither has nor says that it ignores."""
@@ -125,16 +103,15 @@ class Checkpoint:
             if name not in expected:
                 unused += [] if any(re.search(each, name) for each in ignored) else [stored]
             elif pattern is None:
-                unused += [self._stored[name]] if name in self._stored else []
+                unused += [str(self._stored[name])] if name in self._stored else []
                 self._stored[name] = stored
             else:
-                if name not in self._converters:
+                if name not in self._stored:
                     converter = copy.deepcopy(by_pattern[pattern])
-                    targets = converter.target_patterns
-                    for target in targets:
-                        self._converters[name.replace(targets[0], target)] = name, converter
+                    for target in (targets := converter.target_patterns):
+                        self._stored[name.replace(targets[0], target)] = converter, name
                 read = partial(self.files.read, stored, expected[name].dtype)
-                self._converters[name][1].add_tensor(name, stored, pattern, read)
+                self._stored[name][0].add_tensor(name, stored, pattern, read)
         return unused
 
     def _read_configs(self, folder: Path) -> None:
@@ -148,13 +125,32 @@ class Checkpoint:
         """A head that is stored with values of its own is not tied, whatever the config says."""
         first_names: dict[Tensor, str] = {}
         for name, tensor in self._expected.items():
-            if not self.holds(name) or (first := first_names.setdefault(tensor, name)) == name:
+            if name not in self._stored or (first := first_names.setdefault(tensor, name)) == name:
                 continue
-            owners = [self.model.get_submodule(parent_of(each)) for each in (first, name)]
-            if not all(map(torch.equal, self.rows(first), self.rows(name))):
-                if owners[0] is owners[1]:
-                    raise cannot_split(
-                        name, f'it is "{first}" too, but is stored with other values'
-                    )
-                setattr(owners[1], name.rpartition(".")[2], like(tensor, tensor.detach()))
+            if not all(map(torch.equal, self.values([first], tensor), self.values([name], tensor))):
+                owner = self.model.get_submodule(parent_of(name))
+                if owner is self.model.get_submodule(parent_of(first)):
+                    raise cannot_split(name, f'it is "{first}" too, but has other stored values')
+                setattr(owner, name.rpartition(".")[2], like(tensor, tensor.detach()))
                 getattr(self.model, "all_tied_weights_keys", {}).pop(name, None)
+
+    @cached_property
+    def _skeleton(self) -> nn.Module:
+        return copy_with(self.model, lambda _, x: like(x, torch.empty_like(x, device="meta")))
+
+    def _initial_value(self, name: str) -> Tensor:
+        """Of a buffer that no checkpoint holds but transformers makes, like rotary frequencies."""
+        *words, attribute = name.split(".")
+        paths = (".".join(words[:count]) for count in range(len(words), -1, -1))
+        layer, *_ = chain = [self._skeleton.get_submodule(path) for path in paths]
+        for depth, module in enumerate(chain):  # It may be made along with any module around it.
+            makers: Any = [each for each in chain[depth:] if hasattr(each, "_init_weights")]
+            values = []
+            for before in (0, 1) if makers else ():  # Both must be overwritten.
+                blank = torch.full_like(getattr(layer, attribute), before, device="cpu")
+                setattr(layer, attribute, blank)
+                makers[0]._init_weights(module)
+                values.append(getattr(layer, attribute))
+            if values and torch.equal(*values):
+                return values[0]
+        raise cannot_split(name, "it is a buffer that checkpoints leave out, so cannot be meta")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from .._torch_compat.sharding import tree_map_only
 from .sketch import Leaves, noise
-from .tensors import python_modules
+from .tensors import own_tensors, python_modules
 
 BATCH, TOKENS = 2, 5
 MOST_PATCHES = 1500
@@ -112,7 +112,7 @@ def _by_name(path: str, model: Any) -> Iterator[Example]:
 def _first_arguments(module: nn.Module) -> Iterator[Tensor]:
     widths: dict[int, None] = {}
     for layer in python_modules(module).values():
-        weight = layer._parameters.get("weight")
+        weight = own_tensors(layer).get("weight")
         if isinstance(layer, nn.Embedding) and not widths:
             yield _tokens(layer.num_embeddings)
         elif isinstance(layer, nn.Conv2d) and not widths:

@@ -1,8 +1,10 @@
 """Safetensors files, read a few rows at a time, with the scales of quantised weights applied."""
 
 import json
+import math
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..nn.cuts import invalid
 from .tensors import cannot_split, parent_of
 
+CHUNK_ELEMENTS = 1 << 21
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 SCALES = ("_scale_inv", "_scale")
 SCALED_FORMATS = ("fp8", "fbgemm_fp8", "float-quantized", "int-quantized", "naive-quantized")
@@ -33,15 +36,14 @@ def locate(source: str | os.PathLike[str], with_weights: bool = True) -> Path:
         download = huggingface_hub.snapshot_download
         wanted = ["config.json", "generation_config.json", *[INDEX, SINGLE] * with_weights]
         path = Path(download(str(source), allow_patterns=wanted))
-        if with_weights and not (path / SINGLE).exists() and (path / INDEX).exists():
+        if with_weights:
             download(
                 str(source),
-                allow_patterns=sorted({*_read_json(path / INDEX)["weight_map"].values()}),
+                allow_patterns=[str(each.relative_to(path)) for each in _files_of(path)],
             )
     except Exception as error:
-        raise invalid(
-            f'"{source}" is no file or folder, and could not be downloaded: {error}'
-        ) from error
+        reason = f'"{source}" is no file or folder, and could not be downloaded: {error}'
+        raise invalid(reason) from error
     return path
 
 
@@ -104,16 +106,21 @@ class Files:
         }
         self.names = [name for name in self.shapes if name not in {*self._scales.values()}]
 
-    def _read(self, name: str, rows: slice | None = None) -> Tensor:
+    def _read(self, name: str, rows: slice = slice(None)) -> Tensor:
         # The file is mapped, and the pages that were read stay resident until it is closed.
-        file = _open(self._paths[name])
-        is_whole = rows is None or not self.shapes[name]
-        return file.get_tensor(name) if is_whole else file.get_tensor(name)[rows]
+        whole = _open(self._paths[name]).get_tensor(name)
+        return whole[rows] if whole.dim() else whole
 
-    def read(self, name: str, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
+    def chunks(self, name: str, dtype: torch.dtype) -> Iterable[Tensor]:
+        """Runs of rows, few enough to be held twice."""
+        rows, *rest = self.shapes[name] or [1]
+        step = max(CHUNK_ELEMENTS // max(math.prod(rest), 1), 1)
+        return (self.read(name, dtype, slice(row, row + step)) for row in range(0, rows, step))
+
+    def read(self, name: str, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         values = self._read(name, rows)
         if name in self._scales:
-            values = values.float() * self._scale_of(name, rows or slice(None))
+            values = values.float() * self._scale_of(name, rows)
         elif dtype.is_floating_point and self._lacks_a_scale(name, values.dtype):
             reason = f'it is stored as {values.dtype}, and has no scale named "{name}_scale"'
             raise cannot_split(name, reason)

@@ -2,8 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from inspect import Parameter, signature
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,9 @@ from .._classes import ProcessGroup
 from ..nn import tensor_parallel as tp
 from ..nn.cuts import Cut, Place
 from ..nn.parts import Parts
-from . import splits as s
-from .tensors import join, python_modules
+from . import styles as s
+from .splits import Split, cuts_of, styles_of
+from .tensors import join, own_tensors, python_modules
 
 # With no gradient to compute, torch's Transformer layers would give the weights to one kernel.
 FUSED_PATHS = {"activation_relu_or_gelu": 0, "use_nested_tensor": False}
@@ -74,14 +76,8 @@ class SharedHeadLinear(tp.ColumnParallelLinear):
         return F.linear(functional.copy_to_group(x, self.group), weight, bias)
 
 
-class SharedOutputLinear(nn.Linear):
-    """A whole layer, some of whose outputs every rank uses for its own heads."""
-
-    if TYPE_CHECKING:
-        shared: SharedRows
-
-    def forward(self, input: Tensor) -> Tensor:
-        return self.shared(F.linear(input, self.weight, self.bias))
+def _share_outputs(self, _input: tuple[Tensor], output: Tensor) -> Tensor:  # type: ignore[no-untyped-def]
+    return self.shared(output)
 
 
 class SummedGradient(nn.Module):
@@ -94,30 +90,6 @@ class SummedGradient(nn.Module):
     def forward(self, parameter: Tensor) -> Tensor:
         parameter = functional.copy_to_group(parameter, self.group)
         return parameter * 0 if self.is_left_out else parameter
-
-
-class ShardDropout(nn.Dropout):
-    """On whole features, all ranks use rank 0's mask. On split ones, each uses its part of one."""
-
-    def __init__(self, dropout: nn.Dropout, share: Cut | None, rank: int, group: ProcessGroup):
-        super().__init__(dropout.p, dropout.inplace)
-        self.group, self.training = group, dropout.training
-        self.start, self.stop = share.runs[rank][0] if share else (0, 0)
-        self.whole = share.whole if share else 0
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training or self.p == 0:
-            return input
-        if self.whole == 0:
-            kept = torch.rand(input.shape, device=input.device) >= self.p
-            kept = functional.broadcast(kept, group=self.group, group_src=0)
-        else:
-            # Every rank draws as many numbers, so generators that were in step stay so.
-            rows = (input.numel() + self.stop - self.start - 1) // (self.stop - self.start)
-            draws = torch.rand([rows, self.whole], device=input.device)[:, self.start : self.stop]
-            kept = (draws >= self.p).flatten()[: input.numel()].view(input.shape)
-        scaled = kept.to(input.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0)
-        return input.mul_(scaled) if self.inplace else input * scaled
 
 
 class SplitLookup(nn.Embedding):
@@ -140,6 +112,39 @@ def _split_embedding(kind: type) -> type:
 
 def _new_split_embedding(kind: type) -> object:
     return object.__new__(_split_embedding(kind))
+
+
+def _takes_one_tensor(layer: nn.Module) -> bool:
+    """A subclass that gives positions may take a length, or more arguments."""
+    kinds = [each.annotation for each in signature(layer.forward).parameters.values()]
+    return len(kinds) == 1 and (kinds[0] is Parameter.empty or "Tensor" in str(kinds[0]))
+
+
+def _compare_tokens(self, input: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
+    """Ranks that sample or shuffle by themselves would have their tokens mixed in every sum."""
+    if len(input) == 0 or not isinstance(input[0], Tensor):
+        return input
+    if input[0].dtype not in [torch.int64, torch.int32]:
+        return input
+    everyone = functional.all_gather(input[0].reshape(1, -1), 0, self.token_group)
+    differs = (everyone != everyone[0]).any(1)
+    if not _is_readable(differs):  # An index that is out of range raises there too.
+        return (input[0].masked_fill(differs.any(), 1 << 30),)
+    if differs.any():
+        raise torch.distributed.DistError(
+            f"[dist_c10d:Mismatch] group rank {int(differs.int().argmax())} gave its shard other "
+            "tokens than group rank 0 did. Load or sample them on one rank, and broadcast them"
+        )
+    return input
+
+
+def _is_readable(x: Tensor) -> bool:
+    """Reading would wait for a GPU, and a graph or `vmap` cannot branch on a value."""
+    is_plain = True
+    if not torch.jit.is_scripting():
+        is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        is_plain = not is_recorded and type(x) is Tensor and torch.func.debug_unwrap(x) is x
+    return is_plain and x.is_cpu
 
 
 def _own_forward(layer: Any, style: str, sizes: list[int], *args: Any, **kwargs: Any) -> Tensor:
@@ -168,29 +173,26 @@ def _cut_argument(key: Any, cut: Cut, rank: int, module: Any, args: Any, kwargs:
     return tuple(args), kwargs
 
 
-def apply(model: nn.Module, splits: Sequence[s.Split], place: Place, group: ProcessGroup) -> None:
+def apply(
+    model: nn.Module, splits: Sequence[Split], place: Place, group: ProcessGroup
+) -> dict[nn.Module, Parts]:
     """Turns a model whose tensors are already this rank's parts into a shard."""
-    modules = python_modules(model)
-    rank, cuts = place.rank, s.cuts_of(splits)
+    modules, rank = python_modules(model), place.rank
+    cuts, styles = cuts_of(splits), styles_of(splits)
     shared = {name: cut for split in splits for name, cut in split.shared.items()}
-    styles = {name: style for split in splits for name, style in split.styles.items()}
-    new: dict[nn.Module, nn.Module] = {}
-    for name, layer in modules.items():
-        style = styles.get(name)
+    for name, layer in modules.items() if splits else ():
+        vars(layer).update({key: off for key, off in FUSED_PATHS.items() if key in vars(layer)})
+        if isinstance(layer, nn.Embedding) and _takes_one_tensor(layer):
+            layer.token_group = group  # type: ignore[assignment]
+            layer.register_forward_pre_hook(_compare_tokens)
         if name in shared:
-            layer.__class__ = SharedOutputLinear
             layer.shared = SharedRows(shared[name], rank, group, is_whole=True)
-        elif style is not None:
-            cut = next(
-                cuts[key] for key in (join(name, k) for k in layer._parameters) if key in cuts
-            )
-            new[layer] = _split_layer(layer, style, cut, rank, group)
-    _replace(model, new)
-    modules = python_modules(model)
-    for module in modules.values() if splits else ():
-        vars(module).update({key: off for key, off in FUSED_PATHS.items() if key in vars(module)})
+            layer.register_forward_hook(_share_outputs)
+        elif name in styles:
+            cut = next(filter(None, (cuts.get(join(name, key)) for key in own_tensors(layer))))
+            _split_layer(layer, styles[name], cut, rank, group)
 
-    for name, key, values in dict.fromkeys(edit for split in splits for edit in split.edits):
+    for name, key, values in dict.fromkeys(e for each in splits for e in each.trials[each.trial]):
         if isinstance(values, Cut):
             modules[name].shard_group = group
             hook = partial(_cut_argument, key, values, rank)
@@ -198,51 +200,36 @@ def apply(model: nn.Module, splits: Sequence[s.Split], place: Place, group: Proc
         else:
             setattr(modules[name], str(key), values[rank])
 
-    held: dict[str, dict[str, Cut | None]] = defaultdict(dict)
+    held: dict[nn.Module, dict[str, Cut | None]] = defaultdict(dict)
     for name in dict.fromkeys([*cuts, *(name for name in styles if name not in modules)]):
         owner, _, key = name.rpartition(".")
-        layer, part = modules[owner], cuts.get(name)
-        held[owner][key] = part
+        layer = modules[owner]
+        part = held[layer][key] = cuts.get(name)
+        is_parameter = key in dict(layer.named_parameters(recurse=False))
         # The checks that `unsafe` skips would make a call, and there is no group yet.
         register = partial(parametrize.register_parametrization, layer, key, unsafe=True)
         if part is None:
             register(SummedGradient(group, styles[name] == s.ADDED_ONCE and rank > 0))
-        elif part.is_shared and key in layer._parameters and not isinstance(layer, tp.SplitLayer):
+        elif part.is_shared and is_parameter and type(layer) is not SharedHeadLinear:
             register(SharedRows(part, rank, group))
-    for owner, tensors in held.items():
-        Parts(tensors, place).attach(modules[owner])
+    return {layer: Parts(layer, tensors, place) for layer, tensors in held.items()}
 
 
-def replace_dropouts(
-    model: nn.Module, shares: Mapping[str, Cut | None], rank: int, group: ProcessGroup
-) -> None:
-    old = {each: shares[name] for name, each in python_modules(model).items() if name in shares}
-    _replace(model, {each: ShardDropout(each, share, rank, group) for each, share in old.items()})
-
-
-def _replace(model: nn.Module, new: Mapping[nn.Module, nn.Module]) -> None:
-    for parent in python_modules(model).values():
-        parent._modules.update({k: new[v] for k, v in parent._modules.items() if v in new})
-
-
-def _split_layer(layer: Any, style: str, cut: Cut, rank: int, group: ProcessGroup) -> nn.Module:
-    if type(layer) not in (nn.Linear, nn.Embedding):
-        layer.shard_group = group
-        if style == s.VOCABULARY:
-            layer.lookup = cut.runs[rank][0][0], cut.whole, tp.padding_row(layer, cut, rank)
-            layer.__class__ = _split_embedding(layer.__class__)
-        else:
-            layer.forward = partial(_own_forward, layer, style, cut.sizes)
-        return layer
-    kinds: dict[str, Any] = {
-        s.COLUMNS: SharedHeadLinear if cut.is_shared else tp.ColumnParallelLinear,
-        s.GATHER: tp.VocabParallelHead,
-        s.VOCABULARY: tp.VocabParallelEmbedding,
-    }
-    result = object.__new__(kinds.get(style, tp.RowParallelLinear))
-    result.take_over(layer, cut, rank, group)
-    if isinstance(result, tp.RowParallelLinear):
-        result.split_input = style == s.SPLIT_INPUT
-    elif cut.is_shared:
-        result.shared = SharedRows(cut, rank, group)
-    return result
+def _split_layer(layer: Any, style: str, cut: Cut, rank: int, group: ProcessGroup) -> None:
+    kind: Any = type(layer)
+    if kind in (nn.Linear, nn.Embedding):
+        layer.__class__ = {
+            s.COLUMNS: SharedHeadLinear if cut.is_shared else tp.ColumnParallelLinear,
+            s.GATHER: tp.VocabParallelHead,
+            s.VOCABULARY: tp.VocabParallelEmbedding,
+        }.get(style, tp.RowParallelLinear)
+        layer.hold(layer, cut, rank, group)
+        if style in (s.ROWS, s.SPLIT_INPUT):
+            layer.split_input = style == s.SPLIT_INPUT
+        elif cut.is_shared:
+            layer.shared = SharedRows(cut, rank, group)
+    elif style == s.VOCABULARY:
+        layer.__class__, layer.shard_group = _split_embedding(kind), group
+        layer.lookup = cut.runs[rank][0][0], cut.whole, tp.padding_row(layer, cut, rank)
+    else:
+        layer.forward, layer.shard_group = partial(_own_forward, layer, style, cut.sizes), group

@@ -1,6 +1,6 @@
 """Puts the parts of a set of shards together again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .. import functional
 from ..nn.cuts import Cut, invalid, wrong_shard
 from ..nn.parts import plain
-from .state import KEY, ShardState, read_label
+from .labels import KEY, Label
+from .state import ShardState
 from .tensors import join
 
 
@@ -24,48 +25,47 @@ def merge(shards: Iterable[nn.Module | Mapping[str, Any]]) -> dict[str, Any]:
             f'merge needs state_dicts with the same keys, "{KEY}" among them. Load one that lacks '
             "it into its shard first"
         )
-    states.sort(key=lambda state: read_label(state[keys[0]])["rank"])
+    states.sort(key=lambda state: Label.read(state[keys[0]]).rank)
     cuts: dict[str, Cut] = {}
     for key in keys:
-        labels = [read_label(state[key]) for state in states]
-        if len({(label["origin"], label["layout"]) for label in labels}) > 1:
+        first, *_ = labels = [Label.read(state[key]) for state in states]
+        if any((label.origin, label.cuts) != (first.origin, first.cuts) for label in labels):
             raise wrong_shard("these shards come from different models, or different plans")
-        if (ranks := [label["rank"] for label in labels]) != list(range(labels[0]["size"])):
-            raise wrong_shard(f"merge needs each of {labels[0]['size']} ranks once, not {ranks}")
-        cuts |= {key.removesuffix(KEY) + name: Cut(*cut) for name, cut in labels[0]["cuts"].items()}
+        if (ranks := [label.rank for label in labels]) != list(range(first.size)):
+            raise wrong_shard(f"merge needs each of {first.size} ranks once, not {ranks}")
+        cuts |= {key.removesuffix(KEY) + name: cut for name, cut in first.cuts.items()}
 
-    result, tied = {}, dict[object, Tensor]()
-    for name in (name for name in states[0] if name not in keys):
-        first = result[name] = states[0][name]
-        if isinstance(first, Tensor):
-            parts = [plain(state[name]).detach().to(first.device) for state in states]
-            if name not in cuts and not all(_is_copy(part, parts[0]) for part in parts[1:]):
-                raise wrong_shard(f'"{name}" should be the same on every rank, but differs')
-            if (identity := _identity(first)) not in tied:
-                tied[identity] = cuts[name].join(parts) if name in cuts else parts[0].clone()
-            result[name] = tied[identity]
-    return result
+    def whole(name: str, first: Tensor) -> Tensor:
+        parts = [plain(state[name]).detach().to(first.device) for state in states]
+        if name not in cuts and not all(_is_copy(part, parts[0]) for part in parts[1:]):
+            raise wrong_shard(f'"{name}" should be the same on every rank, but differs')
+        return cuts[name].join(parts) if name in cuts else parts[0].clone()
+
+    return _made_whole(states[0], whole)
 
 
 def gather_state(shard: ShardState, path: str, state: Mapping[str, Any]) -> dict[str, Any]:
     """The whole `state_dict` of the module at `path`, on rank 0. Every rank must call it."""
-    result, tied = {}, dict[object, Tensor]()
-    for name, value in state.items():
-        if cut := shard.cuts.get(join(path, name)):
-            if (identity := _identity(value)) not in tied:
-                parts = functional.all_gather(plain(value), cut.dim, shard.group, cut.sizes)
-                is_kept = shard.place.rank == 0
-                tied[identity] = (
-                    cut.join(parts.cpu().split(cut.sizes, cut.dim)) if is_kept else value
-                )
-            value = tied[identity]
-        if name != KEY:
-            result[name] = value
+
+    def whole(name: str, part: Tensor) -> Tensor:
+        if not (cut := shard.label.cuts.get(join(path, name))):
+            return part
+        parts = functional.all_gather(plain(part), cut.dim, shard.group, cut.sizes)
+        return cut.join(parts.cpu().split(cut.sizes, cut.dim)) if shard.place.rank == 0 else part
+
+    return _made_whole(state, whole)
+
+
+def _made_whole(state: Mapping[str, Any], whole: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
+    """It has no labels, and tensors that were tied still are."""
+    result = {name: value for name, value in state.items() if name.rpartition(".")[2] != KEY}
+    first_names: dict[object, str] = {}
+    for name, x in result.items():
+        if isinstance(x, Tensor):
+            identity = x.data_ptr() or id(x), x.shape, x.stride(), x.dtype
+            first = first_names.setdefault(identity, name)
+            result[name] = whole(name, x) if first == name else result[first]
     return result
-
-
-def _identity(tensor: Tensor) -> object:
-    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_copy(first: Tensor, second: Tensor) -> bool:

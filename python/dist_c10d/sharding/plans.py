@@ -1,37 +1,32 @@
 """A plan that has passed the proof, and how it is shown."""
 
-import contextlib
-import hashlib
-import sys
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
+from .._torch_compat.sharding import call_hooks, uncompiled
 from ..local import run_local
-from ..nn.cuts import Cut, invalid
+from ..nn.cuts import invalid
 from .randomness import Draws
-from .rules import Rules
 from .search import Search
-from .splits import WHOLE, Split, cuts_of, pattern_of
-from .tensors import aliases, parent_of, python_modules
+from .splits import Split, cuts_of, styles_of
+from .styles import WHOLE, Rules
+from .tensors import aliases, digest, parent_of, pattern_of, python_modules
 from .trace import Trace
 
 _one_at_a_time = threading.Lock()
 
 
-def digest(*things: object) -> int:
-    """A number from 1 to 2**63 - 1."""
-    return int.from_bytes(hashlib.sha256(repr(things).encode()).digest()[:8], "little") >> 1 or 1
-
-
-def _uncompiled() -> Any:
-    is_in_use = "torch._dynamo" in sys.modules  # Importing it takes seconds.
-    return torch.compiler.set_stance("force_eager") if is_in_use else contextlib.nullcontext()
+def proved(model: nn.Module, size: int, plan: Any, example: Any) -> "Plan":
+    if not isinstance(plan, Plan):
+        return Plan(model, size, plan, example)
+    if example is None and _fingerprint(model, size) == plan._fingerprint:
+        return plan
+    return Plan(model, size, plan._given, plan._example if example is None else example)
 
 
 def _fingerprint(model: nn.Module, size: int) -> int:
@@ -42,7 +37,7 @@ def _fingerprint(model: nn.Module, size: int) -> int:
         return [(k, v) for k, v in vars(owner).items() if isinstance(v, simple) and k != "training"]
 
     modules = [
-        (name, id(type(each)), settings(each), [*each._forward_hooks, *each._forward_pre_hooks])
+        (name, id(type(each)), settings(each), call_hooks(each))
         for name, each in python_modules(model).items()
     ]
     tensors = [(names, tensor.shape) for tensor, names in aliases(model).items()]
@@ -61,40 +56,23 @@ class Plan(Mapping[str, str]):
             raise invalid("a script cannot be sharded. Shard the model, and then script the shard")
         self.size, self._given, self._example = size, plan, example
         self._fingerprint = _fingerprint(model, size)
-        self.splits: list[Split] = []
-        self.draws, self.dropouts = Draws(), dict[str, Cut | None]()
-        self._unproved: list[str] = []
+        self.splits, self.draws, self._unproved = list[Split](), Draws(), list[str]()
         rules = Rules(model, plan)
         if size > 1:
             # A thread of its own has none of the caller's groups, and none of its torch modes.
-            with _one_at_a_time, _uncompiled(), warnings.catch_warnings():
+            with _one_at_a_time, uncompiled(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They would be about inputs that we made up.
                 run_local(lambda _: self._search(model, rules), 1)
-        self._styles = {name: style for each in self.splits for name, style in each.styles.items()}
-        self.cuts = cuts_of(self.splits)
-        self._bytes = {
-            names[0]: tensor.nbytes
-            for tensor, names in aliases(model).items()
-            if isinstance(tensor, nn.Parameter)
-        }
+        self._styles, self.cuts = styles_of(self.splits), cuts_of(self.splits)
+        self._bytes = {name: parameter.nbytes for name, parameter in model.named_parameters()}
+        self.whole_bytes = sum(self._bytes.values())
+        self.rank_bytes = [sum(self._bytes_of(k, r) for k in self._bytes) for r in range(size)]
+        """Of each rank's parameters."""
 
     def _search(self, model: nn.Module, rules: Rules) -> None:
-        trace = Trace(model, self._example)
-        search = Search(trace, rules, self.size)
+        search = Search(Trace(model, self._example), rules, self.size)
         proof = search.run()
-        self.splits, self._unproved = list(proof.splits), search.unproved
-        self.dropouts = proof.dropouts
-        self.draws = Draws(
-            in_eval=trace.draws_in_eval,
-            in_training=proof.draws_in_training,
-            unknown=not any(example.path == "" for example in trace.examples),
-            apart=proof.draws_in_training and not proof.stays_together_in_training(),
-        )
-
-    def fitted_to(self, model: nn.Module, size: int, example: Any) -> "Plan":
-        if example is None and _fingerprint(model, size) == self._fingerprint:
-            return self
-        return Plan(model, size, self._given, self._example if example is None else example)
+        self.splits, self.draws, self._unproved = list(proof.splits), proof.draws(), search.unproved
 
     def __getitem__(self, name: str) -> str:
         return self._styles[name]
@@ -105,26 +83,11 @@ class Plan(Mapping[str, str]):
     def __len__(self) -> int:
         return len(self._styles)
 
-    @property
-    def identity(self) -> int:
-        """Of where each value lies, so that one shard can load the `state_dict` of another."""
-        return digest(self.size, sorted(self.cuts.items()))
-
-    @property
-    def whole_bytes(self) -> int:
-        return sum(self._bytes.values())
-
-    @property
-    def rank_bytes(self) -> list[int]:
-        """Of each rank's parameters."""
-        return [sum(self._bytes_of(name, r) for name in self._bytes) for r in range(self.size)]
-
     def _bytes_of(self, name: str, rank: int) -> int:
         cut = self.cuts.get(name)
         return self._bytes[name] * cut.sizes[rank] // cut.whole if cut else self._bytes[name]
 
     def warn(self) -> None:
-        advice = "Pass `example`, with inputs that reach them, or a `plan`"
         if self._unproved and self._given is not None:
             warnings.warn(
                 f'no input was found that reaches "{self._unproved[0]}", so such layers gather '
@@ -138,7 +101,8 @@ class Plan(Mapping[str, str]):
             largest = ", ".join(f'"{name}" ({_amount(n)})' for name, n in whole.most_common(3))
             warnings.warn(
                 f"{whole.total() / self.whole_bytes:.0%} of the model's bytes stay whole on every "
-                f"rank, most of them in {largest}. {advice}",
+                f"rank, most of them in {largest}. Pass `example`, with inputs that reach them, or "
+                "a `plan`",
                 stacklevel=3,
             )
 

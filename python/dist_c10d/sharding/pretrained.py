@@ -23,7 +23,7 @@ def adapt(shard: nn.Module, state: ShardState) -> None:
         if module is not shard:
             state.guard(module)
         own["save_pretrained"] = partial(_save_pretrained, module, path, state)
-        if state.cuts and hasattr(kind, "resize_token_embeddings"):
+        if state.label.cuts and hasattr(kind, "resize_token_embeddings"):
             own["resize_token_embeddings"] = partial(_too_late, "resize_token_embeddings")
             # A static cache then takes its count of heads from the first keys, not the config.
             own["_get_static_cache_init_shape"] = _unknown
@@ -64,11 +64,10 @@ def _too_late(change: str, *_args: object, **_kwargs: object) -> NoReturn:
 class _Adapters(dict[str, Any]):
     """peft enters an adapter here before it changes any layer."""
 
-    def __setitem__(self, _name: str, _config: object) -> None:
+    def __setitem__(self, *_args: Any, **_kwargs: Any) -> None:
         _too_late("adding an adapter")
 
-    def update(self, *_args: Any, **_kwargs: Any) -> None:
-        _too_late("adding an adapter")
+    update = __setitem__
 
     def __reduce__(self) -> tuple[type, tuple[Mapping[str, Any]]]:
         return _Adapters, (dict(self),)

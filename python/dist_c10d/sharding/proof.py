@@ -16,11 +16,12 @@ from torch.distributed import DistError
 
 from ..local import run_local
 from ..nn.cuts import Place
-from . import layers, randomness
+from . import layers
 from .examples import Example
-from .sketch import Leaves, noise, sketched
+from .randomness import Draws, PrivateGenerators
+from .sketch import Leaves, noise, set_training, sketched
 from .splits import Split, cuts_of
-from .tensors import is_within, parent_of, python_modules, set_training, tensors_in
+from .tensors import is_within, parent_of, python_modules, tensors_in
 from .trace import Trace
 
 TOLERANCE = 2e-4
@@ -36,16 +37,6 @@ class Proof:
     def __init__(self, trace: Trace, splits: Sequence[Split], size: int) -> None:
         self.trace, self.splits, self.size = trace, splits, size
         self._whole: _Run | None = None
-        found = {name: (split.share, n) for split in splits for name, n in split.dropouts.items()}
-        # One that may act on both split and whole features is like any other draw.
-        loose = trace.training_dropouts | {k for k, (_, n) in found.items() if n < trace.calls[k]}
-        self.draws_in_training = trace.draws_in_training or bool(loose)
-        self.dropouts = {
-            name: found[name][0] if name in found else None
-            for name, module in trace.modules.items()
-            if type(module) is nn.Dropout and name not in loose
-        }
-        """The others, each with the ranks' shares if its features are split."""
 
     def twin(self, place: Place | None) -> tuple[nn.Module, Leaves]:
         if place is None:
@@ -54,18 +45,18 @@ class Proof:
         layers.apply(twin, self.splits, place, place.handle())
         return twin, leaves
 
-    def check(self) -> None:
-        """Raises Disproved."""
+    def fault(self) -> Disproved | None:
         if not self.splits or not self.trace.examples:
-            return
+            return None
         whole = self._whole = self._whole or _Run(self).go()
-        faults: dict[int, Disproved] = {}
+        faults: list[tuple[bool, int, Disproved]] = []
 
         def run(rank: int) -> None:
             try:
                 _Run(self, whole, Place("world", rank, self.size)).go()
             except Disproved as fault:
-                faults[rank] = fault
+                # Once one rank has failed, the others do in their next call.
+                faults.append((isinstance(fault.__cause__, DistError), rank, fault))
                 raise
 
         try:
@@ -73,26 +64,33 @@ class Proof:
         except (Disproved, DistError):
             if not faults:
                 raise
-            # Once one rank has failed, the others do in their next call.
-            first = min(faults, key=lambda r: (isinstance(faults[r].__cause__, DistError), r))
-            raise faults[first] from None
+        return min(faults)[-1] if faults else None
 
-    def stays_together_in_training(self) -> bool:
-        """With random numbers, the ranks can only be compared with each other."""
+    def draws(self) -> Draws:
+        trace = self.trace
+        found = {name: (each.share, n) for each in self.splits for name, n in each.dropouts.items()}
+        # One that may act on both split and whole features is like any other draw.
+        loose = trace.training_dropouts | {k for k, (_, n) in found.items() if n < trace.calls[k]}
+        names = [k for k, v in trace.modules.items() if type(v) is nn.Dropout and k not in loose]
+        draws = Draws(
+            {name: found[name][0] if name in found else None for name in names},
+            in_eval=trace.draws_in_eval,
+            in_training=trace.draws_in_training or bool(loose),
+            unknown=all(example.path for example in trace.examples),
+        )
 
-        def run(rank: int) -> list[Tensor]:
+        def train(rank: int) -> list[Tensor]:
             place = Place("world", rank, self.size)
             twin = self.twin(place)[0].train()
-            layers.replace_dropouts(twin, self.dropouts, rank, place.handle())
-            randomness.part_ways_in_regions(twin, self.splits, rank)
-            with randomness.PrivateGenerators(), torch.no_grad():
-                return [*tensors_in([example.run(twin) for example in self.trace.examples])]
+            draws.apply(twin, self.splits, rank, place.handle())
+            with PrivateGenerators(), torch.no_grad():
+                return [*tensors_in([example.run(twin) for example in trace.examples])]
 
-        try:
-            first, *others = run_local(run, self.size)
-        except Exception:  # The examples do not suit training, so they tell nothing.
-            return True
-        return all(all(map(_is_close, outputs, first)) for outputs in others)
+        if draws.in_training:  # The ranks can then only be compared with each other.
+            with contextlib.suppress(Exception):  # Examples that do not suit training tell nothing.
+                first, *others = run_local(train, self.size)
+                return draws._replace(apart=not all(all(map(_is_close, y, first)) for y in others))
+        return draws
 
 
 class _Run:
@@ -103,19 +101,16 @@ class _Run:
         self.twin, self.leaves = proof.twin(place)
         self.values: dict[object, list[Tensor]] = {}
         """By step. One that the whole model cannot take is missing, and is not asked of a shard."""
+        self.has_gradients: bool = whole.has_gradients if whole else True
         self.order: dict[str, int] = {}
-        self._seen: list[Tensor] | None = None
-        self._expected: list[Tensor] = []
-        self._outputs: list[Tensor] = []
-        self._has_gradients = True
         self._open = [proof.splits[0]]
+        """The last is blamed for a fault."""
         modules, repeats = python_modules(self.twin), Counter[object]()
         for split in proof.splits:
-            repeats[kind := split.kind] += 1
+            repeats[split.kind] += 1
             # Gradients through more blocks of one kind would take memory, and tell nothing new.
-            modules[split.name].register_forward_hook(
-                partial(self._leave, split, repeats[kind] < 3)
-            )
+            leave = partial(self._leave, split, repeats[split.kind] < 3)
+            modules[split.name].register_forward_hook(leave)
             for name in {split.block, *split.styles} & modules.keys():
                 modules[name].register_forward_pre_hook(partial(self._enter, split), prepend=True)
         for name in () if whole else modules:
@@ -123,47 +118,43 @@ class _Run:
 
     def go(self) -> "_Run":
         trace = self.proof.trace
-        with randomness.PrivateGenerators() if trace.draws_in_eval else contextlib.nullcontext():
+        with PrivateGenerators() if trace.draws_in_eval else contextlib.nullcontext():
             for number, example in enumerate(trace.examples):
-                self._step((number, "eval"), partial(self._forward, example, False))
-                self._step((number, "eval backward"), self._backward)
+                self._step((number, "eval"), partial(self._differentiate, example, False))
                 self._step((number, "decode"), partial(self._decode, example))
                 if not trace.draws_in_training:
-                    self._step((number, "training"), partial(self._forward, example, True))
-                    self._step((number, "training backward"), self._backward)
-        if self.whole and self.whole._has_gradients and self.place:
+                    self._step((number, "training"), partial(self._differentiate, example, True))
+        if self.whole and self.place and self.has_gradients:
             self._compare_gradients(self.whole, self.place.rank)
         return self
 
     def _step(self, key: object, step: Callable[[], None]) -> None:
         if self.whole and key not in self.whole.values:
-            self._outputs = []
             return
-        self._seen = seen = list[Tensor]()
-        self._expected = self.whole.values[key][::-1] if self.whole else []
+        self._values = values = self.whole.values[key][::-1] if self.whole else []
+        """The whole model adds to them, and a shard takes them off."""
+        self._outputs: list[Tensor] | None = []
         try:
             step()
-            self.values[key] = seen
+            self.values[key] = values
         except Disproved:
             raise
         except Exception as error:
             if self.whole:
                 what = f"{type(error).__name__}: {error}".partition("\n")[0]
                 raise Disproved(self._open[-1], f"it raises {what}") from error
-            self._outputs = []
 
-    def _forward(self, example: Example, is_training: bool) -> None:
-        self._outputs = []
+    def _differentiate(self, example: Example, is_training: bool) -> None:
         self._compare(example.run(set_training(self.twin, is_training), self.leaves))
-
-    def _backward(self) -> None:
-        self._seen = None  # A checkpoint runs some layers again.
-        weights = [noise(i, *each.shape).to(each.dtype) for i, each in enumerate(self._outputs)]
+        outputs, self._outputs = self._outputs, None  # A checkpoint runs some layers again.
         try:
-            torch.autograd.backward(self._outputs, weights)
+            if outputs and self.has_gradients:
+                weights = [noise(i, *y.shape).to(y.dtype) for i, y in enumerate(outputs)]
+                torch.autograd.backward(outputs, weights)
         except Exception:
-            self._has_gradients = False  # It has left only some of them.
-            raise
+            if self.whole:
+                raise
+            self.has_gradients = False  # It has left only some of them.
 
     @torch.no_grad()
     def _decode(self, example: Example) -> None:
@@ -188,12 +179,12 @@ class _Run:
     def _compare(
         self, output: object, fault: str = "the model's output changes", has_gradient: bool = True
     ) -> None:
-        if self._seen is None:
+        if self._outputs is None:
             return
         for value in tensors_in(output):
             if self.whole is None:
-                self._seen.append(value.detach().clone())
-            elif not _is_close(value.detach(), self._expected.pop()):
+                self._values.append(value.detach().clone())
+            elif not _is_close(value.detach(), self._values.pop()):
                 raise Disproved(self._open[-1], fault)
             if has_gradient and value.requires_grad:
                 self._outputs.append(value)

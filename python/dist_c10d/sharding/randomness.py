@@ -4,17 +4,20 @@ import contextlib
 import os
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 from .. import functional
 from .._classes import ProcessGroup
-from .splits import COLUMNS, EXPERTS, Split
+from .._torch_compat.sharding import DispatchMode
+from ..nn.cuts import Cut
+from .splits import Split, styles_of
+from .styles import COLUMNS, EXPERTS
 
 CPU = torch.device("cpu")
 
@@ -24,14 +27,53 @@ _thread = threading.local()
 
 
 class Draws(NamedTuple):
-    """When a model draws random numbers, other than in `nn.Dropout`."""
+    """Where and when a model draws random numbers."""
 
+    dropouts: Mapping[str, Cut | None] = {}
+    """The modules that can make their own masks, with the ranks' shares if features are split."""
     in_eval: bool = False
+    """Whether it draws anywhere else, in this mode."""
     in_training: bool = False
     unknown: bool = False
     """It could not be run."""
     apart: bool = False
     """In training, it draws for whole features where each rank has a stream of its own."""
+
+    def apply(
+        self, model: nn.Module, splits: Sequence[Split], rank: int, group: ProcessGroup
+    ) -> list[RemovableHandle]:
+        """Each rank has a stream of its own from a region's first layer to its last."""
+        for name, share in self.dropouts.items():
+            dropout: Any = model.get_submodule(name)
+            dropout.__class__, dropout.group = ShardDropout, group
+            dropout.part = (*share.runs[rank][0], share.whole) if share else (0, 0, 0)
+        regions = [split for split in splits if split.share and self.in_training]
+        firsts = [name for name, style in styles_of(regions).items() if style in (COLUMNS, EXPERTS)]
+        enter, leave = partial(_switch, rank, True), partial(_switch, rank, False)
+        hooks = [model.get_submodule(name).register_forward_pre_hook(enter) for name in firsts]
+        return hooks + [model.get_submodule(r.name).register_forward_hook(leave) for r in regions]
+
+
+class ShardDropout(nn.Dropout):
+    """On whole features, all ranks use rank 0's mask. On split ones, each uses its part of one."""
+
+    group: ProcessGroup
+    part: tuple[int, int, int]
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training or self.p == 0:
+            return input
+        start, stop, whole = self.part
+        if whole == 0:
+            kept = torch.rand(input.shape, device=input.device) >= self.p
+            kept = functional.broadcast(kept, group=self.group, group_src=0)
+        else:
+            # Every rank draws as many numbers, so generators that were in step stay so.
+            rows = (input.numel() + stop - start - 1) // (stop - start)
+            draws = torch.rand([rows, whole], device=input.device)[:, start:stop]
+            kept = (draws >= self.p).flatten()[: input.numel()].view(input.shape)
+        scaled = kept.to(input.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0)
+        return input.mul_(scaled) if self.inplace else input * scaled
 
 
 def _default_generators(device: torch.device) -> list[Generator]:
@@ -45,7 +87,7 @@ def _set_states(generators: Sequence[Generator], states: Sequence[Tensor]) -> No
         generator.set_state(state)
 
 
-class PrivateGenerators(TorchDispatchMode):
+class PrivateGenerators(DispatchMode):
     """Gives one thread generators of its own, since torch's belong to the whole process."""
 
     def __init__(self, device: torch.device = CPU) -> None:
@@ -64,10 +106,6 @@ class PrivateGenerators(TorchDispatchMode):
     @property
     def were_used(self) -> bool:
         return not torch.equal(self.generators[0].get_state(), Generator().get_state())
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it imports it, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -131,14 +169,3 @@ def _switch(rank: int, to_own: bool, layer: nn.Module, *_hook_arguments: object)
         base = int(torch.randint(1 << 31, (), generator=draw, device="cpu"))
         for generator in generators:
             generator.manual_seed(_own_seed(base, rank) if to_own else seed >> 32)
-
-
-def part_ways_in_regions(model: nn.Module, splits: Sequence[Split], rank: int) -> None:
-    """Each rank has a stream of its own from a region's first layer to its last."""
-    styles = {name: style for split in splits for name, style in split.styles.items()}
-    for name, style in styles.items():
-        if style in (COLUMNS, EXPERTS):
-            model.get_submodule(name).register_forward_pre_hook(partial(_switch, rank, True))
-    for split in splits:
-        if split.share:
-            model.get_submodule(split.name).register_forward_hook(partial(_switch, rank, False))

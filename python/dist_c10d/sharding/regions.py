@@ -5,6 +5,7 @@ Each rank is dealt some input features of a region's last layer. It gets what th
 
 import math
 from bisect import bisect_left
+from collections.abc import Set
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 from ..nn.cuts import Cut, split_evenly
 from .inspection import names_used_by
 from .sketch import noise
-from .splits import ADDED_ONCE, BY_HEAD, COLUMNS, EXPERTS, ROWS, SUMMED, Edit, Split, pattern_of
-from .tensors import is_within, join, parent_of
+from .splits import Edit, Split
+from .styles import ADDED_ONCE, BY_HEAD, COLUMNS, EXPERTS, ROWS, SUMMED
+from .tensors import is_within, join, parent_of, pattern_of
 from .trace import Source, Trace
 
 # Attributes that are known to count heads. Any other changes only if the proof needs it to.
@@ -44,19 +46,18 @@ class Regions:
         self.trace, self.size = trace, size
         self._known: dict[object, Deal | Inseparable] = {}
 
-    def ending_in(self, name: str, taken: set[str]) -> Split:
+    def ending_in(self, name: str, taken: Set[str]) -> Split:
         """`name` is the last layer's weight. The weights in `taken` end other regions."""
-        trace, weight = self.trace, self.trace.weights[name]
-        found = trace.sources_of(weight.inputs)
+        trace, found = self.trace, self.trace.sources_of(self.trace.inputs[name])
         # Repeated blocks list theirs in the same order, with the products first.
         order = sorted(found, key=lambda s: (s.kind != "product", pattern_of(s.name), str(s)))
         sources = {source: found[source] for source in order}
         products = [source.name for source in sources if source.kind == "product"]
-        if not products or taken.intersection(products) or name in products:
+        if not products or not taken.isdisjoint(products) or name in products:
             raise Inseparable("its input does not come from colwise layers alone")
         if len(trace.names[name]) > 1 or name in trace.stray:
             raise Inseparable("other modules use its weight")
-        ((layer, (axis, _)),) = weight.axes.items()
+        ((layer, (axis, _)),) = trace.axes[name].items()
         if layer in trace.clamping:
             raise Inseparable("the sum over its input features is not simply its output")
         settings = vars(trace.modules[parent_of(layer)])
@@ -73,7 +74,7 @@ class Regions:
         if isinstance(deal := self._known[kind], Inseparable):
             raise deal
         cuts = {name: deal.share._replace(dim=axis)}
-        split = Split(layer, layer, {layer: ROWS}, cuts, share=deal.share, has_heads=deal.head > 0)
+        split = Split(layer, layer, {layer: ROWS}, cuts, deal.share, has_heads=deal.head > 0)
         for position, source in enumerate(sources):
             needs = {dim: masks for (i, dim), masks in deal.needs.items() if i == position}
             if source.kind == "dropout":
@@ -91,7 +92,7 @@ class Regions:
         return split
 
     def _deal(self, name: str, sources: Sources) -> Deal:
-        inputs = self.trace.weights[name].inputs
+        inputs = self.trace.inputs[name]
         width = inputs[0].size(-1)
         products = {source: each for source, each in sources.items() if source.kind == "product"}
         first = _needed(inputs, 0, 1, products)

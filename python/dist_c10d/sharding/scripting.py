@@ -1,4 +1,4 @@
-"""The form in which TorchScript compiles a shard. It takes no hooks and no parametrizations."""
+"""The form in which TorchScript compiles a shard. It takes few hooks and no parametrizations."""
 
 import copy
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 from ..nn.cuts import invalid
 from ..nn.tensor_parallel import SplitLayer
 from .layers import SharedRows, SummedGradient
-from .tensors import python_modules
+from .tensors import aliases, python_modules
 
 DRAWS = (
     "this model draws random numbers outside nn.Dropout, or in one that it calls twice, and a "
@@ -20,11 +20,13 @@ DRAWS = (
 
 def scriptable(shard: Any) -> nn.Module:
     """A copy that shares the shard's tensors. Where it would train wrongly, it refuses to."""
-    tensors = {id(tensor): tensor for tensor in (*shard.parameters(), *shard.buffers())}
-    result = copy.deepcopy(shard, tensors)
-    del result.shard_state, result.shard_rank, result.__prepare_scriptable__
     if shard.shard_state.draws.in_eval:
         raise invalid(DRAWS)
+    shard.shard_state.refresh(shard)
+    result = copy.deepcopy(shard, {id(tensor): tensor for tensor in aliases(shard)})
+    for hook in result.shard_state.hooks:
+        hook.remove()
+    del result.shard_state, result.__prepare_scriptable__
     refusal = DRAWS if shard.shard_state.draws.in_training else None
     for name, module in python_modules(result).items():
         if hasattr(module, "shard_group"):
@@ -33,10 +35,6 @@ def scriptable(shard: Any) -> nn.Module:
                 'split. Trace or export the shard, or make that layer "replicate"'
             )
         vars(module).pop("generate", None)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key, hook in list(hooks.items()):
-                if getattr(hook, "func", hook).__module__.startswith(__package__):
-                    del hooks[key]
         if _freeze_summed(module):
             refusal = f'a script cannot sum the gradients in "{name}". Call eval(), or trace it'
     for layer in result.modules():

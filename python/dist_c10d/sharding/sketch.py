@@ -11,14 +11,14 @@ import math
 import string
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._torch_compat import sharding as compat
 from ..nn.cuts import Cut
-from .tensors import Model, copy_with, parent_of, python_modules
+from .tensors import copy_with, parent_of, python_modules
 
 TERMS = 8
 OFFSETS = 4093
@@ -46,73 +46,53 @@ def _factor(key: object, length: int) -> Tensor:
     return _pool((length - 1).bit_length())[start : start + length]
 
 
-class Observer(Protocol):
-    def product(self, name: str, axes: tuple[int, int], x: Tensor | None, y: Tensor) -> Tensor:
-        """`x` met the weight's first axis, or was an index into it. Returns what replaces `y`."""
+Observer = Callable[[str, tuple[int, int] | None, Tensor | None, Tensor], Tensor]
+"""Is told of each use of a weight, with `x` and the result `y`, and returns what replaces `y`.
 
-    def other_use(self, name: str) -> None: ...
-
-
-@dataclass
-class Factors:
-    name: str
-    factors: dict[int, Tensor]
-    """By the weight's own axis, in the order of this view's dimensions."""
-    scale: Tensor
-    observer: Observer | None
-
-    def sketch(self) -> "Sketch":
-        shape = [len(factor) for factor in self.factors.values()]
-        result = torch.zeros((), dtype=torch.float32).expand(shape).as_subclass(Sketch)
-        result.terms = self
-        return result
-
-    def changed(self, dim: int, change: Callable[[Tensor], Tensor]) -> "Sketch":
-        axis = list(self.factors)[dim]
-        return replace(self, factors={**self.factors, axis: change(self.factors[axis])}).sketch()
-
-    def transposed(self, first: int = -2, second: int = -1) -> "Factors":
-        items = list(self.factors.items())
-        items[first], items[second] = items[second], items[first]
-        return replace(self, factors=dict(items))
-
-    def selected(self, index: Any) -> "Factors":
-        (_, first), *rest = self.factors.items()
-        return replace(self, factors=dict(rest), scale=self.scale * first[index])
-
-    def dense(self) -> Tensor:
-        if math.prod(map(len, self.factors.values())) > MOST_DENSE_ELEMENTS:
-            raise NotImplementedError(f"{self.name} is large, and not used in a matrix product")
-        if self.observer:
-            self.observer.other_use(self.name)
-        letters = string.ascii_lowercase[: len(self.factors)]
-        formula = f"z,{','.join(f'{letter}z' for letter in letters)}->{letters}"
-        return torch.einsum(formula, self.scale, *self.factors.values())
-
-    def product(self, x: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
-        """`x @ self`. With `ends`, each matrix of a stack takes the rows of `x` up to its end."""
-        *stack, inner, outer = self.factors.values()
-        terms = (x.float() @ inner) * self.scale
-        if ends is not None:
-            terms = terms * stack[0][torch.bucketize(torch.arange(len(x)), ends, right=True)]
-        elif stack:
-            terms = terms * stack[0][:, None]
-        y = terms @ outer.T
-        return self._observed(x, y if bias is None else y + bias)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        first, second = self.factors.values()
-        return self._observed(
-            None, (nn.functional.embedding(indices, first) * self.scale) @ second.T
-        )
-
-    def _observed(self, x: Tensor | None, y: Tensor) -> Tensor:
-        *_, first, second = self.factors
-        return self.observer.product(self.name, (first, second), x, y) if self.observer else y
+A product has two axes: the one that `x` met, or was an index into, and the one that made `y`.
+"""
 
 
 class Sketch(Tensor):
-    terms: Factors
+    key: str
+    factors: dict[int, Tensor]
+    """By the weight's own axis, in the order of this view's dimensions."""
+    scale: Tensor
+    observe: Observer
+
+    @classmethod
+    def of(cls, **members: Any) -> "Sketch":
+        shape = [len(factor) for factor in members["factors"].values()]
+        result = torch.zeros((), dtype=torch.float32).expand(shape).as_subclass(cls)
+        vars(result).update(members)
+        return result
+
+    def _with(self, factors: Any, scale: Tensor | float = 1) -> "Sketch":
+        return self.of(**vars(self) | {"factors": dict(factors), "scale": self.scale * scale})
+
+    def _transposed(self, first: int = -2, second: int = -1) -> "Sketch":
+        items = list(self.factors.items())
+        items[first], items[second] = items[second], items[first]
+        return self._with(items)
+
+    def _dense(self) -> Tensor:
+        if self.numel() > MOST_DENSE_ELEMENTS:
+            raise NotImplementedError(f"{self.key} is large, and not used in a matrix product")
+        letters = string.ascii_lowercase[: len(self.factors)]
+        formula = f"z,{','.join(f'{letter}z' for letter in letters)}->{letters}"
+        dense = torch.einsum(formula, self.scale, *self.factors.values())
+        return self.observe(self.key, None, None, dense)
+
+    def _product(self, x: Tensor, bias: Tensor | None = None, ends: Tensor | None = None) -> Tensor:
+        """`x @ self`. With `ends`, each matrix of a stack takes the rows of `x` up to its end."""
+        *stack, (first, inner), (second, outer) = self.factors.items()
+        terms = (x.float() @ inner) * self.scale
+        if ends is not None:
+            terms = terms * stack[0][1][torch.bucketize(torch.arange(len(x)), ends, right=True)]
+        elif stack:
+            terms = terms * stack[0][1][:, None]
+        y = terms @ outer.T
+        return self.observe(self.key, (first, second), x, y if bias is None else y + bias)
 
     @classmethod
     def __torch_function__(
@@ -122,36 +102,39 @@ class Sketch(Tensor):
         if name == "__get__" and func.__self__.__name__ in ("T", "mT", "data"):
             name = func.__self__.__name__
         if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with compat.without_subclasses():
                 return func(*args, **kwargs)
-        operands: list[Any] = [each.terms if isinstance(each, Sketch) else each for each in args]
-        match name, *operands:
-            case _, Factors(), *_ if name in _IDENTITIES:
-                return args[0]
-            case "t" | "T" | "mT" | "transpose", Factors() as weight, *dims:
-                return weight.transposed(*dims).sketch()
-            case "linear", Tensor() as x, Factors() as weight, *bias:
-                return weight.transposed().product(x, *bias, **kwargs)
-            case "addmm", Tensor() as bias, Tensor() as x, Factors() as weight if not kwargs:
-                return weight.product(x, bias)
-            case "matmul" | "__matmul__" | "mm" | "bmm", Tensor() as x, Factors() as weight:
-                return weight.product(x)
-            case "bmm", Factors() as weight, Tensor() as x:
-                return weight.transposed().product(x.mT).mT
-            case "_grouped_mm", Tensor() as x, Factors() as weight, *_:
-                return weight.product(x, kwargs.get("bias"), kwargs["offs"])
-            case "embedding", Tensor() as indices, Factors() as weight, *_:
-                return weight.rows(indices)
-            case "__getitem__", Factors() as weight, int() | Tensor() as i if args[0].dim() > 2:
-                if isinstance(i, int) or i.dim() == 0:
-                    return weight.selected(i).sketch()
-                if i.dim() == 1:
-                    return weight.changed(0, lambda factor: factor[i])
-            case "sum_shared", Factors() as weight, int() as dim, *rest:
-                return weight.changed(dim, lambda factor: func(factor, 0, *rest))
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            Sketch, lambda each: each.terms.dense(), (args, kwargs)
-        )
+        match name, *args:
+            case _, Sketch() as weight, *_ if name in _IDENTITIES:
+                return weight
+            case _, Sketch(), Sketch(), *_:
+                pass
+            case "t" | "T" | "mT" | "transpose", Sketch() as weight, *dims:
+                return weight._transposed(*dims)
+            case "linear", x, Sketch() as weight, *bias:
+                return weight._transposed()._product(x, *bias, **kwargs)
+            case "addmm", bias, x, Sketch() as weight if not kwargs:
+                return weight._product(x, bias)
+            case "matmul" | "__matmul__" | "mm" | "bmm", x, Sketch() as weight:
+                return weight._product(x)
+            case "bmm", Sketch() as weight, x:
+                return weight._transposed()._product(x.mT).mT
+            case compat.GROUPED_PRODUCT, x, Sketch() as weight, *_:
+                return weight._product(x, kwargs.get("bias"), kwargs["offs"])
+            case "embedding", indices, Sketch() as weight, *_:
+                (first, inner), (second, outer) = weight.factors.items()
+                y = (nn.functional.embedding(indices, inner) * weight.scale) @ outer.T
+                return weight.observe(weight.key, (first, second), None, y)
+            case "__getitem__", Sketch() as weight, int() | Tensor() as index if weight.dim() > 2:
+                (axis, factor), *rest = weight.factors.items()
+                if (rows := factor[index]).dim() == 1:
+                    return weight._with(rest, rows)
+                if rows.dim() == 2:
+                    return weight._with([(axis, rows), *rest])
+            case "sum_shared", Sketch() as weight, dim, *rest:
+                axis = list(weight.factors)[dim]
+                return weight._with(weight.factors | {axis: func(weight.factors[axis], 0, *rest)})
+        args, kwargs = compat.tree_map_only(Sketch, Sketch._dense, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -160,8 +143,8 @@ Leaves = dict[tuple[str, int | None], Tensor]
 
 
 def sketched(
-    model: Model, cuts: dict[str, Cut], rank: int = 0, observer: Observer | None = None
-) -> tuple[Model, Leaves]:
+    model: nn.Module, cuts: dict[str, Cut], rank: int = 0, observe: Observer = lambda *use: use[-1]
+) -> tuple[nn.Module, Leaves]:
     """A copy in float32 on the CPU, with this rank's part of weights that all ranks draw alike."""
     leaves: Leaves = {}
     ordinary = python_modules(model)
@@ -176,7 +159,7 @@ def sketched(
             leaves.update({(name, dim): each.requires_grad_() for dim, each in factors.items()})
             inputs = tensor.size(-1) if tensor.dim() < 4 else math.prod(tensor.shape[1:])
             scale = torch.full([TERMS], max(TERMS * inputs, 1) ** -0.5, dtype=torch.float32)
-            return Factors(name, factors, scale, observer).sketch()
+            return Sketch.of(key=name, factors=factors, scale=scale, observe=observe)
         if is_weight or (tensor.is_meta and tensor.is_floating_point()):
             value = noise(name, *tensor.shape).sigmoid() + 0.25
         elif tensor.is_meta:  # A mask hides nothing, and an index is in range.
@@ -196,5 +179,12 @@ def sketched(
         kernel = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
         if "flash" in kernel or "flex" in kernel:  # They need a GPU.
             with contextlib.suppress(AttributeError):
-                module.config._attn_implementation = "eager"  # type: ignore[union-attr]
+                module.config._attn_implementation = "eager"
     return result, leaves
+
+
+def set_training(twin: nn.Module, is_training: bool) -> nn.Module:
+    """But for `nn.Dropout`, whose masks no two runs would share."""
+    for module in twin.modules():
+        module.training = is_training and type(module) is not nn.Dropout
+    return twin

@@ -1,73 +1,68 @@
 """What a shard knows of itself, and the checks that it makes when it is called or loaded."""
 
 import contextlib
-import json
-import re
 import threading
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import nn
 
-from .._graph_ops import run_while_tracing
 from ..nn.cuts import Cut, Place, invalid, wrong_shard
-from ..nn.parts import Part, Parts
+from ..nn.parts import Part, bare_name
 from . import layers, randomness
-from .plans import Plan, digest
+from .labels import KEY, ORIGIN_BYTES, Label
+from .plans import Plan
 from .scripting import DRAWS, scriptable
-
-KEY = "dist_c10d_shard"
-"""In a `state_dict`: 8 bytes that tell which model the values came from, and then JSON."""
+from .tensors import digest
 
 _thread = threading.local()
-_checked_wrappers: WeakSet[nn.Module] = WeakSet()
-
-
-def read_label(label: Tensor) -> dict[str, Any]:
-    data = bytes(label.to(torch.uint8).tolist())
-    return {**json.loads(data[8:]), "origin": int.from_bytes(data[:8], "little")}
 
 
 class ShardState:
-    """`origin` identifies the whole model's values, and is 0 where they are not known."""
-
     def __init__(self, shard: nn.Module, plan: Plan, place: Place, origin: int) -> None:
-        self.cuts, self.layout, self.origin = plan.cuts, plan.identity, origin
-        self.styles = digest(sorted(plan.items()))
-        self.draws = plan.draws
+        self.label = Label(origin, place.rank, place.size, dict(sorted(plan.cuts.items())))
+        self.styles, self.draws = sorted(plan.items()), plan.draws
         self.has_split_heads = any(split.has_heads for split in plan.splits)
-        self.place = place._replace(shard_set=digest(self.layout, self.styles, origin))
+        self.place = place._replace(shard_set=digest(self.styles, self.label.cuts, origin))
         self.group = self.place.handle()
-        self._seen_buffer = 0, 0
-        layers.apply(shard, plan.splits, self.place, self.group)
-        layers.replace_dropouts(shard, plan.dropouts, place.rank, self.group)
-        if self.draws.in_training:
-            randomness.part_ways_in_regions(shard, plan.splits, place.rank)
+        self.parts = layers.apply(shard, plan.splits, self.place, self.group)
+        self.hooks = self.draws.apply(shard, plan.splits, place.rank, self.group)
+        """Those that a script must do without."""
         vars(shard).update(shard_state=self, __prepare_scriptable__=partial(scriptable, shard))
-        # DistributedDataParallel overwrites buffers along with the weights, which gives it away.
-        device = next(shard.parameters(), torch.empty(0)).device
-        shard.register_buffer("shard_rank", torch.tensor(place.rank, device=device), False)
-        shard.register_state_dict_post_hook(partial(self._label))
+        shard.register_state_dict_post_hook(partial(self._after_saving))
         shard.register_load_state_dict_pre_hook(self._before_loading)
+        shard.register_load_state_dict_post_hook(self.refresh)
         self.guard(shard)
+        self.refresh(shard)
+
+    def refresh(self, shard: nn.Module, *_hook_arguments: object) -> None:
+        """For when its tensors may have been replaced, or emptied."""
+        device = next((each.device for each in shard.parameters() if not each.is_meta), "cpu")
+        shard.register_buffer(KEY, self.label.tensor().to(device))
+        self._watch_parts(shard.get_buffer(KEY))
+
+    def _watch_parts(self, label: object) -> None:
+        self._watched = id(label)
+        for layer, parts in self.parts.items():
+            parts.place = self.place
+            parts.watch(layer)
 
     def guard(self, module: nn.Module) -> None:
         """For each module by which a user may enter the shard."""
-        module.register_forward_pre_hook(self._before_call, with_kwargs=True)
-        if any(self.draws):
-            module.register_forward_hook(_after_call, always_call=True)
+        self.hooks.append(module.register_forward_pre_hook(self._before_call, with_kwargs=True))
+        if self.draws.in_eval or self.draws.in_training or self.draws.unknown:
+            self.hooks.append(module.register_forward_hook(_leave, always_call=True))
 
     def together(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
         return randomness.together(self.group, self.place.rank, next(module.parameters()).device)
 
     def _before_call(self, module: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
-        _check_data_parallel()
-        is_compiling = torch.compiler.is_compiling()
-        if not is_compiling and not torch.jit.is_tracing():
-            self._check_tensors(module)
+        is_compiling, is_tracing = torch.compiler.is_compiling(), torch.jit.is_tracing()
+        label = None if is_compiling or is_tracing else getattr(module, KEY, None)
+        # Whatever replaces a module's parameters does so to its buffers too.
+        if label is not None and id(label) != self._watched:
+            self._watch_parts(label)
         asked = kwargs.get("output_attentions")
         if asked is None:
             asked = getattr(getattr(module, "config", None), "output_attentions", False)
@@ -77,7 +72,7 @@ class ShardState:
                 'plan in which attention is "colwise_gather_output" and "rowwise_split_input"'
             )
         draws = self.draws.in_training if module.training else self.draws.in_eval
-        if draws and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        if draws and (torch.compiler.is_exporting() or is_tracing):
             raise invalid(DRAWS)
         if module.training and self.draws.apart:
             raise invalid(
@@ -96,97 +91,46 @@ class ShardState:
             stack.enter_context(self.together(module))
             _thread.call = module, stack
 
-    def _check_tensors(self, shard: nn.Module) -> None:
-        """Whatever overwrites or replaces a module's tensors does so to this buffer too."""
-        buffer = shard._buffers.get("shard_rank")
-        if buffer is None or buffer.is_meta or buffer.is_inference():
-            return
-        # Reading it would wait for a GPU.
-        if (seen := (id(buffer), buffer._version)) != self._seen_buffer:
-            if buffer._version and int(buffer) != self.place.rank:
-                raise wrong_shard(_OVERWRITTEN)
-            self._seen_buffer = seen
-            for parts in _parts_of(shard):
-                parts.watch()
-
-    def _label(self, _module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-        if any(isinstance(value, nn.Parameter) for value in state.values()):
-            return  # Tracing and exporting ask for the parameters, and expect nothing else.
-        rank, size = self.place.rank, self.place.size
-        facts = {"rank": rank, "size": size, "layout": self.layout, "cuts": self.cuts}
-        data = bytearray(self.origin.to_bytes(8, "little") + json.dumps(facts).encode())
-        # torch.distributed.checkpoint keeps the origin alone, which holds for any size.
-        label = Part.of(torch.frombuffer(data, dtype=torch.uint8).clone(), Cut(0, (((0, 8),),)), 0)
-        state[prefix + KEY] = label
+    def _after_saving(self, _shard: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        # Tracing and exporting ask for the tensors themselves.
+        if not any(isinstance(value, nn.Parameter) for value in state.values()):
+            # torch.distributed.checkpoint keeps the origin alone, which holds for any size.
+            state[prefix + KEY] = Part.of(self.label.tensor(), Cut.of_sizes(0, [ORIGIN_BYTES]), 0)
 
     def _before_loading(
         self, shard: nn.Module, state: dict[str, Any], prefix: str, *_: Any
     ) -> None:
-        rank, size = self.place.rank, self.place.size
         # Release 0.2.0 saved a parameter whose gradient is summed under its parametrized name.
         own = {prefix + name for name, _ in shard.named_parameters(remove_duplicate=False)}
         for name in state.keys() - own:
-            if (bare := re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name)) in own:
-                state[bare] = state.pop(name)
-        if (label := state.pop(prefix + KEY, None)) is not None:
-            facts = read_label(label)
-            if (facts["rank"], facts["size"]) != (rank, size):
+            if bare_name(name) in own:
+                state[bare_name(name)] = state.pop(name)
+        ours = self.label
+        if prefix + KEY in state:
+            theirs = Label.read(state[prefix + KEY])
+            if (theirs.rank, theirs.size) != (ours.rank, ours.size):
                 raise wrong_shard(
-                    f"this state_dict is that of rank {facts['rank']} of {facts['size']}, but the "
-                    f"shard is rank {rank} of {size}. Save one on each rank, or use dist.merge"
+                    f"this state_dict is that of rank {theirs.rank} of {theirs.size}, but the "
+                    f"shard is rank {ours.rank} of {ours.size}. Save one on each rank, or use "
+                    "dist.merge"
                 )
-            if facts["layout"] != self.layout:
+            if theirs.cuts != ours.cuts:
                 raise wrong_shard("this state_dict was split by another plan. Use dist.merge")
-            self._set_origin(shard, facts["origin"])
-        elif all(prefix + name in state for name in self.cuts if prefix + name in own):
+            self._set_origin(shard, theirs.origin)
+        elif own & {prefix + name for name in ours.cuts} <= state.keys():
             self._set_origin(shard, 0)
-        else:
-            return
-        shard.shard_rank = torch.tensor(rank, device=shard.get_buffer("shard_rank").device)
+        state[prefix + KEY] = self.label.tensor()
 
     def _set_origin(self, shard: nn.Module, origin: int) -> None:
-        old, self.origin = self.group, origin
-        self.place = self.place._replace(shard_set=digest(self.layout, self.styles, origin))
-        self.group = self.place.handle()
+        self.label = self.label._replace(origin=origin)
+        self.place = self.place._replace(shard_set=digest(self.styles, self.label.cuts, origin))
+        old, self.group = self.group, self.place.handle()
         for module in shard.modules():
             vars(module).update({k: self.group for k, v in vars(module).items() if v is old})
-        for parts in _parts_of(shard):
-            parts.place = self.place
 
 
-def _parts_of(shard: nn.Module) -> list[Parts]:
-    hooks = (hook for module in shard.modules() for hook in module._state_dict_hooks.values())
-    return [hook for hook in hooks if isinstance(hook, Parts)]
-
-
-_OVERWRITTEN = (
-    "DistributedDataParallel spans ranks that hold different parts of the model, and overwrites "
-    "them with rank 0's. Shard again, and pass a process_group of ranks that hold the same part"
-)
-
-
-def _leave(module: nn.Module) -> None:
-    call = getattr(_thread, "call", None)
+def _leave(module: nn.Module, *_hook_arguments: object) -> None:
+    call = None if torch.compiler.is_compiling() else getattr(_thread, "call", None)
     if call and call[0] is module:
         _thread.call = None
         call[1].close()
-
-
-def _after_call(module: nn.Module, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _leave(module)
-
-
-@run_while_tracing
-def _check_data_parallel() -> bool:
-    wrapper: Any = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None and wrapper not in _checked_wrappers:
-        shards = [each for each in wrapper.modules() if "shard_state" in vars(each)]
-        ranks = [shard.shard_state.place.rank for shard in shards]
-        ours = torch.tensor(ranks or [0], device=wrapper.device)
-        everyone = [torch.empty_like(ours) for _ in range(wrapper.process_group.size())]
-        torch.distributed.all_gather(everyone, ours, wrapper.process_group)
-        if not all(torch.equal(ours, theirs) for theirs in everyone):
-            raise wrong_shard(_OVERWRITTEN)
-        _checked_wrappers.add(wrapper)
-    return True

@@ -1,20 +1,25 @@
-"""A model's tensors by name, and copies of a model that hold other ones."""
+"""A model's layers and tensors by name, and copies of a model that hold other tensors."""
 
 import copy
+import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import DistError
 
+from .._torch_compat.sharding import is_script
 from ..nn.cuts import invalid
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def cannot_split(name: str, reason: str) -> DistError:
     return invalid(f'cannot shard "{name}": {reason}')
+
+
+def digest(*things: object) -> int:
+    """A number from 1 to 2**63 - 1."""
+    return int.from_bytes(hashlib.sha256(repr(things).encode()).digest()[:8], "little") >> 1 or 1
 
 
 def join(parent: str, child: str) -> str:
@@ -29,50 +34,46 @@ def is_within(name: str, ancestor: str) -> bool:
     return not ancestor or f"{name}.".startswith(f"{ancestor}.")
 
 
+def pattern_of(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def python_modules(model: nn.Module) -> dict[str, Any]:
     """Those that are not scripted, and so can be watched and changed."""
-    return {k: v for k, v in model.named_modules() if "_c" not in vars(v)}
+    return {name: module for name, module in model.named_modules() if not is_script(module)}
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters, buffers and plain tensor attributes."""
+    members = (module.named_parameters, module.named_buffers)
+    registered = [each for named in members for each in named("", False, False)]
+    return {k: v for k, v in [*registered, *vars(module).items()] if isinstance(v, Tensor)}
 
 
 def aliases(model: nn.Module) -> dict[Tensor, list[str]]:
-    """Each parameter, buffer and plain tensor attribute, with its name in each of its holders."""
+    """Each tensor, with its name in each of its holders."""
     names: dict[Tensor, list[str]] = {}
     for prefix, module in model.named_modules():
-        for key, value in {**module._parameters, **module._buffers, **vars(module)}.items():
-            if isinstance(value, Tensor):
-                names.setdefault(value, []).append(join(prefix, key))
+        for key, tensor in own_tensors(module).items():
+            names.setdefault(tensor, []).append(join(prefix, key))
     return names
 
 
-def copy_with(model: Model, value_of: Callable[[list[str], Tensor], Tensor]) -> Model:
+def copy_with(model: nn.Module, value_of: Callable[[list[str], Tensor], Tensor]) -> Any:
     """A deep copy, in which each tensor is what `value_of` makes of its names and itself."""
     tensors = aliases(model)
-    memo: dict[int, Any] = {
-        id(tensor): value_of(names, tensor) for tensor, names in tensors.items()
-    }
+    memo = {id(tensor): value_of(names, tensor) for tensor, names in tensors.items()}
     result = copy.deepcopy(model, memo)
-    ordinary = python_modules(result)
     for tensor, names in tensors.items():
-        for owner, _, key in (name.rpartition(".") for name in names):
-            if owner not in ordinary:  # A script copies its tensors by itself.
-                setattr(result.get_submodule(owner), key, memo[id(tensor)])
+        for path, _, key in (name.rpartition(".") for name in names):
+            if is_script(owner := result.get_submodule(path)):  # It copies its tensors by itself.
+                setattr(owner, key, memo[id(tensor)])
     return result
 
 
 def like(original: Tensor, data: Tensor) -> Tensor:
     is_parameter = isinstance(original, nn.Parameter)
     return nn.Parameter(data, original.requires_grad) if is_parameter else data
-
-
-def on_meta(model: Model) -> Model:
-    return copy_with(model, lambda _, tensor: like(tensor, torch.empty_like(tensor, device="meta")))
-
-
-def set_training(model: Model, is_training: bool) -> Model:
-    """But for `nn.Dropout`, whose masks no two runs would share."""
-    for module in model.modules():
-        module.training = is_training and type(module) is not nn.Dropout
-    return model
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:

@@ -7,8 +7,7 @@ of the former each feature of the latter needs, whatever code lies between them.
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from .._torch_compat.sharding import call_hooks
 from ..nn.cuts import invalid
 from .examples import Example, guesses
 from .inspection import weights_handed_on
 from .randomness import PrivateGenerators
-from .sketch import noise, sketched
-from .tensors import aliases, is_within, join, parent_of, python_modules, set_training, tensors_in
+from .sketch import Leaves, noise, set_training, sketched
+from .tensors import aliases, is_within, join, own_tensors, parent_of, python_modules, tensors_in
 
 MOST_SAVED_ELEMENTS = 1 << 18
 
@@ -37,24 +37,16 @@ class Source(NamedTuple):
     """The tensor's axis, if the leaf stands for only one; or the argument's position or name."""
 
 
-@dataclass
-class Weight:
-    """A tensor that takes part in products, inside the modules that hold it."""
-
-    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """By module: the axis that meets the input, and the axis that makes the output."""
-    inputs: list[Tensor] = field(default_factory=list)
-
-
 class Trace:
     def __init__(self, model: nn.Module, example: Any) -> None:
-        self.model = model
-        self.modules = python_modules(model)
-        self.first_names = {tensor: names[0] for tensor, names in aliases(model).items()}
-        self.tensors = {name: tensor for tensor, name in self.first_names.items()}
-        self.names = {names[0]: names for names in aliases(model).values()}
+        self.model, self.modules, held = model, python_modules(model), aliases(model)
+        self.tensors = {names[0]: tensor for tensor, names in held.items()}
+        self.names = {name: names for names in held.values() for name in names}
         self.examples: list[Example] = []
-        self.weights: dict[str, Weight] = defaultdict(Weight)
+        self.axes: dict[str, dict[str, tuple[int, int]]] = {}
+        """By weight and by holder: the axis that meets the input, and the one for the output."""
+        self.inputs: dict[str, list[Tensor]] = {}
+        """By weight, what it was multiplied with."""
         self.stray: set[str] = set()
         """Tensors that are used outside the modules that hold them."""
         self.irregular: set[str] = set()
@@ -66,10 +58,8 @@ class Trace:
         self.calls = Counter[str]()
         self.training_dropouts: set[str] = set()
         """Those that only training calls, so that it is not known what they act on."""
-        self._stack: list[str] = []
         self._sources: dict[Any, tuple[Source, Tensor]] = {}
-        self._events: list[Callable[[], None]] = []
-        self.twin, leaves = sketched(model, {}, observer=self)
+        self.twin, leaves = sketched(model, {}, observe=self._observe)
         self._watch(leaves)
         if example is not None:
             try:
@@ -86,41 +76,24 @@ class Trace:
     def obstacle(self, layer: str, weight: str) -> str | None:
         """Why a layer cannot be given a part of its weight."""
         module = self.modules[layer]
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        if call_hooks(module) or "forward" in vars(module):
             return "it has hooks; add them to the shard instead"
         parent, _, child = layer.rpartition(".")
         if weight in self.stray or child in weights_handed_on(self.modules[parent].__class__):
             return "other modules use its weight"
+        if isinstance(module, nn.Embedding) and (
+            module.max_norm is not None or module.scale_grad_by_freq
+        ):
+            return "an embedding with max_norm or scale_grad_by_freq cannot be split"
         if type(module) in (nn.Linear, nn.Embedding):
             return None
-        users = self.weights[weight].axes if weight in self.weights else {}
+        users = self.axes.get(weight, {})
         is_product = any(type(self.modules[user]) is type(module) for user in users)
-        is_leaf = join(layer, "weight") in self.names[weight] and not module._modules
+        is_leaf = join(layer, "weight") in self.names[weight] and not [*module.children()]
         is_stack = self.tensors[weight].dim() == 3
         if is_product and weight not in self.irregular and (is_leaf or is_stack):
             return None
         return f"a {type(module).__name__} was not seen to be a product with its weight"
-
-    def product(self, name: str, axes: tuple[int, int], x: Tensor | None, y: Tensor) -> Tensor:
-        module, has_graph = self._stack[-1], torch.is_grad_enabled()
-
-        def record() -> None:
-            weight = self.weights[name]
-            if module not in self.holders(name):
-                self.stray.add(name)
-            elif weight.axes.setdefault(module, axes) != axes:
-                self.irregular.add(name)
-            if x is not None and x.numel() and has_graph:
-                weight.inputs.append(x)
-
-        self._events.append(record)
-        # Values above zero leave no ReLU shut.
-        leaf = noise(name, *y.shape).sigmoid()
-        return self._mark(Source("product", name, axes[1]), leaf)
-
-    def other_use(self, name: str) -> None:
-        is_inside = self._stack and self._stack[-1] in self.holders(name)
-        self._events.append(partial((self.irregular if is_inside else self.stray).add, name))
 
     def sources_of(self, tensors: Iterable[Tensor]) -> dict[Source, list[Tensor]]:
         found = defaultdict(list)
@@ -129,12 +102,20 @@ class Trace:
                 found[known[0]].append(known[1])
         return found
 
+    def _observe(self, name: str, axes: Any, x: Tensor | None, y: Tensor) -> Tensor:
+        has_graph = x is not None and x.numel() and torch.is_grad_enabled()
+        self._uses.append((name, self._stack[-1], axes, x if has_graph else None))
+        if axes is None:
+            return y
+        # Values above zero leave no ReLU shut.
+        return self._mark(Source("product", name, axes[1]), noise(name, *y.shape).sigmoid())
+
     def _mark(self, source: Source, tensor: Tensor) -> Tensor:
         leaf = tensor.detach().requires_grad_()
         self._sources[leaf] = source, leaf
         return leaf.clone()  # The model may write to it.
 
-    def _watch(self, leaves: dict[tuple[str, int | None], Tensor]) -> None:
+    def _watch(self, leaves: Leaves) -> None:
         for (name, axis), leaf in leaves.items():
             self._sources[leaf] = Source("tensor", name, axis), leaf
         for tensor, names in aliases(self.twin).items():
@@ -150,7 +131,7 @@ class Trace:
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Marks arguments that no weight has made, since some go by head, as ALiBi's biases do."""
         self._stack.append(name)
-        self._events.append(partial(self.calls.update, [name]))
+        self._entered.append(name)
 
         def marked(key: int | str, value: Any) -> Any:
             if not (type(value) is Tensor and value.is_floating_point() and value.dim() > 2):
@@ -161,7 +142,7 @@ class Trace:
             value.is_argument = True
             return value
 
-        if not module._modules:
+        if not [*module.children()]:
             return None
         args = tuple(marked(*each) for each in enumerate(args))
         return args, {key: marked(key, value) for key, value in kwargs.items()}
@@ -171,7 +152,7 @@ class Trace:
         if type(module) is nn.Dropout and output.requires_grad:
             output = output.clone()
             self._sources[output.grad_fn] = Source("dropout", name), output
-        elif getattr(module._parameters.get("weight"), "ndim", 0) == 2:
+        elif getattr(own_tensors(module).get("weight"), "ndim", 0) == 2:
             steps = (node.name() for node in _graph_of(tensors_in(output)))
             if any(step.startswith(("Clamp", "Hardtanh")) for step in steps):
                 self.clamping.add(name)
@@ -179,13 +160,20 @@ class Trace:
 
     def _run(self, example: Example) -> None:
         """Only a run that ends is recorded."""
-        self._events, self._stack = [], []
+        self._stack, self._entered = [""], list[str]()
+        self._uses: list[tuple[str, str, tuple[int, int] | None, Tensor | None]] = []
         with PrivateGenerators() as random, saved_tensors_hooks(_if_small, lambda saved: saved):
             example.run(self.twin)
         self.draws_in_eval |= random.were_used
-        for event in self._events:
-            event()
         self.examples.append(example)
+        self.calls.update(self._entered)
+        for name, module, axes, x in self._uses:
+            if module not in self.holders(name):
+                self.stray.add(name)
+            elif axes is None or self.axes.setdefault(name, {}).setdefault(module, axes) != axes:
+                self.irregular.add(name)
+            if x is not None:
+                self.inputs.setdefault(name, []).append(x)
 
     def _draws_in_training(self) -> bool:
         twin = set_training(sketched(self.model, {})[0], True)
@@ -203,13 +191,13 @@ class Trace:
         if not any(each.dim() > 1 for each in module.parameters()):
             return
         was_entered = any(is_within(name, path) for name in self.calls)
-        if not was_entered and (module._modules or not path):
+        if not was_entered and ([*module.children()] or not path):
             for example in guesses(path, module):
                 with contextlib.suppress(Exception):
                     self._run(example)
                     break
         for name, _ in module.named_children():
-            if (child := f"{path}.{name}".lstrip(".")) in self.modules:
+            if (child := join(path, name)) in self.modules:
                 self._explore(child)
 
 

@@ -8,20 +8,13 @@ from torch import Tensor, nn
 from torch.distributed import DistError
 
 from ..nn.cuts import invalid
-from .splits import (
-    ADDED_ONCE,
-    AUTO,
-    BY_HEAD,
-    COLUMNS,
-    EXPERTS,
-    GATHER,
-    ROWS,
-    SPLIT_INPUT,
-    SUMMED,
-    VOCABULARY,
-    WHOLE,
-)
-from .tensors import cannot_split, parent_of
+from .tensors import cannot_split, own_tensors, parent_of
+
+COLUMNS, ROWS = "colwise", "rowwise"
+GATHER, SPLIT_INPUT = "colwise_gather_output", "rowwise_split_input"
+VOCABULARY, EXPERTS = "embedding_rowwise", "moe_tp_experts"
+WHOLE, SUMMED, AUTO = "replicate", "replicated_with_grad_allreduce", "auto"
+BY_HEAD, ADDED_ONCE = "by_head", "added_once"
 
 STYLES = [COLUMNS, ROWS, GATHER, SPLIT_INPUT, VOCABULARY, WHOLE, SUMMED, AUTO]
 ALIASES = {
@@ -73,13 +66,11 @@ class Rules:
 
     def of(self, name: str) -> str | None:
         """The style of a module or a tensor. Some hold for all that is within a module."""
-        if name in self.styles:
-            return self.styles[name]
-        while name:
-            name = parent_of(name)
-            if (style := self.styles.get(name)) is not None:
-                return style if style in (WHOLE, SUMMED) else AUTO
-        return None if self.is_strict else AUTO
+        owner = name
+        while owner and owner not in self.styles:
+            owner = parent_of(owner)
+        style = self.styles.get(owner, None if self.is_strict else AUTO)
+        return style if owner == name or style in (None, WHOLE, SUMMED) else AUTO
 
     def insists_on(self, name: str) -> bool:
         return self.is_strict and self.of(name) != AUTO
@@ -104,7 +95,7 @@ def _style_of(given: Any, name: str, named: Mapping[str, Any]) -> str:
         return AUTO
     if hasattr(layer, "base_layer"):  # An adapter's layers are split as the one that it wraps.
         return AUTO
-    weight, is_embedding = layer._parameters.get("weight"), isinstance(layer, nn.Embedding)
+    weight, is_embedding = own_tensors(layer).get("weight"), isinstance(layer, nn.Embedding)
     if weight is None or weight.dim() != 2 or is_embedding != (style == VOCABULARY):
         kind = "an Embedding" if style == VOCABULARY else "a Linear"
         raise cannot_split(name, f'"{style}" is for {kind}, not a {type(layer).__name__}')
