@@ -27,17 +27,26 @@ def keep_part(x: Tensor, dim: int, group: dist.ProcessGroup, sizes: list[int]) -
     return x
 
 
+def keep_own(x: Tensor, dim: int, group: dist.ProcessGroup) -> Tensor:
+    return x
+
+
+STAND_INS: dict[str, Any] = {
+    "copy_to_group": keep,
+    "reduce_from_group": keep,
+    "gather_from_group": keep_part,
+    "all_gather": keep_own,
+}
+
+
 def collectives_left_out() -> AbstractContextManager[object]:
     """For whatever is exported meanwhile, or scripted for the first time."""
-    return mock.patch.multiple(
-        dist.functional, copy_to_group=keep, reduce_from_group=keep, gather_from_group=keep_part
-    )
+    return mock.patch.multiple(dist.functional, **STAND_INS)
 
 
 def with_collectives(function: Callable[..., Any]) -> Callable[..., Any]:
     """A plan is proved with real calls."""
-    names = ("copy_to_group", "reduce_from_group", "gather_from_group")
-    real = {name: getattr(dist.functional, name) for name in names}
+    real = {name: getattr(dist.functional, name) for name in STAND_INS}
     return mock.patch.multiple(dist.functional, **real)(function)
 
 
