@@ -12,6 +12,15 @@ COMPAT = PACKAGE / "_torch_compat"
 TREES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 # Public in Python, whatever they look like.
 OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe"}
+# What the sharder needs of transformers, which has no public names for them.
+OF_TRANSFORMERS = {
+    "_attn_implementation",
+    "_from_config",
+    "_get_dtype_plan",
+    "_init_weights",
+    "_keys_to_ignore_on_load_missing",
+    "_keys_to_ignore_on_load_unexpected",
+}
 
 
 def is_private(name):
@@ -30,7 +39,7 @@ def names_defined(tree):
 
 def private_uses(tree):
     """Private modules of torch, and private attributes that this module does not define."""
-    own = OF_PYTHON | set(names_defined(tree))
+    own = OF_PYTHON | OF_TRANSFORMERS | set(names_defined(tree))
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):
