@@ -1,9 +1,9 @@
 #include "backend/streams.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "backend/plugins.h"
+#include "base/mutex.h"
 #include "base/process.h"
 #include "dist_c10d/errors.h"
 
@@ -16,8 +16,8 @@ struct SpareStreams {
     bool high_priority;
   };
 
-  std::mutex mutex;
-  std::vector<Spare> spares;
+  Mutex mutex;
+  std::vector<Spare> spares GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -28,24 +28,24 @@ c10::Stream borrow_stream(c10::Device device, bool high_priority) {
     return c10::impl::VirtualGuardImpl(device.type())
         .getStreamFromGlobalPool(device, high_priority);
   }
-  auto& [mutex, spares] = process_singleton<SpareStreams>();
-  const std::lock_guard lock(mutex);
+  auto& pool = process_singleton<SpareStreams>();
+  const MutexLock lock(pool.mutex);
   // That of a failed group may still be stuck.
-  const auto idle = std::ranges::find_if(spares, [&](const SpareStreams::Spare& spare) {
+  const auto idle = std::ranges::find_if(pool.spares, [&](const SpareStreams::Spare& spare) {
     return spare.stream.device() == device && spare.high_priority == high_priority &&
            capture_id(spare.stream) == 0 && is_reached(end_of(spare.stream));
   });
-  if (idle == spares.end()) return plugin->new_stream(device, high_priority);
+  if (idle == pool.spares.end()) return plugin->new_stream(device, high_priority);
   const c10::Stream stream = idle->stream;
-  spares.erase(idle);
+  pool.spares.erase(idle);
   return stream;
 }
 
 void return_stream(const c10::Stream& stream, bool high_priority) {
   if (find_nccl_plugin() == nullptr) return;
-  auto& [mutex, spares] = process_singleton<SpareStreams>();
-  const std::lock_guard lock(mutex);
-  spares.push_back({stream, high_priority});
+  auto& pool = process_singleton<SpareStreams>();
+  const MutexLock lock(pool.mutex);
+  pool.spares.push_back({stream, high_priority});
 }
 
 uint64_t capture_id(const c10::Stream& stream) {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <set>
 
 #include "backend/plugins.h"
+#include "base/mutex.h"
 #include "base/text.h"
 #include "dist_c10d/interop.h"
 #include "dist_c10d/setup.h"
@@ -24,18 +24,18 @@ class Registered {
 
   void add(const std::string& name, BackendFactory factory) {
     auto entry = std::make_shared<BackendFactory>(std::move(factory));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     factories_[name].swap(entry);
   }
 
   std::map<std::string, std::shared_ptr<BackendFactory>> all() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return factories_;
   }
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<BackendFactory>> factories_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<BackendFactory>> factories_ GUARDED_BY(mutex_);
 };
 
 std::vector<std::string> known_names() {

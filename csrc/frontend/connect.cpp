@@ -16,7 +16,7 @@ namespace {
 std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store, Members members) {
   const bool check_calls = spec.check_calls || environment("DIST_C10D_CHECK_NCCL") == "1";
   return std::make_shared<Adapter>(
-      nccl_connector(spec.name, store, spec.timeout),
+      nccl_communicator_factory(spec.name, store, spec.timeout),
       Adapter::Options{.members = std::move(members),
                        .rank = spec.rank,
                        .can = kNcclCapabilities,

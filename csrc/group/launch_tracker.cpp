@@ -7,18 +7,14 @@
 #include "base/background.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "base/timing.h"
 
 namespace dist_c10d {
-namespace {
-
-constexpr Duration kPollingInterval{2};
-
-}  // namespace
 
 void LaunchTracker::add(std::shared_ptr<Launch> launch) {
   // Again, now that CUDA is up: handlers run newest first, and ours needs CUDA's not to have.
   [[maybe_unused]] static const int kEndsGroupsFirst = std::atexit(embedding::prepare_for_exit);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (launch->peer == GpuBackend::kEveryone) last_collective_ = launch;
   pending_[launch->peer].push_back(std::move(launch));
   if (!is_polled_) run_in_background([self = shared_from_this()] { self->poll_while_pending(); });
@@ -27,9 +23,9 @@ void LaunchTracker::add(std::shared_ptr<Launch> launch) {
 
 void LaunchTracker::poll_while_pending() {
   while (true) {
-    std::this_thread::sleep_for(kPollingInterval);
+    std::this_thread::sleep_for(timing::kLaunchPollInterval);
     poll();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     is_polled_ = !pending_.empty();
     if (!is_polled_) return;
   }
@@ -49,7 +45,7 @@ void LaunchTracker::take_passed(Launches& passed) {
 
 void LaunchTracker::poll() {
   Launches ended;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   try {
     if (!watch_->has_failed()) take_passed(ended);
   } catch (const GpuBackend::Fault& fault) {
@@ -80,7 +76,7 @@ void LaunchTracker::wait(const Launch& launch) {
 }
 
 void LaunchTracker::wait_for_collectives() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto last = last_collective_.lock();
   lock.unlock();
   if (!last) return;

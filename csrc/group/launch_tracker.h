@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "backend/backend.h"
+#include "base/mutex.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
@@ -44,17 +45,17 @@ class LaunchTracker : public std::enable_shared_from_this<LaunchTracker> {
  private:
   using Launches = std::deque<std::shared_ptr<Launch>>;
 
-  void take_passed(Launches& passed);
+  void take_passed(Launches& passed) REQUIRES(mutex_);
   void poll_while_pending();
 
   const std::shared_ptr<Watch> watch_;
   const std::shared_ptr<GpuBackend> backend_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   /// By peer. Each list is in the order in which the GPU runs it, and none is empty.
-  std::map<int, Launches> pending_;
-  std::weak_ptr<Launch> last_collective_;
-  bool is_polled_ = false;
+  std::map<int, Launches> pending_ GUARDED_BY(mutex_);
+  std::weak_ptr<Launch> last_collective_ GUARDED_BY(mutex_);
+  bool is_polled_ GUARDED_BY(mutex_) = false;
 };
 
 /// The cause for a backend's fault, if nothing else explains it.

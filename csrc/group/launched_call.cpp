@@ -71,7 +71,7 @@ void LaunchedCall::wait(Duration timeout) {
       launch_->capture == 0 ? capture == 0 : capture_id(launch_->stream) == launch_->capture;
   if (can_order) launch_->end->block(stream);
   if (can_order && stream == issuing_stream_) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const Tensors released = std::exchange(held_, {});
     lock.unlock();  // Dropping a tensor may take Python's lock.
   }

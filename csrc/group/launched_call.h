@@ -35,10 +35,10 @@ class LaunchedCall final : public PendingCall {
   const bool blocks_cpu_;
   const Future future_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   /// Keeps the allocator from giving their memory to work on the issuing stream, until that has
   /// waited. Unlike recording the stream, this lets the memory be reused straight afterwards.
-  Tensors held_;
+  Tensors held_ GUARDED_BY(mutex_);
 };
 
 }  // namespace dist_c10d

@@ -64,10 +64,10 @@ Adapter::Adapter(const TorchGroup& target, const Options& options)
       communicators_(
           std::make_shared<Communicators>(nullptr, options.members, options.rank, false)) {}
 
-Adapter::Adapter(Connector connect, const Options& options)
+Adapter::Adapter(CommunicatorFactory factory, const Options& options)
     : GpuBackend(Traits()),
       options_(options),
-      communicators_(std::make_shared<Communicators>(std::move(connect), options.members,
+      communicators_(std::make_shared<Communicators>(std::move(factory), options.members,
                                                      options.rank, options.high_priority_stream)) {}
 
 std::shared_ptr<Communicator> Adapter::communicator(int peer, c10::Device device) {

@@ -23,7 +23,7 @@ class Adapter final : public GpuBackend {
   /// Over a foreign group, which takes every call.
   Adapter(const TorchGroup& target, const Options& options);
   /// Over communicators of its own, whose errors fail the group.
-  Adapter(Connector connect, const Options& options);
+  Adapter(CommunicatorFactory factory, const Options& options);
 
   /// On CPU tensors it blocks.
   void run(c10::ArrayRef<Collective> calls) override;

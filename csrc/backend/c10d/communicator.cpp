@@ -1,12 +1,8 @@
 #include "backend/c10d/communicator.h"
 
+#include "base/timing.h"
+
 namespace dist_c10d {
-namespace {
-
-// A launch that takes longer is waiting for a peer, and only the abort will end it.
-constexpr Duration kTimeToLaunch{50};
-
-}  // namespace
 
 c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
     const c10::intrusive_ptr<c10d::Backend>& backend) {
@@ -25,6 +21,11 @@ Communicator::Communicator(TorchGroup target)
     : target_(std::move(target)),
       group_(target_.backend ? wrap_backend(target_.backend) : target_.group) {}
 
+c10d::ProcessGroup& Communicator::live_group() const {
+  if (has_ended_) throw Aborted("the backend was shut down");
+  return *group_;
+}
+
 bool Communicator::reports_error() {
   return !has_ended_ && target_.backend->getError() != c10d::ErrorType::SUCCESS;
 }
@@ -32,7 +33,7 @@ bool Communicator::reports_error() {
 void Communicator::abort() {
   has_ended_ = true;
   // NCCL frees the communicator, so a launch should not be in the middle of using it.
-  if (launching_.try_lock_for(kTimeToLaunch)) launching_.unlock();
+  if (launching_.try_lock_for(timing::kTimeToLaunch)) launching_.unlock();
   group_->abort();
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "dist_c10d/interop.h"
 
 namespace dist_c10d {
@@ -19,10 +19,9 @@ class Communicator {
   /// `launches` says that `fn` only launches work on a stream, so that `abort` can wait for it.
   template <class Fn>
   auto use(bool launches, Fn fn) {
-    std::unique_lock lock(launching_, std::defer_lock);
-    if (launches) lock.lock();
-    if (has_ended_) throw Aborted("the backend was shut down");
-    return fn(*group_);
+    if (!launches) return fn(live_group());
+    const MutexLock lock(launching_);
+    return fn(live_group());
   }
 
   bool reports_error();
@@ -33,9 +32,11 @@ class Communicator {
   std::atomic<bool> is_in_graphs = false;
 
  private:
+  c10d::ProcessGroup& live_group() const;
+
   const TorchGroup target_;
   const c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  std::timed_mutex launching_;
+  TimedMutex launching_;
   std::atomic<bool> has_ended_ = false;
 };
 

@@ -7,36 +7,32 @@
 #include "base/background.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "base/timing.h"
 
 namespace dist_c10d {
-namespace {
 
-constexpr Duration kTimeToEnd{1500};
-
-}  // namespace
-
-Communicators::Communicators(Connector connect, Members members, int rank,
+Communicators::Communicators(CommunicatorFactory factory, Members members, int rank,
                              bool high_priority_stream)
-    : connect_(std::move(connect)),
+    : factory_(std::move(factory)),
       members_(std::move(members)),
       rank_(rank),
       high_priority_stream_(high_priority_stream) {}
 
 c10::Stream Communicators::stream(int peer, c10::Device device) {
   const Key key(peer, device.index());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!streams_.contains(key)) streams_.emplace(key, borrow_stream(device, high_priority_stream_));
   return streams_.at(key);
 }
 
 std::shared_ptr<Communicator> Communicators::find(int peer, c10::Device device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = connected_.find({peer, device.index()});
   return found == connected_.end() ? nullptr : found->second;
 }
 
 std::optional<c10::Device> Communicators::first_device() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return first_device_;
 }
 
@@ -50,7 +46,7 @@ Team Communicators::team_with(int peer, c10::Device device) {
             stream(peer, device),
             high_priority_stream_};
   for (const int rank : ranks) team.global_ranks.push_back(members_[rank].global_rank);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   // The members number their devices differently, but take up new ones in step.
   team.name += c10::str(".", teams_made_[peer]++);
   if (!first_device_) first_device_ = device;
@@ -65,8 +61,8 @@ std::shared_ptr<Communicator> Communicators::connect(int peer, c10::Device devic
     };
     const c10::StreamGuard on_device(team.stream);
     auto made = std::make_shared<Communicator>(
-        self->connect_(team, Deadline(kLongestTimeout, check_wanted)));
-    std::unique_lock lock(self->mutex_);
+        self->factory_(team, Deadline(kLongestTimeout, check_wanted)));
+    MutexLock lock(self->mutex_);
     if (!self->has_ended_) return self->connected_[{peer, team.stream.device_index()}] = made;
     lock.unlock();
     made->abort();
@@ -81,7 +77,7 @@ std::shared_ptr<Communicator> Communicators::connect(int peer, c10::Device devic
 }
 
 void Communicators::end_all(void (Communicator::*end)()) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   has_ended_ = true;
   const auto connected = std::exchange(connected_, {});
   lock.unlock();
@@ -100,14 +96,14 @@ void Communicators::end_all(void (Communicator::*end)()) {
       *awaited -= weight;
     });
   }
-  wait_uninterruptibly([&] { return *awaited == 0; }, kTimeToEnd);
+  wait_uninterruptibly([&] { return *awaited == 0; }, timing::kTimeToEndCommunicators);
 }
 
 void Communicators::abort() { end_all(&Communicator::abort); }
 
 void Communicators::close() {
   end_all(&Communicator::shutdown);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [key, stream] : std::exchange(streams_, {})) {
     return_stream(stream, high_priority_stream_);
   }

@@ -5,6 +5,7 @@
 #include "backend/c10d/capabilities.h"
 #include "backend/c10d/communicator.h"
 #include "base/member.h"
+#include "base/mutex.h"
 #include "base/waiting.h"
 
 namespace dist_c10d {
@@ -19,20 +20,20 @@ struct Team {
   bool high_priority_stream;
 };
 
-/// What a `Connector` throws, on each member of the team, if two of them are on one GPU.
+/// What a `CommunicatorFactory` throws, on each member of the team, if two of them are on one GPU.
 struct SharedGpu : Unavailable {
   using Unavailable::Unavailable;
 };
 
 /// It runs in the background, and is left to run on if the group fails.
-using Connector = std::function<TorchGroup(const Team&, const Deadline&)>;
+using CommunicatorFactory = std::function<TorchGroup(const Team&, const Deadline&)>;
 
 /// The communicators and streams of a group on GPUs, each made at its first use. Collectives have
 /// one of each, and so do the messages with each peer. So a message needs no third member, holds up
 /// nothing but its own pair, and meets its other end whether or not that is part of a batch.
 class Communicators : public std::enable_shared_from_this<Communicators> {
  public:
-  Communicators(Connector connect, Members members, int rank, bool high_priority_stream);
+  Communicators(CommunicatorFactory factory, Members members, int rank, bool high_priority_stream);
 
   /// `peer` is a group rank, or `kEveryone`.
   c10::Stream stream(int peer, c10::Device device);
@@ -54,16 +55,16 @@ class Communicators : public std::enable_shared_from_this<Communicators> {
   Team team_with(int peer, c10::Device device);
   void end_all(void (Communicator::*end)());
 
-  const Connector connect_;
+  const CommunicatorFactory factory_;
   const Members members_;
   const int rank_;
   const bool high_priority_stream_;
 
-  std::mutex mutex_;
-  std::map<Key, c10::Stream> streams_;
-  std::map<Key, std::shared_ptr<Communicator>> connected_;
-  std::map<int, int> teams_made_;
-  std::optional<c10::Device> first_device_;
+  Mutex mutex_;
+  std::map<Key, c10::Stream> streams_ GUARDED_BY(mutex_);
+  std::map<Key, std::shared_ptr<Communicator>> connected_ GUARDED_BY(mutex_);
+  std::map<int, int> teams_made_ GUARDED_BY(mutex_);
+  std::optional<c10::Device> first_device_ GUARDED_BY(mutex_);
   std::atomic<bool> has_ended_ = false;
   std::atomic<bool> members_share_a_gpu_ = false;
 };

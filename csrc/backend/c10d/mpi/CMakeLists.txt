@@ -10,6 +10,7 @@ if(NOT MPI_CXX_FOUND OR NOT DIST_C10D_MPI)
 endif()
 
 add_library(dist_c10d_mpi MODULE communicator.cpp mpi_backend.cpp)
+target_include_directories(dist_c10d_mpi PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(dist_c10d_mpi PRIVATE dist_c10d_core MPI::MPI_CXX)
 add_dependencies(product dist_c10d_mpi)
 install(TARGETS dist_c10d_mpi DESTINATION lib)

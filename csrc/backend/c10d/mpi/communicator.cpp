@@ -8,6 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "base/mutex.h"
+
 namespace dist_c10d::mpi {
 namespace {
 
@@ -64,10 +66,12 @@ MPI_Comm make_from(MPI_Comm parent, const std::vector<int>& members) {
 
 /// The oldest that has all the members. They made it together, so they all choose the same.
 MPI_Comm find_parent(const std::set<int>& members) {
-  static std::mutex mutex;
-  static std::vector<Parent> parents;
-  std::unique_lock lock(mutex);
-  for (const Parent& parent : parents) {
+  static struct {
+    Mutex mutex;
+    std::vector<Parent> all GUARDED_BY(mutex);
+  } parents;
+  MutexLock lock(parents.mutex);
+  for (const Parent& parent : parents.all) {
     if (std::ranges::includes(parent.members, members)) return parent.comm;
   }
   lock.unlock();
@@ -80,7 +84,7 @@ MPI_Comm find_parent(const std::set<int>& members) {
     comm = make_from(MPI_COMM_WORLD, {members.begin(), members.end()});
   }
   lock.lock();
-  return parents.emplace_back(Parent{comm, members}).comm;
+  return parents.all.emplace_back(Parent{comm, members}).comm;
 }
 
 /// Anybody may have written to the store. Only the processes of this MPI job can answer here.

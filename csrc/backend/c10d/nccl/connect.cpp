@@ -24,7 +24,8 @@ void meet(const Team& team, const std::string& gpu, const Store& meeting,
 
 }  // namespace
 
-Connector nccl_connector(std::string name, Store store, Duration store_timeout) {
+CommunicatorFactory nccl_communicator_factory(std::string name, Store store,
+                                              Duration store_timeout) {
   return [name = std::move(name), store = std::move(store), store_timeout](
              const Team& team, const Deadline& deadline) {
     const NcclPlugin& plugin = nccl_plugin();

@@ -16,6 +16,7 @@ inline constexpr Capabilities kNcclCapabilities = {.streams = true,
                                                    .read_only_inputs = true};
 
 /// Makes the communicators of the group with this name, which meet on `store`.
-Connector nccl_connector(std::string name, Store store, Duration store_timeout);
+CommunicatorFactory nccl_communicator_factory(std::string name, Store store,
+                                              Duration store_timeout);
 
 }  // namespace dist_c10d

@@ -1,8 +1,5 @@
 #include <ATen/ops/empty.h>
-#include <c10/util/ScopeExit.h>
-#include <c10/util/env.h>
 
-#include <mutex>
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 
 #include "backend/c10d/nccl/make_backend.h"
@@ -11,28 +8,25 @@
 namespace dist_c10d {
 namespace {
 
-using Nccl = c10d::nccl2::ProcessGroupNCCL;
+/// Without its watchdog, which meets a fault by ending the process. There is no option for that,
+/// only a variable, which would reach torch.distributed's groups too.
+class UnwatchedNccl final : public c10d::nccl2::ProcessGroupNCCL {
+ public:
+  UnwatchedNccl(const NcclSettings& settings, c10::intrusive_ptr<Options> options)
+      : ProcessGroupNCCL(settings.store, settings.rank,
+                         static_cast<int>(settings.global_ranks.size()), std::move(options)) {
+    setBoundDeviceId(settings.stream.device());
+    eagerConnectSingleDevice(settings.stream.device());
+    stopWatchdog();
+  }
 
-c10::intrusive_ptr<c10d::Backend> make_unconnected(const NcclSettings& settings) {
-  auto options = Nccl::Options::create(settings.high_priority_stream);
-  options->timeout = kLongestTimeout;
-  options->group_name = settings.name;
-  options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
-
-  // Only this variable, which the constructor reads, keeps the watchdog from acting on a fault.
-  // It gets its value back, since it reaches torch.distributed's groups too.
-  constexpr const char* kErrorHandling = "TORCH_NCCL_ASYNC_ERROR_HANDLING";
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
-  const auto restore = c10::make_scope_exit([before = c10::utils::get_env(kErrorHandling)] {
-    before ? c10::utils::set_env(kErrorHandling, before->c_str())
-           : c10::utils::unset_env(kErrorHandling);
-  });
-  c10::utils::set_env(kErrorHandling, std::to_string(c10d::NoHandling).c_str());
-  return c10::make_intrusive<Nccl>(settings.store, settings.rank,
-                                   static_cast<int>(settings.global_ranks.size()),
-                                   std::move(options));
-}
+  c10d::ErrorType getError() override {
+    ncclResult_t error = ncclSuccess;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): libtorch gives it as an integer.
+    (void)getNcclApi()->commGetAsyncError(reinterpret_cast<ncclComm_t>(getCommPtr()), &error);
+    return error == ncclSuccess ? c10d::ErrorType::SUCCESS : c10d::ErrorType::COMM_ERROR;
+  }
+};
 
 /// NCCL connects two members inside the first call that needs them, and waits there for both. This
 /// backend holds a lock meanwhile that its abort needs. So that is done now, where a wait can be
@@ -54,9 +48,11 @@ void connect_members(c10d::Backend& backend, c10::Device device) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const NcclSettings& settings) {
-  auto backend = make_unconnected(settings);
-  backend->setBoundDeviceId(settings.stream.device());
-  backend->eagerConnectSingleDevice(settings.stream.device());
+  auto options = UnwatchedNccl::Options::create(settings.high_priority_stream);
+  options->timeout = kLongestTimeout;
+  options->group_name = settings.name;
+  options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
+  auto backend = c10::make_intrusive<UnwatchedNccl>(settings, std::move(options));
   connect_members(*backend, settings.stream.device());
   return backend;
 }
