@@ -34,6 +34,16 @@ bool Watch::is_in_doubt(uint64_t alarm) {
   });
 }
 
+void Watch::send_launch_frame(int peer, std::string frame) {
+  const std::lock_guard lock(mutex_);
+  tell(peer, {.type = Notice::Type::Launches, .cause = {.detail = std::move(frame)}});
+}
+
+bool Watch::has_lost_relay(int peer) const {
+  const std::lock_guard lock(mutex_);
+  return is_relayed(peer) && peers_[overlay_->next_hop(peer)].state == Peer::State::Left;
+}
+
 void Watch::catch_up() {
   Channel::read_links();
   read_notices();

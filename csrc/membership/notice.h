@@ -57,6 +57,7 @@ struct Notice {
     HereIAm,      ///< `cause` has the members that the sender cannot reach, if any.
     Refusal,      ///< The sender would not make the collective `refused`, for `cause`.
     Loss,         ///< The link to `lost` has ended: in silence, if `cause` is a timeout.
+    Launches,     ///< `cause` has a frame for the group's launches on GPUs.
   };
 
   Type type = Type::Failure;

@@ -203,6 +203,13 @@ void Watch::read_notices() {
         fail(*std::move(cause));
         lock.lock();
       }
+      if (const auto launches = std::exchange(launch_frame_, {});
+          launches && listeners_.on_launch_frame) {
+        const auto listener = listeners_.on_launch_frame;
+        lock.unlock();
+        listener(peer, *launches);
+        lock.lock();
+      }
     }
     if (overlay_ && overlay_->state(peer) != Link::State::Open)
       note_hang_up(peer, overlay_->state(peer) == Link::State::Silent);
@@ -239,6 +246,10 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
       note_hang_up(notice.lost, notice.cause.kind == ErrorKind::Timeout);
     return std::nullopt;
   }
+  if (notice.type == Notice::Type::Launches) {
+    launch_frame_ = std::move(notice.cause.detail);
+    return std::nullopt;
+  }
   Peer& sender = peers_[peer];
   if (sender.state != Peer::State::Left) {
     sender.reached = notice.reached;
@@ -269,6 +280,7 @@ std::optional<Cause> Watch::handle(int peer, std::string_view frame) {
                   .messages = sender.launched,
                   .calls = latest_calls()});
       break;
+    case Notice::Type::Launches:
     case Notice::Type::Loss: break;
   }
   if (sender.has_retired() && listeners_.on_departure) listeners_.on_departure(peer);

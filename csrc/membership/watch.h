@@ -35,6 +35,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
     /// The member with this group rank has begun to leave, or has left.
     std::function<void(int)> on_departure;
     std::function<std::vector<CallState>()> latest_calls;
+    std::function<void(int peer, std::string_view frame)> on_launch_frame;
   };
   /// How `report` introduces the group.
   struct Label {
@@ -103,6 +104,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Whether it follows a refusal of this member's that some other has yet to match. It may then
   /// have been paired with that member's earlier call, so it must not end.
   bool is_in_doubt(uint64_t alarm);
+  void send_launch_frame(int peer, std::string frame);
+  bool has_lost_relay(int peer) const;
   /// Acts on every notice that has arrived.
   void catch_up();
   /// The members that launch this collective all the same fail with `Mismatch`.
@@ -216,6 +219,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   mutable std::mutex mutex_;
   std::condition_variable news_;
   Listeners listeners_;
+  std::optional<std::string> launch_frame_;
   Label label_{};
   std::optional<Cause> cause_;
   std::optional<Cause> postponed_;
