@@ -161,6 +161,8 @@ class CpuBackend : public Backend {
   Polling polling_;
 };
 
+class LaunchLedger;
+
 /// A backend that launches its calls on the current GPU stream.
 class GpuBackend : public Backend {
  public:
@@ -201,6 +203,8 @@ class GpuBackend : public Backend {
   virtual int launch(c10::ArrayRef<Message> messages) = 0;
   /// Throws `Fault` if it knows that its calls with this peer have gone wrong.
   virtual void check_launched(int peer, c10::Device device) = 0;
+  /// Where it notes each collective and message that it launches.
+  virtual LaunchLedger& ledger() = 0;
 };
 
 /// What a group runs on.

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "backend/c10d/communicator.h"
 #include "dist_c10d/types.h"
 
 namespace dist_c10d {
@@ -21,18 +22,26 @@ struct NcclSettings {
   bool high_priority_stream = false;
 };
 
+struct NcclConnection {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  Communicator::Controls controls;
+};
+
 struct NcclPlugin {
-  /// Why NCCL cannot run, or an empty string.
+  /// Why NCCL cannot run, or an empty string. It leaves CUDA uninitialised.
   std::string (*probe)();
-  /// The same text in two processes on a host if NCCL would take their devices for one.
+  /// The same text in two processes on a host if NCCL would refuse their devices as one. Empty if
+  /// it lets members share a GPU.
   std::string (*identify)(c10::Device device);
   /// Blocks until every member has called it. Nothing can end that wait.
-  c10::intrusive_ptr<c10d::Backend> (*connect)(const NcclSettings& settings);
+  NcclConnection (*connect)(const NcclSettings& settings);
 
   // As in streams.h.
   c10::Stream (*new_stream)(c10::Device device, bool high_priority);
   uint64_t (*capture_id)(const c10::Stream& stream);
   bool (*is_reached)(const c10::Event& event);
+  uint8_t* (*new_flag)(c10::Device device);
+  void (*set_flag)(const c10::Stream& stream, uint8_t* flag, uint8_t value);
 };
 
 inline constexpr const char* kNcclPluginSymbol = "dist_c10d_nccl_plugin";

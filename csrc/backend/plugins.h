@@ -13,7 +13,8 @@ const NcclPlugin& nccl_plugin();
 /// The same, but null if it cannot.
 const NcclPlugin* find_nccl_plugin();
 
-/// Loads the library that registers "mpi". Throws `Unavailable`, with the reason.
+/// Loads the library that registers "mpi". Throws `Unavailable`, with the reason. Its MPI stays out
+/// of the global namespace until a group uses it.
 void load_mpi_plugin();
 
 }  // namespace dist_c10d

@@ -13,23 +13,32 @@
 namespace dist_c10d {
 namespace {
 
-std::shared_ptr<GpuBackend> make_nccl(const GroupSpec& spec, const Store& store, Members members) {
-  const bool check_calls = spec.check_calls || environment("DIST_C10D_CHECK_NCCL") == "1";
-  return std::make_shared<Adapter>(
-      nccl_communicator_factory(spec.name, store, spec.timeout),
-      Adapter::Options{.members = std::move(members),
-                       .rank = spec.rank,
-                       .can = kNcclCapabilities,
-                       .check_calls = check_calls,
-                       .high_priority_stream = spec.high_priority_stream});
+/// DIST_C10D_CHECK_NCCL: false to compare no launches, and true to compare before launching.
+std::optional<bool> wanted_checks() {
+  const auto value = environment("DIST_C10D_CHECK_NCCL");
+  if (value && value != "0" && value != "1")
+    throw InvalidArgument("DIST_C10D_CHECK_NCCL must be 0 or 1, not ", quote(*value));
+  return value ? std::optional(value == "1") : std::nullopt;
+}
+
+/// A member's parent is on its way to rank 0, so that none depends on a relay, which may leave.
+std::vector<int> parents_in(const Topology& topology, int size) {
+  std::vector<int> parents = {-1};
+  for (int member = 1; member < size; ++member) parents.push_back(topology.next_hop(member, 0));
+  return parents;
 }
 
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
+  const std::optional<bool> checks = choice.has_nccl ? wanted_checks() : std::nullopt;
+  const bool check_calls = spec.check_calls || checks == true;
+  const bool is_unchecked = checks == false && !check_calls;
   const Store bounded = meeting.with_deadline(deadline.time());
-  Bootstrap bootstrap(bounded,
-                      spec.credentials ? *spec.credentials : credentials_of_user(spec, deadline),
-                      spec.rank, spec.global_ranks, spec.backend, spec.job, deadline);
+  Bootstrap bootstrap(
+      bounded, spec.credentials ? *spec.credentials : credentials_of_user(spec, deadline),
+      spec.rank, spec.global_ranks,
+      // The members must agree on both.
+      spec.backend + (is_unchecked ? " with DIST_C10D_CHECK_NCCL=0" : ""), spec.job, deadline);
   const Roster& roster = bootstrap.roster();
   Connection connection{{.name = spec.backend}, roster.id, spec.rank, roster.members()};
   const auto connect_backends = [&] {
@@ -38,10 +47,6 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
       connection.backends.cpu = std::move(backend);
       if (choice.has_nccl) connection.backends.name = with_nccl(chosen.name());
     }
-    if (choice.has_nccl) {
-      const SignedStore own = SignedStore(meeting, roster.secret).within(hex(roster.id) + ".nccl");
-      connection.backends.gpu = make_nccl(spec, concealed(own, spec.timeout), connection.members);
-    }
     // All are linked, so all have read the roster.
     if (spec.rank == 0) forget_roster(bounded, roster);
   };
@@ -49,6 +54,18 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
   connection.credentials =
       std::make_shared<Credentials>(Credentials::of_job(roster.secret.derive("job")));
   connection.overlay = bootstrap.establish(connect_backends, deadline);
+  if (!choice.has_nccl) return connection;
+
+  const SignedStore own = SignedStore(meeting, roster.secret).within(hex(roster.id) + ".nccl");
+  const int compared = is_unchecked ? 1 : static_cast<int>(connection.members.size());
+  connection.backends.gpu = std::make_shared<Adapter>(
+      nccl_communicator_factory(spec.name, concealed(own, spec.timeout), spec.timeout),
+      Adapter::Options{.members = connection.members,
+                       .rank = spec.rank,
+                       .can = kNcclCapabilities,
+                       .parents = parents_in(connection.overlay->topology(), compared),
+                       .check_calls = check_calls,
+                       .high_priority_stream = spec.high_priority_stream});
   return connection;
 }
 

@@ -1,6 +1,8 @@
 // Making, remaking and ending a frontend's groups.
 #include <c10/util/ScopeExit.h>
 
+#include <iostream>
+
 #include "base/background.h"
 #include "base/process.h"
 #include "dist_c10d/embedding.h"
@@ -158,6 +160,7 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
   }
   if (lingering) lingering->unlink(kStoreLinger);
   if (interrupt) std::rethrow_exception(interrupt);
+  for (const auto& group : groups) group->check_launches_were_sound();
 }
 
 void Frontend::abort(const std::string& reason) {
@@ -171,7 +174,11 @@ void Frontend::abort(const std::string& reason) {
 void embedding::prepare_for_exit() {
   if (is_exiting()) return;
   Frontend& frontend = Frontend::of_process();
-  frontend.destroy(frontend.groups(), kPendingWorkAtExit, /*is_exit=*/true);
+  try {
+    frontend.destroy(frontend.groups(), kPendingWorkAtExit, /*is_exit=*/true);
+  } catch (const Error& error) {
+    std::cerr << "dist_c10d: " << message_of(error) << '\n';
+  }
   wait_for_background_tasks(kThreadsAtExit);
 }
 

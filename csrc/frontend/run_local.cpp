@@ -47,21 +47,26 @@ LocalJob::LocalJob(int64_t world_size, const std::string& backend)
 }
 
 void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
-  state_->frontends.at(rank)->run_as_current([&] {
+  const auto attempt = [&](const auto& step) {
     try {
-      init_with_key({.backend = state_->backend,
-                     .world_size = std::ssize(state_->frontends),
-                     .rank = rank,
-                     .store = state_->store},
-                    state_->key);
-      body();
+      step();
     } catch (...) {
       std::unique_lock lock(state_->mutex);
       if (!state_->first_error) state_->first_error = std::current_exception();
       lock.unlock();
       abort(c10::str("rank ", rank, " of run_local raised an exception"));
     }
-    destroy_process_group();
+  };
+  state_->frontends.at(rank)->run_as_current([&] {
+    attempt([&] {
+      init_with_key({.backend = state_->backend,
+                     .world_size = std::ssize(state_->frontends),
+                     .rank = rank,
+                     .store = state_->store},
+                    state_->key);
+      body();
+    });
+    attempt([] { destroy_process_group(); });
   });
 }
 

@@ -25,6 +25,16 @@ void Group::check_launches() {
   if (const auto cause = watch_->cause()) throw_error(cause->kind, cause->detail);
 }
 
+bool Group::awaits_launched_collectives() const {
+  return launched_ != 0 || watch_->has_failed() ||
+         (launches_ && sends_ + receives_ != 0 && !backends_.gpu->ledger().have_messages_agreed());
+}
+
+void Group::check_launches_were_sound() const {
+  const auto cause = launches_ ? launches_->unreported_failure() : std::nullopt;
+  if (cause) raise({.name = "an earlier call"}, *cause);
+}
+
 at::Tensor Group::read_on_cpu(const at::Tensor& result, const char* call) {
   if (!is_on_stream(result.device())) return result.cpu();
   check_not_captured(result.device(), call);
@@ -89,6 +99,7 @@ Work Group::launch(CallInfo call, c10::function_ref<void()> job, LaunchOptions o
 Work Group::launch_messages(const CallInfo& call, int peer, MessageCounts counts,
                             c10::function_ref<int(GpuBackend&)> transfer, Tensors tensors) {
   const auto launch = launch_on(backends_.gpu->stream_for(peer, call.device), peer);
+  launch->is_optional = counts.sent == 0;
   return start_launch(call, launch, counts, {.used = tensors, .results = tensors}, [&] {
     const int other_end = transfer(*backends_.gpu);
     return counts.received == 0 ? -1 : global_rank(other_end);
@@ -114,19 +125,25 @@ Work Group::start_launch(const CallInfo& call, const std::shared_ptr<Launch>& la
   launch->alarm = watch_->begin_launch(awaited, counts, call.timeout);
   Outcome outcome;
   try {
+    launches_->begin();
     if (watch_->has_failed()) check_launches();
     const c10::Stream issuing = current_stream(call.device);
     if (issuing != launch->stream) end_of(issuing).block(launch->stream);
     const c10::StreamGuard on_stream(launch->stream);
-    const int source_rank = job();
+    int source_rank = -1;
+    const auto run_job = [&] { source_rank = job(); };
+    launch->capture == 0
+        ? run_job()
+        : launches_->replays().capture(launch->peer, launch->stream, call.timeout, run_job);
+    launch->position = backends_.gpu->ledger().position(launch->peer);
     launch->end = end_of(launch->stream);
     if (pending) pending->launched(source_rank);
   } catch (...) {
     outcome = diagnose(std::current_exception(), call);
   }
 
-  // A graph's replays pass the library by, so there is nothing of a captured call to track.
   if (outcome.error || launch->capture != 0) {
+    launches_->add(nullptr);
     watch_->cancel_alarm(launch->alarm);
     --in_flight;
     if (const auto completed = record(ticket, call, {}, outcome.error)) hooks_->notify(*completed);
@@ -142,12 +159,7 @@ Work Group::start_launch(const CallInfo& call, const std::shared_ptr<Launch>& la
     if (self->collectives_ != 0) self->progress_->wake();  // A barrier may be waiting for this.
     if (owed) run_in_background_or_here([owed, error] { owed->complete_future(error); });
   };
-  try {
-    launches_->add(launch);
-  } catch (const std::system_error&) {
-    diagnose(std::current_exception(), call);
-    launches_->poll();
-  }
+  launches_->add(launch);
   return Work(std::move(pending));
 }
 

@@ -84,6 +84,9 @@ void Group::open(std::function<void()> on_failure) {
     const auto self = weak.lock();
     return self ? latest_of(self->recorder_.recent()) : std::vector<CallState>();
   };
+  listeners.on_launch_frame = [launches = launches_](int peer, std::string_view frame) {
+    if (launches) launches->receive(peer, frame);
+  };
   try {
     watch_->start(spec_.timeout, std::move(listeners),
                   {id_, quote(name()) + " on " + backend_name()});
@@ -184,12 +187,14 @@ std::optional<CompletedCall> Group::record(Recorder::Ticket ticket, const CallIn
 }
 
 void Group::throw_if_failed(const CallInfo& call, const Outcome& outcome) const {
+  if (outcome.interrupt && launches_) launches_->note_reported();
   if (outcome.interrupt) std::rethrow_exception(outcome.interrupt);
   if (outcome.error) raise(call, *outcome.error);
 }
 
 void Group::raise(const CallInfo& call, const Cause& cause) const {
   park_if_exiting();
+  if (launches_ && watch_->has_failed()) launches_->note_reported();
   throw_error(cause.kind, call.error_prefix(name()) + cause.detail);
 }
 
@@ -211,6 +216,7 @@ void Group::interrupt_backends() {
 
 void Group::abort(const std::string& reason) {
   ++aborts_;
+  if (launches_) launches_->note_reported();
   if (watch_->has_failed()) return;
   watch_->fail({ErrorKind::Aborted, reason});
   wait_uninterruptibly([&] { return was_interrupted_.load(); }, kTimeToStop);

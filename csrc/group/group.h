@@ -94,8 +94,11 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   /// `transfer` stages the messages, and returns the group rank at their other end.
   Work launch_messages(const CallInfo& call, int peer, MessageCounts counts,
                        c10::function_ref<int(GpuBackend&)> transfer, Tensors tensors);
-  /// Whether a collective is unfinished on a GPU, or may have failed there.
-  bool awaits_launched_collectives() const { return launched_ != 0 || watch_->has_failed(); }
+  /// Whether a collective is unfinished on a GPU, or may have failed there, or a message may yet
+  /// be found to disagree.
+  bool awaits_launched_collectives() const;
+  /// After `close`: throws the group's cause if that spoilt a launch, and no call has raised it.
+  void check_launches_were_sound() const;
   /// The result of a blocking collective, once it is known to be sound.
   at::Tensor read_on_cpu(const at::Tensor& result, const char* call);
 

@@ -46,12 +46,18 @@ void LaunchedCall::check_not_in_graph() const {
       {ErrorKind::Unavailable, "the call is part of a CUDA graph, so the CPU cannot wait for it"});
 }
 
+void LaunchedCall::report(const Cause& cause) const {
+  tracker_->note_reported();
+  raise(cause);
+}
+
 void LaunchedCall::wait_on_cpu(Duration timeout) {
   check_not_in_graph();
   const auto alarm = alarm_for(timeout);
   try {
     tracker_->wait(*launch_);
   } catch (const embedding::Interrupt&) {
+    tracker_->note_reported();
     setup_.watch->fail(setup_.watch->interruption());
     throw;
   }
@@ -60,6 +66,7 @@ void LaunchedCall::wait_on_cpu(Duration timeout) {
 
 void LaunchedCall::wait(Duration timeout) {
   check_not_forked();
+  launch_->is_optional = false;
   const c10::Stream stream = current_stream(launch_->stream.device());
   const uint64_t capture = capture_id(stream);
   // A graph cannot depend on work outside it, so that has to be finished.
@@ -75,7 +82,7 @@ void LaunchedCall::wait(Duration timeout) {
     const Tensors released = std::exchange(held_, {});
     lock.unlock();  // Dropping a tensor may take Python's lock.
   }
-  if (const auto error = known_error()) raise(*error);
+  if (const auto error = known_error()) report(*error);
 }
 
 bool LaunchedCall::ends_within(Duration limit) {
@@ -87,12 +94,13 @@ bool LaunchedCall::is_completed() {
   check_not_in_graph();
   if (!launch_->has_ended) tracker_->poll();
   if (!launch_->has_ended) return false;
-  if (launch_->error) raise(*launch_->error);
+  if (launch_->error) report(*launch_->error);
   return true;
 }
 
 PendingCall::Future LaunchedCall::future() {
   check_not_forked();
+  launch_->is_optional = false;
   const auto error = known_error();
   if (!error) return future_;
   Future failed = new_future();

@@ -27,6 +27,7 @@ class LaunchedCall final : public PendingCall {
  private:
   std::optional<Cause> known_error() const;
   void check_not_in_graph() const;
+  [[noreturn]] void report(const Cause& cause) const;
   void wait_on_cpu(Duration timeout);
 
   const std::shared_ptr<LaunchTracker> tracker_;

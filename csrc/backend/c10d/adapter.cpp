@@ -115,21 +115,25 @@ void Adapter::check_can(const Message& message, c10::Device device) {
 }
 
 void Adapter::check_launched(int peer, c10::Device device) {
-  const auto own = communicators_->find(peer, device);
-  if (own && own->reports_error()) {
-    throw Fault(ErrorKind::PeerLost, "its communicator has lost a connection");
-  }
+  if (const auto own = communicators_->find(peer, device)) own->check();
+}
+
+void Adapter::wait_until(const std::function<bool()>& is_done, c10::Device device) {
+  const auto check = [&] {
+    check_launched(kEveryone, device);
+    check_group_();
+  };
+  Deadline(kLongestTimeout, check).poll_until(is_done);
+  check();
 }
 
 void Adapter::synchronize(c10::Device device) {
   if (device.is_cpu()) return;
   const c10::Event end = end_of(current_stream(device));
-  const auto check = [&] {
-    check_launched(kEveryone, device);
-    check_group_();
-  };
-  Deadline(kLongestTimeout, check).poll_until([&] { return is_reached(end); });
-  check();
+  wait_until([&] { return is_reached(end); }, device);
+  const LaunchLedger::Position position = ledger_.position(kEveryone);
+  ledger_.note_finished(position);
+  wait_until([&] { return ledger_.is_confirmed(position); }, device);
 }
 
 bool Adapter::premultiplies(c10::ScalarType dtype) const {
@@ -147,31 +151,32 @@ c10::Device Adapter::device_of(const Collective& call) {
 void Adapter::run(c10::ArrayRef<Collective> calls) {
   const c10::Device device = device_of(calls[0]);
   // The first one's header covers the shapes of all.
-  if (options_.check_calls) compare_calls(calls[0], options_.can.streams ? device : c10::kCPU);
+  ledger_.note(calls[0]);
+  if (options_.check_calls && foreign_) {
+    compare_calls(calls[0]);
+  } else if (options_.check_calls) {
+    const LaunchLedger::Position position = ledger_.position(kEveryone);
+    wait_until([&] { return ledger_.is_agreed(position); }, device);
+  }
   if (calls[0].primitive == Primitive::Refusal) return;
   on_group(kEveryone, device, [&](c10d::ProcessGroup& group) {
     run_on_c10d(group, calls, options_.rank, options_.can);
   });
 }
 
-void Adapter::compare_calls(const Collective& call, c10::Device device) {
+void Adapter::compare_calls(const Collective& call) {
   const Header header = make_header(call, options_.rank);
   std::string own(reinterpret_cast<const char*>(&header), sizeof(header));
   own += describe(call, options_.members);
 
   const auto size = std::ssize(options_.members);
-  const at::Tensor gathered =
-      at::empty({size, std::ssize(own)}, at::device(device).dtype(at::kByte));
-  Tensors input = {at::empty_like(gathered[0])};
-  synchronize(device);  // The copy would wait too, but could not be interrupted.
-  input[0].copy_(at::from_blob(own.data(), {std::ssize(own)}, at::kByte));
-  std::vector<Tensors> outputs = {gathered.unbind()};
-  on_group(kEveryone, device, [&](c10d::ProcessGroup& group) {
-    group.allgather(outputs, input, {.timeout = timeout_for_c10d(call, options_.can)})->wait();
+  const at::Tensor rows = at::empty({size, std::ssize(own)}, at::kByte);
+  Tensors input = {at::from_blob(own.data(), {std::ssize(own)}, at::kByte).clone()};
+  std::vector<Tensors> outputs = {rows.unbind()};
+  on_group(kEveryone, c10::kCPU, [&](c10d::ProcessGroup& group) {
+    group.allgather(outputs, input, {.timeout = call.timeout})->wait();
   });
-  synchronize(device);
 
-  const at::Tensor rows = gathered.cpu();
   std::vector<Header> headers(size);
   std::string descriptions;
   for (int64_t member = 0; member < size; ++member) {
@@ -185,6 +190,7 @@ void Adapter::compare_calls(const Collective& call, c10::Device device) {
 int Adapter::launch(c10::ArrayRef<Message> messages) {
   int peer = messages[0].peer;
   on_group(peer, messages[0].block.tensor->device(), [&](c10d::ProcessGroup& group) {
+    for (const Message& message : messages) ledger_.note(message);
     const int other_end = foreign_ ? peer : 1 - group.getRank();
     std::vector<C10dWork> works;
     // In an order that both ends share, in case the backend runs one at a time.

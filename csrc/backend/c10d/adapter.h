@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/c10d/communicators.h"
+#include "backend/launch_ledger.h"
 
 namespace dist_c10d {
 
@@ -13,7 +14,9 @@ class Adapter final : public GpuBackend {
     Members members;
     int rank = 0;
     Capabilities can;
-    /// Compare the members' calls before each one.
+    /// The tree over which launches are compared, as `LaunchLedger` takes it.
+    std::vector<int> parents;
+    /// Start no collective before the members' calls have been compared.
     bool check_calls = false;
     bool high_priority_stream = false;
     /// Whether aborting and shutting down are ours to do.
@@ -45,6 +48,7 @@ class Adapter final : public GpuBackend {
   }
   int launch(c10::ArrayRef<Message> messages) override;
   void check_launched(int peer, c10::Device device) override;
+  LaunchLedger& ledger() override { return ledger_; }
 
  private:
   /// Calls `fn` with the c10d group for this peer, and turns its exceptions into ours.
@@ -53,11 +57,14 @@ class Adapter final : public GpuBackend {
   std::shared_ptr<Communicator> communicator(int peer, c10::Device device);
   void check_connected_unless_eager(int peer, c10::Device device);
   c10::Device device_of(const Collective& call);
-  void compare_calls(const Collective& call, c10::Device device);
+  /// For a foreign backend, whose members have no links.
+  void compare_calls(const Collective& call);
+  void wait_until(const std::function<bool()>& is_done, c10::Device device);
 
   const Options options_;
   const std::shared_ptr<Communicator> foreign_;
   const std::shared_ptr<Communicators> communicators_;
+  LaunchLedger ledger_{options_.members, options_.rank, options_.parents};
   std::function<void()> check_group_;
 };
 

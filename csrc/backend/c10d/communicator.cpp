@@ -1,5 +1,6 @@
 #include "backend/c10d/communicator.h"
 
+#include "backend/backend.h"
 #include "base/timing.h"
 
 namespace dist_c10d {
@@ -17,28 +18,43 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
   return group;
 }
 
-Communicator::Communicator(TorchGroup target)
+Communicator::Communicator(TorchGroup target, Controls controls)
     : target_(std::move(target)),
-      group_(target_.backend ? wrap_backend(target_.backend) : target_.group) {}
+      group_(target_.backend ? wrap_backend(target_.backend) : target_.group),
+      controls_(std::move(controls)) {}
 
 c10d::ProcessGroup& Communicator::live_group() const {
   if (has_ended_) throw Aborted("the backend was shut down");
   return *group_;
 }
 
-bool Communicator::reports_error() {
-  return !has_ended_ && target_.backend->getError() != c10d::ErrorType::SUCCESS;
+void Communicator::check() {
+  const MutexLock lock(asking_);
+  if (has_ended_) return;
+  // NCCL names no member. If one was lost, the group finds that out for itself.
+  if (const std::string error = controls_.error(); !error.empty())
+    throw GpuBackend::Fault(ErrorKind::Aborted, error);
+}
+
+void Communicator::mark_ended() {
+  const MutexLock lock(asking_);
+  has_ended_ = true;
 }
 
 void Communicator::abort() {
-  has_ended_ = true;
-  // NCCL frees the communicator, so a launch should not be in the middle of using it.
-  if (launching_.try_lock_for(timing::kTimeToLaunch)) launching_.unlock();
+  mark_ended();
+  // NCCL's abort frees the communicator, so no thread may be blocked inside it. Revoking is kept
+  // for that case: unlike an abort, it would let a later replay of a graph wait for ever.
+  if (!launching_.try_lock_for(timing::kTimeToLaunch)) {
+    if (controls_.revoke) controls_.revoke();
+    launching_.lock();
+  }
+  launching_.unlock();
   group_->abort();
 }
 
 void Communicator::shutdown() {
-  has_ended_ = true;
+  mark_ended();
   target_.shutdown();
 }
 

@@ -14,7 +14,15 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
 /// One of c10d's groups, and its end.
 class Communicator {
  public:
-  explicit Communicator(TorchGroup target);
+  /// What NCCL offers, and libtorch does not pass on.
+  struct Controls {
+    /// The text of its asynchronous error, or an empty one.
+    std::function<std::string()> error;
+    /// Ends the calls that are inside it, and frees nothing. NCCL has it from 2.28.
+    std::function<void()> revoke;
+  };
+
+  explicit Communicator(TorchGroup target, Controls controls = {});
 
   /// `launches` says that `fn` only launches work on a stream, so that `abort` can wait for it.
   template <class Fn>
@@ -24,7 +32,8 @@ class Communicator {
     return fn(live_group());
   }
 
-  bool reports_error();
+  /// Throws `Fault` if the backend knows of an error.
+  void check();
   /// These may block: NCCL's do until the graphs that hold its calls have been destroyed.
   void abort();
   void shutdown();
@@ -33,10 +42,14 @@ class Communicator {
 
  private:
   c10d::ProcessGroup& live_group() const;
+  void mark_ended();
 
   const TorchGroup target_;
   const c10::intrusive_ptr<c10d::ProcessGroup> group_;
+  const Controls controls_;
   TimedMutex launching_;
+  /// Held while asking for an error, so that the communicator is not freed meanwhile.
+  Mutex asking_;
   std::atomic<bool> has_ended_ = false;
 };
 

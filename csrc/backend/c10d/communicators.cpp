@@ -60,8 +60,7 @@ std::shared_ptr<Communicator> Communicators::connect(int peer, c10::Device devic
       if (self->has_ended_) throw Aborted("the backend was shut down");
     };
     const c10::StreamGuard on_device(team.stream);
-    auto made = std::make_shared<Communicator>(
-        self->factory_(team, Deadline(kLongestTimeout, check_wanted)));
+    auto made = self->factory_(team, Deadline(kLongestTimeout, check_wanted));
     MutexLock lock(self->mutex_);
     if (!self->has_ended_) return self->connected_[{peer, team.stream.device_index()}] = made;
     lock.unlock();

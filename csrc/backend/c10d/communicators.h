@@ -26,7 +26,8 @@ struct SharedGpu : Unavailable {
 };
 
 /// It runs in the background, and is left to run on if the group fails.
-using CommunicatorFactory = std::function<TorchGroup(const Team&, const Deadline&)>;
+using CommunicatorFactory =
+    std::function<std::shared_ptr<Communicator>(const Team&, const Deadline&)>;
 
 /// The communicators and streams of a group on GPUs, each made at its first use. Collectives have
 /// one of each, and so do the messages with each peer. So a message needs no third member, holds up

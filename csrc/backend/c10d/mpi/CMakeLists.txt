@@ -11,6 +11,6 @@ endif()
 
 add_library(dist_c10d_mpi MODULE communicator.cpp mpi_backend.cpp)
 target_include_directories(dist_c10d_mpi PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-target_link_libraries(dist_c10d_mpi PRIVATE dist_c10d_core MPI::MPI_CXX)
+target_link_libraries(dist_c10d_mpi PRIVATE dist_c10d_core MPI::MPI_CXX ${CMAKE_DL_LIBS})
 add_dependencies(product dist_c10d_mpi)
 install(TARGETS dist_c10d_mpi DESTINATION lib)

@@ -2,6 +2,7 @@
 
 #include <dist_c10d/embedding.h>
 #include <dist_c10d/errors.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -28,8 +29,17 @@ void check_is_our_mpi() {
   throw Unavailable("the program's MPI is not the one that the mpi backend was built with");
 }
 
+/// Open MPI's own plugins look its symbols up globally. So would an MPI that is loaded later, which
+/// is why this waits until ours is used.
+void make_mpi_global() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&make_mpi_global), &self);
+  dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+}
+
 void initialize() {
   check_is_our_mpi();
+  make_mpi_global();
   int is_initialized = 0;
   int level = MPI_THREAD_SINGLE;
   MPI_Initialized(&is_initialized);

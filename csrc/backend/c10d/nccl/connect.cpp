@@ -12,13 +12,15 @@ namespace {
 void meet(const Team& team, const std::string& gpu, const Store& meeting,
           const Deadline& deadline) {
   const std::string own = std::to_string(team.global_ranks[team.rank]);
-  const std::string first = meeting.compare_set(c10::str("gpu ", host_name(), " ", gpu), "", own);
+  const std::string first =
+      gpu.empty() ? own : meeting.compare_set(c10::str("gpu ", host_name(), " ", gpu), "", own);
   if (first != own) meeting.set("shared", c10::str("ranks ", first, " and ", own));
   if (meeting.add("arrived", 1) == std::ssize(team.global_ranks)) meeting.set("complete", "");
   deadline.poll_until([&] { return meeting.check({"complete"}); });
   if (meeting.check({"shared"})) {
     throw SharedGpu(meeting.get("shared"),
-                    " share a GPU, which NCCL refuses; the backends shm and gloo allow it");
+                    " share a GPU, which NCCL refuses; the backends shm and gloo allow it, as NCCL "
+                    "2.30 does with NCCL_MULTI_RANK_GPU_ENABLE=1");
   }
 }
 
@@ -32,12 +34,13 @@ CommunicatorFactory nccl_communicator_factory(std::string name, Store store,
     const PrefixStore meeting(team.name, store);
     meet(team, plugin.identify(team.stream.device()), meeting, deadline);
     const auto view = c10::make_intrusive<StoreView>(meeting, store_timeout);
-    return TorchGroup(plugin.connect({.store = view,
-                                      .rank = team.rank,
-                                      .global_ranks = team.global_ranks,
-                                      .name = name + "/" + team.name,
-                                      .stream = team.stream,
-                                      .high_priority_stream = team.high_priority_stream}));
+    auto [backend, controls] = plugin.connect({.store = view,
+                                               .rank = team.rank,
+                                               .global_ranks = team.global_ranks,
+                                               .name = name + "/" + team.name,
+                                               .stream = team.stream,
+                                               .high_priority_stream = team.high_priority_stream});
+    return std::make_shared<Communicator>(TorchGroup(backend), std::move(controls));
   };
 }
 

@@ -1,12 +1,31 @@
 #pragma once
 
 #include "backend/nccl_plugin.h"
+#include "base/limits.h"
 
 namespace dist_c10d {
 
-/// libtorch's NCCL backend, connected. It keeps no deadline and never acts on a fault, but reports
-/// one through `getError`. torch 2.16 replaced that backend with one called nccl2, so there are two
-/// definitions, and the build picks one.
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const NcclSettings& settings);
+struct NcclBackend {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  /// Its `ncclComm_t`.
+  int64_t handle;
+};
+
+/// libtorch's NCCL backend, connected. It keeps no deadline and never acts on a fault. torch 2.16
+/// replaced that backend with one called nccl2, so there are two definitions, and the build picks
+/// one.
+NcclBackend make_nccl_backend(const NcclSettings& settings);
+
+/// Both backends have these.
+template <class Backend>
+auto options_for(const NcclSettings& settings) {
+  auto options = Backend::Options::create(settings.high_priority_stream);
+  options->timeout = kLongestTimeout;
+  options->group_name = settings.name;
+  options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
+  // Whatever libtorch's variable says: its all-to-all takes a call in progress for an error.
+  options->config.blocking = 1;
+  return options;
+}
 
 }  // namespace dist_c10d

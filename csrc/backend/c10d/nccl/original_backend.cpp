@@ -1,7 +1,6 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "backend/c10d/nccl/make_backend.h"
-#include "base/limits.h"
 
 namespace dist_c10d {
 namespace {
@@ -17,13 +16,7 @@ class UnwatchedNccl final : public c10d::ProcessGroupNCCL {
     heartbeatMonitor_->stop();
     blockingWait_ = false;
     eagerConnectSingleDevice(settings.stream.device());
-    communicator_ = devNCCLCommMap_.begin()->second;
     ncclStreams_.begin()->second = c10::cuda::CUDAStream(settings.stream);
-  }
-
-  c10d::ErrorType getError() override {
-    return checkForNCCLErrors(communicator_) ? c10d::ErrorType::COMM_ERROR
-                                             : c10d::ErrorType::SUCCESS;
   }
 
  protected:
@@ -36,19 +29,14 @@ class UnwatchedNccl final : public c10d::ProcessGroupNCCL {
     return ProcessGroupNCCL::initWork(device, rank, type, is_message, title, inputs, outputs,
                                       false);
   }
-
- private:
-  std::shared_ptr<c10d::NCCLComm> communicator_;
 };
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const NcclSettings& settings) {
-  auto options = UnwatchedNccl::Options::create(settings.high_priority_stream);
-  options->timeout = kLongestTimeout;
-  options->group_name = settings.name;
-  options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
-  return c10::make_intrusive<UnwatchedNccl>(settings, std::move(options));
+NcclBackend make_nccl_backend(const NcclSettings& settings) {
+  const auto backend =
+      c10::make_intrusive<UnwatchedNccl>(settings, options_for<UnwatchedNccl>(settings));
+  return {backend, backend->getCommPtr()};
 }
 
 }  // namespace dist_c10d
