@@ -92,6 +92,7 @@ class Launch {
     const c10::cuda::CUDAGuard on_device(device_);
     ++(op_.schema().name() == "aten::copy_" ? cuda_double_counts.copies
                                             : cuda_double_counts.kernels);
+    load_kernel(kernel_name());
     if (needs_values()) return run_now();
     // A rehearsal on zeros gives the results' shapes, and finds bad arguments.
     Stack rehearsed = with(zeros_on_host);
@@ -119,6 +120,11 @@ class Launch {
   static Stack call(const c10::OperatorHandle& op, Stack stack) {
     op.callBoxed(stack);
     return stack;
+  }
+
+  std::string kernel_name() const {
+    const std::vector<Tensor> tensors = tensors_in(arguments_);
+    return c10::str(op_.operator_name(), tensors.empty() ? "" : tensors[0].dtype().name());
   }
 
   bool needs_values() const {

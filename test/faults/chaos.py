@@ -17,7 +17,6 @@ wrong value is allowed if the barrier after it raises.
 import argparse
 import collections
 import dataclasses
-import functools
 import os
 import random
 import secrets
@@ -115,16 +114,16 @@ class Plan:
         )
 
     @classmethod
-    def draw_for_gpus(cls, seed):
+    def draw_for_gpus(cls, seed, size=None):
         rng = random.Random(f"gpus {seed}")
-        plan, size = cls.draw(seed), rng.choice([2, 4])
+        plan, size = cls.draw(seed), size or rng.choice([2, 4])
         (fault,) = rng.choices(["kill", "stop", "abort", "mismatch"], weights=[4, 1, 2, 2])
         return dataclasses.replace(
             plan,
             size=size,
             fault=fault,
             moment="work",
-            victim=plan.victim % size,
+            victim=plan.victim % size if size < 5 else rng.randrange(size),
             backend=rng.choices(["nccl", "auto", plan.backend], weights=[3, 2, 1])[0],
             dies_too=None,
             dies_in_recovery=None,
@@ -235,6 +234,8 @@ def play(plan):
     # As under torchrun, the store is there first, so that no port has to be guessed.
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
     placement = hosts.placement_for(plan.backend, plan.size)
+    if plan.size > 16 and plan.backend != "shm":
+        placement = [rank // 5 for rank in range(plan.size)]
     with tempfile.TemporaryDirectory() as folder, processes_of(plan.size, env, placement) as ranks:
         survivors = ranks.without(*plan.casualties, plan.dies_in_recovery)
         ranks.run(int)
@@ -275,10 +276,10 @@ def failure_of(plan):
     return None
 
 
-def run(rounds, seed, jobs, cuda=False, backend=None):
+def run(rounds, seed, jobs, cuda=False, backend=None, size=None):
     """Returns the plans, and a report for each that failed."""
-    draw = Plan.draw_for_gpus if cuda else functools.partial(Plan.draw, backend=backend)
-    plans = [draw(seed + turn) for turn in range(rounds)]
+    seeds = range(seed, seed + rounds)
+    plans = [Plan.draw_for_gpus(s, size) if cuda else Plan.draw(s, backend) for s in seeds]
     with ThreadPoolExecutor(jobs) as pool:
         return plans, [report for report in pool.map(failure_of, plans) if report]
 

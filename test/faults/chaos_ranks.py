@@ -32,7 +32,6 @@ def join_job(plan, place):
         os.environ["MASTER_PORT"] = str(place)
     if plan.cuda:
         gpus.claim(me.rank, apart=plan.is_apart)
-        os.environ["DIST_C10D_CHECK_NCCL"] = str(int(plan.fault == "mismatch"))
     me.device = "cuda" if plan.cuda else "cpu"
     join(plan.backend, init_method=url, timeout=timeout)
     if plan.is_warm:

@@ -23,10 +23,18 @@ def test_a_short_chaos_run_on_two_hosts(backend):
     assert not failures, "\n".join(failures)
 
 
+LONG = [pytest.mark.on_request, pytest.mark.double]
+
+
 @pytest.mark.gpu
 @pytest.mark.deadline(900)
-def test_a_chaos_run_on_gpus():
+@pytest.mark.parametrize(
+    ("rounds", "size"),
+    [(40, None), pytest.param(200, None, marks=LONG), pytest.param(20, 20, marks=LONG)],
+)
+def test_a_chaos_run_on_gpus(rounds, size):
     # Real CUDA takes seconds to start in each process.
-    plans, failures = chaos.run(rounds=200 if gpus.is_double() else 10, seed=0, jobs=3, cuda=True)
+    rounds = rounds if gpus.is_double() else 10
+    plans, failures = chaos.run(rounds, seed=0, jobs=1 if size else 3, cuda=True, size=size)
     assert not failures, "\n".join(failures)
     assert {"nccl", "auto"} <= {plan.backend for plan in plans}

@@ -1,6 +1,5 @@
-"""Faults while calls are on GPU streams. Whatever tells the host of a call's end is truthful."""
+"""Faults while calls are on GPU streams."""
 
-import contextlib
 import signal
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from gpu_ranks import digits, gpus_of, mine, on_every_size, on_nccl, total
 from remote_ranks import hear_of_a_failure, join, me, processes_of, state, within
 
 import dist_c10d as dist
@@ -17,45 +17,11 @@ from support.errors import raises
 
 pytestmark = pytest.mark.gpu
 
-on_nccl = pytest.mark.parametrize("backend", ["nccl", "auto"])
 on_every_backend = pytest.mark.parametrize("backend", ["nccl", "auto", "shm", "gloo"])
-on_two_and_four = pytest.mark.parametrize("size", [2, 4])
-
-
-def mine(count=4):
-    return torch.full((count,), 10**me.rank, device="cuda")
-
-
-def total(timeout_ms=-1, **options):
-    """As in remote_ranks, and the host waits for it."""
-    x = mine()
-    dist.all_reduce(x, async_op=True, **options).wait(timeout_ms)
-    (value,) = x.unique().tolist()
-    return value
-
-
-def digits(ranks):
-    return [sum(10**member.rank for member in ranks)] * len(ranks)
-
-
-def connect():
-    total()
-    others = [r for r in dist.get_process_group_ranks() if r != me.rank]
-    ops = [dist.P2POp(name, mine(), r) for r in others for name in ("isend", "irecv")]
-    dist.wait_all(dist.batch_isend_irecv(ops), -1)
-
-
-@contextlib.contextmanager
-def gpus_of(size, backend, *, is_connected=True, apart=False, env=None):
-    with processes_of(size, env) as ranks:
-        ranks.run(lambda: gpus.claim(me.rank, apart=apart))
-        ranks.run(join, backend)
-        ranks.run(connect if is_connected else lambda: mine().sum().item())
-        yield ranks
 
 
 @on_every_backend
-@on_two_and_four
+@on_every_size
 @pytest.mark.parametrize("apart", [False, True], ids=["one host", "several hosts"])
 def test_a_death_is_named_within_a_second_and_the_rest_carry_on(backend, size, apart):
     def attempt():
@@ -70,52 +36,6 @@ def test_a_death_is_named_within_a_second_and_the_rest_carry_on(backend, size, a
             return max(error.ended for error in errors) - killed_at
 
     within(1.0, attempt)
-
-
-def poll():
-    work = dist.all_reduce(mine(), async_op=True)
-    while not work.is_completed():
-        time.sleep(0.001)
-
-
-def after_the_stream(look):
-    def wait():
-        work = dist.all_reduce(mine(), async_op=True)
-        torch.cuda.synchronize()
-        look(work)
-
-    return wait
-
-
-def barrier_after_a_blocking_call():
-    dist.all_reduce(mine())
-    dist.barrier()
-
-
-WAITS = {
-    "barrier": dist.barrier,
-    "barrier's work": lambda: dist.barrier(async_op=True).wait(),
-    "barrier's future": lambda: dist.barrier(async_op=True).get_future().wait(),
-    "barrier after a call": barrier_after_a_blocking_call,
-    "polling": poll,
-    "wait after the stream": after_the_stream(lambda work: work.wait()),
-    "result after the stream": after_the_stream(lambda work: work.result()),
-    "future after the stream": after_the_stream(lambda work: work.get_future().wait()),
-    "receive": lambda: dist.irecv(mine(), 1).wait(-1),
-    "send": lambda: dist.isend(mine(1 << 22), 1).wait(-1),
-    "share": lambda: dist.share(None, 1),
-    "split": lambda: dist.ProcessGroup("world").split(0),
-    "sparse": lambda: dist.all_reduce(mine().float().to_sparse()),
-}
-
-
-@pytest.mark.parametrize("wait", WAITS)
-@pytest.mark.parametrize("end", ["killed", "leaves"])
-def test_every_wait_ends_with_the_error(wait, end):
-    with gpus_of(2, "nccl") as ranks:
-        calls = ranks[:1].start(WAITS[wait]).blocked()
-        ranks[1].kill() if end == "killed" else ranks[1].run(dist.destroy_process_group)
-        calls.fail_with("PeerLost", ranks[1].label)
 
 
 @on_nccl
@@ -134,7 +54,7 @@ def test_a_hook_is_told_of_the_failure(backend):
 
 
 @on_every_backend
-@on_two_and_four
+@on_every_size
 @pytest.mark.parametrize("how", ["stopped", "late"])
 def test_a_timeout_names_the_rank_and_the_group_is_rebuilt(backend, size, how):
     with gpus_of(size, backend) as ranks:
@@ -189,7 +109,7 @@ def test_a_member_that_gives_up_passes_on_no_garbage():
 
 
 @on_every_backend
-@on_two_and_four
+@on_every_size
 def test_a_departure_is_named_and_the_rest_carry_on(backend, size):
     with gpus_of(size, backend) as ranks:
         others = ranks.without(1)
@@ -231,48 +151,6 @@ def test_members_that_each_have_a_receive_left_over_leave():
         ranks.run(leave)
 
 
-FIRST_CALLS = {"collective": total, "message": lambda: dist.send(mine(), 1)}
-
-
-@on_nccl
-@pytest.mark.parametrize("call", FIRST_CALLS)
-@pytest.mark.parametrize("end", ["death", "departure", "abort", "Ctrl-C"])
-def test_the_wait_to_connect_ends(backend, call, end):
-    with gpus_of(2, backend, is_connected=False) as ranks:
-        (waiting,) = ranks[:1].start(FIRST_CALLS[call]).blocked(0.1)
-        if end == "Ctrl-C":
-            ranks[0].signal(signal.SIGINT)
-            waiting.fail_with("KeyboardInterrupt")
-        elif end == "abort":
-            ranks[1].run(lambda: dist.ProcessGroup("world").abort())
-            waiting.fail_with("Aborted", ranks[1].label)
-        else:
-            ranks[1].kill() if end == "death" else ranks[1].run(dist.destroy_process_group)
-            waiting.fail_with("PeerLost", ranks[1].label)
-            return
-        ranks[1].run(hear_of_a_failure)
-        ranks.run(lambda: dist.ProcessGroup("world").rebuild())
-        assert ranks.run(total) == [11, 11]
-
-
-@on_nccl
-def test_a_rank_that_is_late_to_connect_is_named(backend):
-    with gpus_of(3, backend, is_connected=False) as ranks:
-        calls = ranks[:2].start(lambda: dist.all_reduce(mine(), timeout_ms=700))
-        calls.fail_with("Timeout", ranks[2].label, "has not arrived")
-
-
-@pytest.mark.parametrize("wait", ["barrier", "receive", "share", "split"])
-def test_ctrl_c_ends_a_wait_for_the_gpu(wait):
-    with gpus_of(2, "nccl") as ranks:
-        calls = ranks[:1].start(WAITS[wait]).blocked()
-        ranks[0].signal(signal.SIGINT)
-        calls.fail_with("KeyboardInterrupt")
-        ranks[0].run(torch.cuda.synchronize)
-        ranks[1].run(hear_of_a_failure)
-        ranks[1].start(total).fail_with("Aborted", ranks[0].label, "interrupted")
-
-
 @on_nccl
 @pytest.mark.parametrize(
     ("op", "kind"),
@@ -302,26 +180,6 @@ def test_calls_that_are_compared_write_nothing_on_a_mismatch(backend):
         assert ranks.run(lambda: me.x.unique().tolist()) == [[1], [10]]
         ranks.run(lambda: dist.ProcessGroup("world").rebuild())
         assert ranks.run(total) == [11, 11]
-
-
-def test_a_death_ends_the_replay_of_a_graph():
-    def capture():
-        me.graph, me.x = torch.cuda.CUDAGraph(), mine()
-        with torch.cuda.graph(me.graph):
-            dist.all_reduce(me.x)
-
-    def replay():
-        me.graph.replay()
-        torch.cuda.synchronize()
-        dist.barrier()
-
-    with gpus_of(2, "nccl") as ranks:
-        ranks.run(capture)
-        calls = ranks[:1].start(replay).blocked()
-        ranks[1].kill()
-        calls.fail_with("PeerLost", ranks[1].label)
-        ranks[0].run(lambda: dist.ProcessGroup("world").shrink([1]))
-        assert ranks[0].run(total) == 1
 
 
 def test_a_process_exits_with_calls_on_the_gpu():

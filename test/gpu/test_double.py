@@ -1,7 +1,9 @@
 """The double behaves as CUDA and NCCL do. All that is not marked must hold on a GPU too."""
 
 import ctypes
+import os
 import signal
+import threading
 import time
 
 import pytest
@@ -138,3 +140,88 @@ def abort_a_lone_call(rank):
 
 def test_an_abort_ends_a_kernel_without_its_result():
     assert gpus.run_with_torch(abort_a_lone_call, 2, "nccl")[0] == (True, False)
+
+
+def sum_against_max(rank):
+    x = torch.full((4,), rank + 1.0, device="cuda")
+    c10d.all_reduce(x, (c10d.ReduceOp.SUM, c10d.ReduceOp.MAX)[rank])
+    return x.tolist()
+
+
+def test_calls_that_disagree_finish_without_an_error():
+    assert gpus.run_with_torch(sum_against_max, 2, "nccl") != [[3] * 4, [2] * 4]
+
+
+def reduce_nan(rank):
+    x = torch.tensor([[torch.nan, 1.0], [2.0, torch.nan]][rank], device="cuda")
+    results = [x.clone(), x.clone()]
+    for result, op in zip(results, (c10d.ReduceOp.MIN, c10d.ReduceOp.MAX), strict=True):
+        c10d.all_reduce(result, op)
+    return [result.tolist() for result in results]
+
+
+def test_min_and_max_drop_nan():
+    assert gpus.run_with_torch(reduce_nan, 2, "nccl") == [[[2, 1], [2, 1]]] * 2
+
+
+def first_use_waits(_rank):
+    x, other = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    waited = []
+    for _ in range(2):
+        with torch.cuda.stream(other):
+            gpus.occupy_the_stream(0.4)
+        x.cumsum_(0)
+        waited.append(other.query())
+    return waited
+
+
+def test_a_kernels_first_use_waits_for_other_streams():
+    env = {"CUDA_MODULE_LOADING": "LAZY"}
+    assert gpus.run_bare(first_use_waits, 1, env=env) == [[True, False]]
+
+
+def abort_while_connecting(rank):
+    def abort():
+        c10d.group.WORLD.abort()
+        processes.board().post("aborted")
+
+    x = torch.ones(2, device="cuda")
+    c10d.all_reduce(x)
+    assert x.tolist() == [2, 2]
+    if rank == 0:
+        threading.Timer(0.2, abort).start()
+        c10d.batch_isend_irecv([c10d.P2POp(c10d.irecv, x, 1)])
+    time.sleep(60)
+
+
+def test_a_communicator_that_does_not_block_can_be_aborted_at_any_time():
+    with processes.Job(2) as job:
+        arguments = (abort_while_connecting, "nccl", False, ())
+        env = {"TORCH_NCCL_USE_COMM_NONBLOCKING": 1}
+        first, _ = job.start_all(gpus.on_gpu, gpus.initialised_by_torch, arguments, env=env)
+        wait_until(lambda: job.board.has("aborted") or first.is_done(), 20, "the abort")
+        assert job.board.has("aborted"), first.result()
+
+
+@pytest.mark.double
+def test_an_abort_while_a_thread_is_inside_a_blocking_call_crashes():
+    with processes.Job(2) as job:
+        arguments = (abort_while_connecting, "nccl", False, ())
+        first, _ = job.start_all(gpus.on_gpu, gpus.initialised_by_torch, arguments)
+        assert first.exit_code() == -signal.SIGABRT
+
+
+def count_then_fork(_rank):
+    torch._C._cuda_getDeviceCount()
+    if (child := os.fork()) == 0:
+        runtime = ctypes.CDLL(
+            None if gpus.is_double() else f"libcudart.so.{torch.version.cuda[:2]}"
+        )
+        os._exit(runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(1)))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_counting_devices_breaks_cuda_in_a_forked_child():
+    initialization_error = 3
+    with processes.Job(1) as job:
+        assert job.start(0, count_then_fork).result() == initialization_error

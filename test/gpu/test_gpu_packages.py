@@ -8,7 +8,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 import dist_c10d as dist
 from dist_c10d import functional
-from support import gpus
+from support import gpus, processes
 from support.errors import raises
 from support.models import edited
 
@@ -29,12 +29,21 @@ class OnlyCalls(torch.nn.Module):
         return total, functional.all_gather(self.weight, 0, self.tp)
 
 
-def save(_rank, path, kind):
+class Sender(torch.nn.Module):
+    def forward(self, x):
+        total = functional.all_reduce(x)
+        first = functional.broadcast(x, 0)
+        dist.send(x, 1)
+        dist.barrier()
+        return total, first
+
+
+def save(_rank, path, kind, module=OnlyCalls):
     x = torch.ones(2, device="cuda")
     if kind == "package":
-        dist.package(OnlyCalls(), (x,), path)
+        dist.package(module(), (x,), path)
     else:
-        torch.export.save(torch.export.export(OnlyCalls(), (x,)), path)
+        torch.export.save(torch.export.export(module(), (x,)), path)
 
 
 def for_capability(path, old, new):
@@ -62,12 +71,45 @@ def serve(rank, path):
             model(x)
 
 
-@pytest.mark.parametrize("kind", ["program", "package"])
+needs_toolkit = pytest.mark.skipif(
+    CUDA_HOME is None, reason="AOTInductor needs the CUDA toolkit to compile for a GPU"
+)
+
+
+@pytest.mark.parametrize("kind", ["program", pytest.param("package", marks=needs_toolkit)])
 def test_a_saved_model_runs_on_nccl(tmp_path, kind):
-    if kind == "package" and CUDA_HOME is None:
-        pytest.skip("AOTInductor needs the CUDA toolkit to compile for a GPU")
     gpus.run_bare(save, 1, tmp_path / "model.pt2", kind, within=300)
     gpus.run(serve, 2, "auto", tmp_path / "model.pt2")
+
+
+def answer_the_sender(kind):
+    """Makes the calls that match Sender's, but for one."""
+    dtype = torch.int32 if kind == "dtype" else torch.float32
+    x = torch.ones(4 if kind == "size" else 2, dtype=dtype, device="cuda")
+    if kind != "collective":
+        dist.all_reduce(x, "max" if kind == "op" else "sum")
+    dist.broadcast(x, int(kind == "root"))
+    dist.recv(x.repeat(2) if kind == "message's size" else x, 0)
+    dist.barrier()
+
+
+def disagree_with_a_package(rank, path):
+    x = torch.ones(2, device="cuda")
+    model = dist.load(path, map_location=x.device)
+    for kind in ("op", "dtype", "size", "root", "collective", "message's size"):
+        values = answer_the_sender(None) if rank == 1 else [y.tolist() for y in model(x)]
+        processes.board().meet(kind, rank, range(2))
+        with raises("Mismatch", "rank 0", "rank 1"):
+            answer_the_sender(kind) if rank == 1 else model(x)
+        dist.ProcessGroup("world").rebuild()
+    return values
+
+
+@needs_toolkit
+def test_each_disagreement_with_a_package_is_a_mismatch(tmp_path):
+    gpus.run_bare(save, 1, tmp_path / "model.pt2", "package", Sender, within=300)
+    results = gpus.run(disagree_with_a_package, 2, "auto", tmp_path / "model.pt2")
+    assert results[0] == [[2, 2], [1, 1]]
 
 
 def exchange(rank):

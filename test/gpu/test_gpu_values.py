@@ -45,7 +45,7 @@ def test_nccl_with_one_rank():
     gpus.run(make_every_call, 1, "nccl", BACKENDS["nccl"])
 
 
-def test_nccl_with_its_calls_compared():
+def test_nccl_with_its_calls_compared_before_each_launch():
     gpus.run(make_every_call, 2, "nccl", BACKENDS["nccl"], env={"DIST_C10D_CHECK_NCCL": 1})
 
 
@@ -68,6 +68,40 @@ def test_members_that_share_a_gpu_fall_back_or_are_told(backend):
     with processes.Job(2) as job:
         job.start_all(share_one_gpu, backend)
         job.results(100)
+
+
+def sum_on(rank, devices):
+    dist.init_process_group("nccl")
+    x = torch.tensor([rank + 1.0], device=f"cuda:{devices[rank]}")
+    try:
+        dist.all_reduce(x, async_op=True).wait(-1)
+        return x.item()
+    except RuntimeError as error:
+        return dist.error_kind(error)
+    finally:
+        processes.board().meet("done", rank, range(2))
+
+
+MAY_SHARE = {"NCCL_MULTI_RANK_GPU_ENABLE": 1}
+PARTITIONED = {"CUDA_DOUBLE_PARTITIONED": 1}
+OLDER = {"CUDA_DOUBLE_NCCL_VERSION": 22809}
+
+
+@pytest.mark.parametrize(
+    ("devices", "env", "expected"),
+    [
+        ((0, 0), MAY_SHARE, 3),
+        pytest.param((0, 0), MAY_SHARE | OLDER, "Unavailable", marks=pytest.mark.double),
+        pytest.param((0, 1), PARTITIONED, 3, marks=pytest.mark.double),
+        pytest.param((0, 1), PARTITIONED | OLDER, "Unavailable", marks=pytest.mark.double),
+    ],
+)
+def test_members_share_a_gpu_where_nccl_allows_it(devices, env, expected):
+    if expected == 3 and torch.cuda.nccl.version() < (2, 30):
+        pytest.skip("needs NCCL 2.30")
+    with processes.Job(2) as job:
+        job.start_all(sum_on, devices, env=gpus.environment(0, 1) | env)
+        assert job.results(100) == [expected] * 2
 
 
 def make_every_call_on_an_adopted_group(rank):

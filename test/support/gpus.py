@@ -49,15 +49,19 @@ def nccl_can_run():
 
 def environment(rank, world_size, *, apart=False):
     """For NCCL. With `apart`, it takes each rank to be on a host of its own."""
+    # A GPU takes seconds to load every kernel. On the double, a late load would hide a race.
+    variables = {**_LOOPBACK_ONLY, "CUDA_MODULE_LOADING": "EAGER" if is_double() else "LAZY"}
     # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
     if apart or torch.cuda.device_count() < world_size:
-        return {**_LOOPBACK_ONLY, "NCCL_HOSTID": f"host-of-rank-{rank}"}
-    return _LOOPBACK_ONLY
+        variables["NCCL_HOSTID"] = f"host-of-rank-{rank}"
+    return variables
 
 
 def claim(rank, *, apart=False):
     """Makes the rank's GPU the current device."""
-    os.environ.update(environment(rank, int(os.environ["WORLD_SIZE"]), apart=apart))
+    for name, value in environment(rank, int(os.environ["WORLD_SIZE"]), apart=apart).items():
+        if name != "CUDA_MODULE_LOADING" or name not in os.environ:
+            os.environ[name] = value
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 

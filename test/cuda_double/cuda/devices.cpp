@@ -29,6 +29,7 @@ cudaError_t api(const std::function<void()>& body) {
   [[maybe_unused]] static const int kUnloads = std::atexit([] { is_unloading = true; });
   try {
     if (is_unloading) throw cudaErrorCudartUnloading;
+    enter_context();
     body();
     return cudaSuccess;
   } catch (const cudaError_t error) {
@@ -53,9 +54,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  const char* wanted = std::getenv("CUDA_DOUBLE_DEVICES");
-  *count = wanted ? std::stoi(wanted) : kDevices;
-  return cudaSuccess;
+  return api([&] { *count = device_count(); });
 }
 
 cudaError_t cudaGetDevice(int* index) {
@@ -73,7 +72,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   *properties = {};
   std::strcpy(properties->name, "CUDA double");
   properties->major = 9;
-  properties->pciBusID = index;
+  // As the instances of a partitioned GPU do, they may share a bus id.
+  properties->pciBusID = std::getenv("CUDA_DOUBLE_PARTITIONED") ? 0 : index;
+  properties->uuid.bytes[0] = static_cast<char>(index);
   properties->totalGlobalMem = kMemoryBytes;
   properties->multiProcessorCount = 1;
   properties->warpSize = 32;

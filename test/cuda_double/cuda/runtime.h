@@ -6,14 +6,14 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <string>
 #include <thread>
 #include <vector>
 
+#include "cuda/device_count.h"
 #include "cuda/queue.h"
 
 namespace cuda_double {
-
-inline constexpr int kDevices = 8;
 
 /// Tests read these through `cuda_double_counts`.
 struct Counts {
@@ -30,6 +30,8 @@ extern "C" Counts cuda_double_counts;
 
 /// Runs an entry point's body, and makes what it throws the result and the thread's last error.
 cudaError_t api(const std::function<void()>& body);
+/// Initialises CUDA, or throws in a child that was forked since. Waits while a kernel is loading.
+void enter_context();
 int current_device();
 /// Where the bytes behind a device pointer are. The pointer itself faults, as it would on a host.
 /// Any other pointer is returned as it is.
@@ -41,6 +43,10 @@ uint64_t capture_id(cudaStream_t stream);
 /// Throws if a capture in progress forbids this thread calls such as `cudaMalloc`.
 void check_unsafe_call();
 void synchronize_device();
+/// Waits for all that the device has been given, whatever is being captured.
+void drain(int device);
+/// Comes before each launch of the kernel with this name.
+void load_kernel(const std::string& name);
 
 /// For each captured stream, the last of its nodes that something depends on.
 using Dependencies = std::map<cudaStream_t, size_t>;

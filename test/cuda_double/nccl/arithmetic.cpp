@@ -5,6 +5,7 @@
 #include <c10/util/Float8_e5m2.h>
 #include <c10/util/Half.h>
 
+#include <cmath>
 #include <cstring>
 
 namespace cuda_double {
@@ -43,8 +44,9 @@ T apply(ncclRedOp_t op, T a, T b) {
   using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
   switch (op) {
     case ncclProd: return static_cast<T>(static_cast<Wide>(a) * static_cast<Wide>(b));
-    case ncclMin: return b < a ? b : a;
-    case ncclMax: return a < b ? b : a;
+    // As fmin and fmax do, they prefer any number to a NaN.
+    case ncclMin: return b < a || std::isnan(static_cast<double>(a)) ? b : a;
+    case ncclMax: return a < b || std::isnan(static_cast<double>(a)) ? b : a;
     default: return static_cast<T>(static_cast<Wide>(a) + static_cast<Wide>(b));
   }
 }

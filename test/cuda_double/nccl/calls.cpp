@@ -25,17 +25,18 @@ thread_local std::vector<Plan> plans;
 
 Plan& plan_for(ncclComm_t comm, cudaStream_t stream) {
   if (comm == nullptr) throw ncclInvalidArgument;
+  comm->check_ready();
   const auto found = std::ranges::find(plans, comm, &Plan::comm);
   Plan& plan = found == plans.end() ? plans.emplace_back(comm, stream) : *found;
   if (plan.stream != stream) throw ncclInvalidUsage;  // NCCL would join the streams.
   return plan;
 }
 
-std::vector<Transfer> with_each(const Parts& sends, const Parts& receives, uint64_t label) {
+std::vector<Transfer> with_each(const Parts& sends, const Parts& receives) {
   std::vector<Transfer> transfers;
   for (int peer = 0; peer < std::ssize(sends); ++peer) {
-    if (sends[peer]) transfers.push_back({true, peer, *sends[peer], label});
-    if (receives[peer]) transfers.push_back({false, peer, *receives[peer], label});
+    if (sends[peer]) transfers.push_back({true, peer, *sends[peer]});
+    if (receives[peer]) transfers.push_back({false, peer, *receives[peer]});
   }
   return transfers;
 }
@@ -43,7 +44,7 @@ std::vector<Transfer> with_each(const Parts& sends, const Parts& receives, uint6
 void launch_plan(const Plan& plan) {
   const Parts everyone(plan.comm->size, Bytes());
   if (!plan.collectives.empty()) {
-    plan.comm->connect(Traffic::Collectives, with_each(everyone, everyone, 0));
+    plan.comm->connect(Traffic::Collectives, with_each(everyone, everyone));
   }
   plan.comm->connect(Traffic::Messages, plan.messages);
   plan.comm->launch(plan.stream, [plan] {
@@ -81,7 +82,6 @@ class Collective {
         reduction_{type, op} {
     if (comm == nullptr || root < 0 || root >= comm->size) throw ncclInvalidArgument;
     if (op >= ncclNumOps) reduction_ = {type, ncclSum, comm->premultipliers.at(op - ncclNumOps)};
-    label_ = ((static_cast<uint64_t>(kind) * 16 + type) * 16 + reduction_.op) * 16 + root;
   }
 
   void add(const void* input, void* output, cudaStream_t stream) const {
@@ -115,7 +115,7 @@ class Collective {
   }
 
   void exchange(const Parts& sends, const Parts& receives) const {
-    comm_->exchange(Traffic::Collectives, with_each(sends, receives, label_));
+    comm_->exchange(Traffic::Collectives, with_each(sends, receives));
   }
 
   void reduce(const Parts& sends, Bytes result) const {
@@ -149,7 +149,6 @@ class Collective {
   int root_;
   size_t block_;
   Reduction reduction_;
-  uint64_t label_;
 };
 
 using enum Collective::Kind;
@@ -173,7 +172,12 @@ ncclResult_t ncclGroupStart() {
 ncclResult_t ncclGroupEnd() {
   if (group_depth == 0) return ncclInvalidUsage;
   if (--group_depth > 0) return ncclSuccess;
-  return nccl_api([] { std::ranges::for_each(std::exchange(plans, {}), launch_plan); });
+  ncclResult_t result = ncclSuccess;
+  for (const Plan& plan : std::exchange(plans, {})) {
+    if (result != ncclSuccess && result != ncclInProgress) break;
+    result = nccl_api([&] { plan.comm->run([plan] { launch_plan(plan); }); });
+  }
+  return result;
 }
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,

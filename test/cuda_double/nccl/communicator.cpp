@@ -1,135 +1,25 @@
 #include "nccl/communicator.h"
 
-#include <fcntl.h>
-#include <linux/futex.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <csignal>
-#include <cstring>
+#include <cstdio>
+#include <list>
 #include <set>
 #include <string>
 #include <utility>
 
 namespace cuda_double {
-
-/// As in NCCL, a send that fits is finished before its receive has begun.
-struct Pipe {
-  /// Returns how many bytes fitted, or were there.
-  size_t move(bool is_send, std::span<std::byte> bytes) {
-    std::atomic<size_t>& position = is_send ? written : read;
-    const size_t available = is_send ? buffer.size() - (written - read) : written - read;
-    const size_t offset = position % buffer.size();
-    const size_t count = std::min({bytes.size(), available, buffer.size() - offset});
-    is_send ? std::memcpy(&buffer[offset], bytes.data(), count)
-            : std::memcpy(bytes.data(), &buffer[offset], count);
-    position += count;
-    return count;
-  }
-
-  std::atomic<bool> has_sender, has_receiver;
-  std::atomic<size_t> written, read;
-  std::array<std::byte, 128 << 10> buffer;
-};
-
-struct Segment {
-  static constexpr int kMostMembers = 8;
-
-  struct Member {
-    void ring() {
-      ++doorbell;
-      syscall(SYS_futex, &doorbell, FUTEX_WAKE, INT32_MAX);
-    }
-    /// Wakes after a while regardless, since a death rings no bell.
-    void sleep(uint32_t rings_seen) {
-      const timespec longest{.tv_nsec = 10'000'000};
-      syscall(SYS_futex, &doorbell, FUTEX_WAIT, rings_seen, &longest);
-    }
-
-    pid_t pid;
-    int device;
-    size_t host;
-    std::atomic<bool> has_left;
-    std::atomic<uint32_t> doorbell;
-  };
-
-  Pipe& pipe(Traffic traffic, int rank, const Transfer& transfer) {
-    auto& of_kind = pipes[static_cast<int>(traffic)];
-    return transfer.is_send ? of_kind[rank][transfer.peer] : of_kind[transfer.peer][rank];
-  }
-
-  std::atomic<int> joined;
-  std::array<Member, kMostMembers> members;
-  Pipe pipes[3][kMostMembers][kMostMembers];
-};
-
 namespace {
-
-/// What a unique id holds.
-struct Origin {
-  pid_t pid;
-  int descriptor;
-};
 
 void nap() { usleep(500); }
 
-std::shared_ptr<Segment> map_segment(const Origin& origin) {
-  const std::string path =
-      "/proc/" + std::to_string(origin.pid) + "/fd/" + std::to_string(origin.descriptor);
-  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (file < 0) throw ncclRemoteError;
-  void* address = mmap(nullptr, sizeof(Segment), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  close(file);
-  if (address == MAP_FAILED) throw ncclSystemError;
-  return {static_cast<Segment*>(address), [](Segment* mapped) { munmap(mapped, sizeof(Segment)); }};
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
 }
-
-/// A transfer on its way: first its label, then its bytes.
-class Progress {
- public:
-  explicit Progress(const Transfer& transfer)
-      : transfer(transfer),
-        expected_(transfer.label * 31 + transfer.bytes.size()),
-        label_(expected_),
-        left_(transfer.bytes) {}
-
-  bool is_done() const { return is_matched() && left_.empty(); }
-
-  bool advance(Pipe& pipe) {
-    const auto label = std::as_writable_bytes(std::span(&label_, 1)).subspan(label_moved_);
-    size_t moved = pipe.move(transfer.is_send, label);
-    label_moved_ += moved;
-    if (is_matched() && !left_.empty()) {
-      const size_t count = pipe.move(transfer.is_send, left_);
-      left_ = left_.subspan(count);
-      moved += count;
-    }
-    return moved != 0;
-  }
-
-  const Transfer& transfer;
-
- private:
-  bool is_matched() const { return label_moved_ == sizeof(label_) && label_ == expected_; }
-
-  uint64_t expected_;
-  uint64_t label_;
-  size_t label_moved_ = 0;
-  std::span<std::byte> left_;
-};
 
 }  // namespace
-
-ncclUniqueId new_unique_id() {
-  const Origin origin{getpid(), memfd_create("nccl_double", MFD_CLOEXEC)};
-  if (ftruncate(origin.descriptor, sizeof(Segment)) != 0) throw ncclSystemError;
-  ncclUniqueId id{};
-  std::memcpy(id.internal, &origin, sizeof(origin));
-  return id;
-}
 
 ncclResult_t nccl_api(const std::function<void()>& body) {
   try {
@@ -142,72 +32,120 @@ ncclResult_t nccl_api(const std::function<void()>& body) {
   }
 }
 
+int nccl_version() {
+  const std::string wanted = variable("CUDA_DOUBLE_NCCL_VERSION");
+  return wanted.empty() ? NCCL_VERSION_CODE : std::stoi(wanted);
+}
+
 }  // namespace cuda_double
 
 using namespace cuda_double;
 
-ncclComm::ncclComm(const ncclUniqueId& id, int rank, int size) : rank(rank), size(size) {
+ncclComm::ncclComm(int rank, int size, bool is_blocking)
+    : rank(rank), size(size), is_blocking(is_blocking) {
   if (rank < 0 || rank >= size || size > Segment::kMostMembers) throw ncclInvalidArgument;
-  Origin origin{};
-  std::memcpy(&origin, id.internal, sizeof(origin));
-  segment_ = map_segment(origin);
+}
+
+void ncclComm::check_ready() const {
+  if (is_released_ || async_error == ncclInProgress) throw ncclInvalidArgument;
+  if (is_aborted_) throw ncclInvalidUsage;
+}
+
+void ncclComm::run(std::function<void()> call) {
+  if (is_blocking) {
+    ++threads_inside_;
+    const ncclResult_t result = nccl_api(call);
+    --threads_inside_;
+    if (result != ncclSuccess) throw result;
+    return;
+  }
+  async_error = ncclInProgress;
+  job_ = std::async(std::launch::async, [this, call = std::move(call)] {
+    cudaSetDevice(device_);
+    ncclResult_t in_progress = ncclInProgress;
+    async_error.compare_exchange_strong(in_progress, nccl_api(call));
+  });
+  throw ncclInProgress;
+}
+
+void ncclComm::join(const ncclUniqueId& id) {
+  segment_ = Segment::map(id, size);
+  cudaDeviceProp gpu{};
+  cudaGetDeviceProperties(&gpu, device_);
   Segment::Member& self = segment_->members[rank];
   self.pid = getpid();
-  self.device = current_device();
-  const char* host = std::getenv("NCCL_HOSTID");
-  self.host = std::hash<std::string>()(host ? host : "");
-
-  for (++segment_->joined; segment_->joined < size;) nap();
-  if (origin.pid == getpid()) close(origin.descriptor);
-  std::set<std::pair<size_t, int>> gpus;
-  for (int r = 0; r < size; ++r)
-    gpus.emplace(segment_->members[r].host, segment_->members[r].device);
-  if (std::ssize(gpus) != size) throw ncclInvalidUsage;  // "Duplicate GPU detected".
+  self.gpu = nccl_version() >= NCCL_VERSION(2, 30, 0) ? gpu.uuid.bytes[0] : gpu.pciBusID;
+  self.host = std::hash<std::string>()(variable("NCCL_HOSTID"));
+  for (++segment_->joined; segment_->joined < size; nap()) {
+    if (is_aborted_) throw ncclInternalError;
+  }
+  Segment::forget(id);
+  check_gpus_differ();
   cudaEventCreateWithFlags(&last_kernel_, cudaEventDisableTiming);
   ++cuda_double_counts.live_communicators;
 }
 
-bool ncclComm::has_gone(int peer) const {
-  const Segment::Member& member = segment_->members[peer];
-  return member.has_left || kill(member.pid, 0) != 0;
+void ncclComm::check_gpus_differ() const {
+  if (nccl_version() >= NCCL_VERSION(2, 30, 0) && variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1")
+    return;
+  std::set<std::pair<size_t, int>> gpus;
+  for (int r = 0; r < size; ++r) gpus.emplace(segment_->members[r].host, segment_->members[r].gpu);
+  if (std::ssize(gpus) != size) throw ncclInvalidUsage;
+}
+
+Pipe& ncclComm::pipe_for(Traffic traffic, const Transfer& transfer) const {
+  return transfer.is_send ? segment_->pipe(traffic, rank, transfer.peer)
+                          : segment_->pipe(traffic, transfer.peer, rank);
 }
 
 void ncclComm::connect(Traffic traffic, std::span<const Transfer> transfers) {
-  const auto in_use = users_;
-  if (is_released_) throw ncclInvalidArgument;
   for (const Transfer& transfer : transfers) {
-    Pipe& pipe = segment_->pipe(traffic, rank, transfer);
+    Pipe& pipe = pipe_for(traffic, transfer);
     (transfer.is_send ? pipe.has_sender : pipe.has_receiver) = true;
   }
   for (const Transfer& transfer : transfers) {
-    const Pipe& pipe = segment_->pipe(traffic, rank, transfer);
-    for (; !pipe.has_sender || !pipe.has_receiver; nap()) {
+    const Pipe& pipe = pipe_for(traffic, transfer);
+    const auto is_connected = [&] { return pipe.has_sender && pipe.has_receiver; };
+    for (; !is_connected(); nap()) {
       if (is_aborted_) throw ncclInternalError;
-      if (has_gone(transfer.peer) && !(pipe.has_sender && pipe.has_receiver)) throw ncclRemoteError;
+      if (segment_->members[transfer.peer].has_gone() && !is_connected()) throw ncclRemoteError;
     }
   }
 }
 
+bool ncclComm::step(Pipe& pipe, Transfer& left) {
+  Segment::Member& peer = segment_->members[left.peer];
+  // Only a network connection breaks, or knows how much was sent.
+  const bool is_remote = peer.host != segment_->members[rank].host;
+  const auto can_step = [&] { return left.is_send ? pipe.can_send() : pipe.can_receive(); };
+  if (!can_step()) {
+    if (is_remote && peer.has_gone() && !can_step()) async_error = ncclRemoteError;
+    return false;
+  }
+  const auto bytes = left.bytes.first(std::min(left.bytes.size(), Pipe::kSlotBytes));
+  if (is_remote && !left.is_send && pipe.next_size() > bytes.size()) {
+    last_warning = "NET/Socket : message truncated";
+    async_error = ncclInvalidUsage;
+    return false;
+  }
+  left.is_send ? pipe.send(bytes) : pipe.receive(bytes);
+  left.bytes = left.bytes.subspan(bytes.size());
+  peer.ring();
+  return true;
+}
+
 void ncclComm::exchange(Traffic traffic, std::span<const Transfer> transfers) {
   Segment::Member& self = segment_->members[rank];
-  std::vector<Progress> all(transfers.begin(), transfers.end());
-  while (!std::ranges::all_of(all, &Progress::is_done)) {
+  std::list<Transfer> unfinished(transfers.begin(), transfers.end());
+  while (!unfinished.empty()) {
     const uint32_t rings_seen = self.doorbell;
     bool has_moved = false;
-    std::set<Pipe*> taken;
-    for (Progress& progress : all) {
-      const int peer = progress.transfer.peer;
-      Pipe& pipe = segment_->pipe(traffic, rank, progress.transfer);
-      if (progress.is_done() || (peer != rank && taken.contains(&pipe))) continue;
-      // Only a network connection breaks. Within a host, NCCL does not notice a death.
-      const bool is_cut_off = segment_->members[peer].host != self.host && has_gone(peer);
-      if (progress.advance(pipe)) {
-        has_moved = true;
-        segment_->members[peer].ring();
-      } else if (is_cut_off) {
-        async_error = ncclRemoteError;
-      }
-      if (!progress.is_done()) taken.insert(&pipe);
+    std::set<std::pair<int, bool>> taken;
+    for (auto left = unfinished.begin(); left != unfinished.end();) {
+      const bool has_stepped =
+          taken.emplace(left->peer, left->is_send).second && step(pipe_for(traffic, *left), *left);
+      has_moved |= has_stepped;
+      left = has_stepped && left->bytes.empty() ? unfinished.erase(left) : std::next(left);
     }
     if (has_moved) continue;
     if (is_aborted_) return;
@@ -216,6 +154,7 @@ void ncclComm::exchange(Traffic traffic, std::span<const Transfer> transfers) {
 }
 
 void ncclComm::launch(cudaStream_t stream, Operation kernel) {
+  enter_context();
   const std::lock_guard lock(runtime_mutex());
   if (is_released_) throw ncclInvalidArgument;
   const uint64_t capture = capture_id(stream);
@@ -226,15 +165,25 @@ void ncclComm::launch(cudaStream_t stream, Operation kernel) {
   cudaEventRecord(last_kernel_, stream);
 }
 
+void ncclComm::revoke() {
+  is_aborted_ = true;
+  if (job_.valid()) job_.wait();
+}
+
 void ncclComm::release(bool abort) {
-  if (abort) is_aborted_ = true;
+  if (threads_inside_ != 0) {
+    std::fputs("CUDA double: a communicator was freed while a thread was inside it\n", stderr);
+    std::abort();
+  }
+  if (abort) revoke();
   {
     const std::lock_guard lock(runtime_mutex());
-    if (is_released_.exchange(true)) return;
+    if (is_released_.exchange(true) || !segment_) return;
   }
   segment_->members[rank].ring();
   while (users_.use_count() > 1) nap();
+  drain(device_);  // As freeing its memory does.
   segment_->members[rank].has_left = true;
   segment_ = nullptr;
-  --cuda_double_counts.live_communicators;
+  if (last_kernel_ != nullptr) --cuda_double_counts.live_communicators;
 }

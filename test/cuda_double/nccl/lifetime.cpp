@@ -29,22 +29,34 @@ ncclComm_t split(ncclComm& parent, int color, int key) {
   const auto rank = std::ranges::find(members, parent.rank, &Choice::rank) - members.begin();
   const bool takes_part = color != NCCL_SPLIT_NOCOLOR;
   const auto ids =
-      all_gather_on_host(parent, takes_part && rank == 0 ? new_unique_id() : ncclUniqueId());
-  return takes_part ? new ncclComm(ids[members[0].rank], rank, members.size()) : nullptr;
+      all_gather_on_host(parent, takes_part && rank == 0 ? Segment::create() : ncclUniqueId());
+  if (!takes_part) return nullptr;
+  auto* const child = new ncclComm(rank, members.size(), parent.is_blocking);
+  child->join(ids[members[0].rank]);
+  return child;
 }
 
 }  // namespace
 
 extern "C" {
 
-ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  return nccl_api([&] { *id = new_unique_id(); });
+ncclResult_t ncclGetVersion(int* version) {
+  *version = nccl_version();
+  return ncclSuccess;
 }
 
-// A communicator that asks not to block does so all the same.
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_warning; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return nccl_api([&] { *id = Segment::create(); });
+}
+
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t* /*config*/) {
-  return nccl_api([&] { *comm = new ncclComm(id, rank, size); });
+                                    ncclConfig_t* config) {
+  return nccl_api([&] {
+    const ncclComm_t made = *comm = new ncclComm(rank, size, !config || config->blocking != 0);
+    made->run([made, id] { made->join(id); });
+  });
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* comm,
@@ -76,6 +88,11 @@ ncclResult_t ncclCommFinalize(ncclComm_t /*comm*/) { return ncclSuccess; }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm != nullptr) comm->release(/*abort=*/false);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
+  if (comm != nullptr) comm->revoke();
   return ncclSuccess;
 }
 
