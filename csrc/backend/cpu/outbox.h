@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "transport/transport.h"
 
 namespace dist_c10d {
 
@@ -16,6 +17,7 @@ class Outbox {
   /// An acceptance or a throttle, which goes before any message that has not begun.
   void add(const Envelope& notice) { replies_.push_back({notice}); }
 
+  bool has_reply() const { return !replies_.empty(); }
   bool has_more() const { return current_ || !replies_.empty() || !unsent_.empty(); }
   /// Moves the next thing along, and returns whether it has gone. A send that thereby ends, well or
   /// badly, is put in `ended`.
@@ -30,18 +32,18 @@ class Outbox {
   void abandon(Messages& ended);
 
  private:
-  struct Outgoing {
+  struct Item {
     Envelope envelope;
     /// Null for a notice.
     Message* send = nullptr;
   };
 
-  Outgoing take_next();
+  Item take_next();
   void release(std::map<uint32_t, Message*>::iterator offer);
 
-  std::optional<Outgoing> current_;
+  std::optional<Item> current_;
   /// Notices, and the payloads that have been accepted.
-  std::list<Outgoing> replies_;
+  std::list<Item> replies_;
   Messages unsent_;
   /// By their numbers, which both ends count alike.
   std::map<uint32_t, Message*> offered_;
