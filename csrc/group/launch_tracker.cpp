@@ -92,10 +92,8 @@ void LaunchTracker::poll() {
   }
   const auto is_passed = [](const auto& entry) { return entry.second.front()->is_passed; };
   if (std::ranges::any_of(pending_, is_passed)) {
-    lock.unlock();
     ledger_.advance();
     watch_->catch_up();
-    lock.lock();
   }
   const bool has_failed = watch_->has_failed();
   for (auto& [peer, launches] : pending_) {

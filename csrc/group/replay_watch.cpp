@@ -13,10 +13,10 @@
 namespace dist_c10d {
 namespace {
 
-constexpr uint8_t kIdle = 0;
-constexpr uint8_t kRunning = 1;
+constexpr uint8_t kFlagClear = 0;
+constexpr uint8_t kFlagSet = 1;
 /// The host's own value. A flag that keeps it has seen no call end or begin.
-constexpr uint8_t kSeenRunning = 2;
+constexpr uint8_t kFlagSeen = 2;
 constexpr uint64_t kGraphsToldApart = 64;
 
 }  // namespace
@@ -34,18 +34,18 @@ void ReplayWatch::capture(int peer, const c10::Stream& stream, Duration timeout,
   }
   uint8_t* const byte = flags_.at(key).byte;
   lock.unlock();
-  set_flag(stream, byte, kRunning);
+  set_flag(stream, byte, kFlagSet);
   call();
-  set_flag(stream, byte, kIdle);
+  set_flag(stream, byte, kFlagClear);
 }
 
 std::optional<ReplayWatch::Key> ReplayWatch::find_overdue() {
   const MutexLock lock(mutex_);
   const auto now = waking_time();
   for (auto& [key, flag] : flags_) {
-    uint8_t state = kRunning;
-    if (std::atomic_ref(*flag.byte).compare_exchange_strong(state, kSeenRunning)) flag.set_at = now;
-    if (state == kSeenRunning && now >= flag.set_at + key.timeout) return key;
+    uint8_t state = kFlagSet;
+    if (std::atomic_ref(*flag.byte).compare_exchange_strong(state, kFlagSeen)) flag.set_at = now;
+    if (state == kFlagSeen && now >= flag.set_at + key.timeout) return key;
   }
   return std::nullopt;
 }
@@ -87,7 +87,7 @@ void ReplayWatch::receive(int peer, const LaunchFrame& frame) {
     replaying_.insert(peer);
   } else if (std::ranges::any_of(flags_, [&](const auto& entry) {
                return entry.first.peer == (frame.of_messages ? peer : GpuBackend::kEveryone) &&
-                      std::atomic_ref(*entry.second.byte) != kIdle;
+                      std::atomic_ref(*entry.second.byte) != kFlagClear;
              })) {
     watch_->send_launch_frame(peer, encode(LaunchFrame{LaunchFrame::Type::Replaying}));
   }
