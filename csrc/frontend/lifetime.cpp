@@ -147,9 +147,12 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
   if (is_exit) begin_exit();
 
   std::shared_ptr<Group> lingering;
+  std::vector<std::shared_ptr<Group>> to_check;
   for (const auto& group : groups) {
     const bool others_need_us =
         find(kWorld) == group && serves_store(*group) && !group->watch().has_failed();
+    // A program that exits has no use for the calls that this cuts short.
+    if (!is_exit || group->watch().has_failed()) to_check.push_back(group);
     bind(names_of(*group), nullptr);
     group->close();
     if (others_need_us && !interrupt) {
@@ -160,7 +163,7 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
   }
   if (lingering) lingering->unlink(kStoreLinger);
   if (interrupt) std::rethrow_exception(interrupt);
-  for (const auto& group : groups) group->check_launches_were_sound();
+  for (const auto& group : to_check) group->check_launches_were_sound();
 }
 
 void Frontend::abort(const std::string& reason) {

@@ -34,8 +34,6 @@ void LaunchTracker::receive(int peer, std::string_view bytes) {
 }
 
 void LaunchTracker::begin() {
-  // Again, now that CUDA is up: handlers run newest first, and ours needs CUDA's not to have.
-  [[maybe_unused]] static const int kEndsGroupsFirst = std::atexit(embedding::prepare_for_exit);
   const MutexLock lock(mutex_);
   ++begun_;
   if (!is_polled_) run_in_background([self = shared_from_this()] { self->poll_while_pending(); });
@@ -46,6 +44,8 @@ void LaunchTracker::add(std::shared_ptr<Launch> launch) {
   const MutexLock lock(mutex_);
   --begun_;
   if (!launch) return;
+  // Again, now that CUDA and NCCL are up: handlers run newest first, and ours must precede theirs.
+  [[maybe_unused]] static const int kEndsGroupsFirst = std::atexit(embedding::prepare_for_exit);
   if (launch->peer == GpuBackend::kEveryone) last_collective_ = launch;
   pending_[launch->peer].push_back(std::move(launch));
 }

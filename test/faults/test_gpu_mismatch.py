@@ -1,5 +1,7 @@
 """NCCL finishes calls that disagree, with garbage. Whatever tells the host of their end raises."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -128,6 +130,24 @@ def test_destroy_tells_of_a_call_that_ran_beside_a_death():
         ranks[1].kill()
         ranks[0].start(dist.destroy_process_group).fail_with("PeerLost", ranks[1].label)
         assert not ranks[0].run(dist.is_initialized)
+
+
+def test_a_process_that_exits_prints_an_error_that_no_call_has_raised():
+    program = (
+        "import torch, dist_c10d as dist; dist.init_process_group('nccl');"
+        "x = torch.full((4,), 1).cuda(); dist.all_reduce(x); dist.barrier();"
+        "dist.all_reduce(x, 'max')"
+    )
+
+    def run_program():
+        return subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+
+    with processes_of(2, lambda rank: gpus.environment(rank, 2)) as ranks:
+        exiting = ranks[0].start(run_program)
+        ranks[1].run(lambda: gpus.claim(1))
+        ranks[1].run(join, "nccl")
+        ranks[1].start(lambda: (total(), dist.barrier(), total())).fail_with("Mismatch")
+        assert b"[dist_c10d:Mismatch]" in exiting.value(70).stderr
 
 
 def test_a_plain_wait_does_not_wait_for_the_others():
