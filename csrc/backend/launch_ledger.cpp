@@ -25,10 +25,8 @@ LaunchLedger::LaunchLedger(Members members, int rank, const std::vector<int>& pa
 LaunchLedger::Sequence& LaunchLedger::sequence(int peer, bool is_incoming) {
   if (peer == GpuBackend::kEveryone) return collectives_;
   const std::pair key(peer, is_incoming);
-  if (!messages_.contains(key)) {
-    messages_.emplace(key, is_incoming ? Sequence{peer, -1, {{peer, {}}}} : Sequence{peer, peer});
-  }
-  return messages_.at(key);
+  if (const auto found = messages_.find(key); found != messages_.end()) return found->second;
+  return messages_[key] = is_incoming ? Sequence{peer, -1, {{peer, {}}}} : Sequence{peer, peer};
 }
 
 void LaunchLedger::note(const Collective& call) {

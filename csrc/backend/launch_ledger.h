@@ -100,9 +100,9 @@ class LaunchLedger {
 
   struct Sequence {
     /// The other end of its messages, or `kEveryone`.
-    int peer;
+    int peer = GpuBackend::kEveryone;
     /// -1 at the root.
-    int parent;
+    int parent = -1;
     std::map<int, Child> children;
 
     /// The calls from the first that is not agreed.

@@ -7,7 +7,6 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "backend/c10d/communicator.h"
 #include "dist_c10d/types.h"
 
 namespace dist_c10d {
@@ -22,9 +21,17 @@ struct NcclSettings {
   bool high_priority_stream = false;
 };
 
+/// What NCCL offers for a communicator, and libtorch does not pass on.
+struct NcclControls {
+  /// The text of its asynchronous error, or an empty one.
+  std::function<std::string()> error;
+  /// Ends the calls that are inside it, and frees nothing. NCCL has it from 2.28.
+  std::function<void()> revoke;
+};
+
 struct NcclConnection {
   c10::intrusive_ptr<c10d::Backend> backend;
-  Communicator::Controls controls;
+  NcclControls controls;
 };
 
 struct NcclPlugin {

@@ -18,7 +18,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
   return group;
 }
 
-Communicator::Communicator(TorchGroup target, Controls controls)
+Communicator::Communicator(TorchGroup target, NcclControls controls)
     : target_(std::move(target)),
       group_(target_.backend ? wrap_backend(target_.backend) : target_.group),
       controls_(std::move(controls)) {}

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "backend/nccl_plugin.h"
 #include "base/mutex.h"
 #include "dist_c10d/interop.h"
 
@@ -14,15 +15,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
 /// One of c10d's groups, and its end.
 class Communicator {
  public:
-  /// What NCCL offers, and libtorch does not pass on.
-  struct Controls {
-    /// The text of its asynchronous error, or an empty one.
-    std::function<std::string()> error;
-    /// Ends the calls that are inside it, and frees nothing. NCCL has it from 2.28.
-    std::function<void()> revoke;
-  };
-
-  explicit Communicator(TorchGroup target, Controls controls = {});
+  explicit Communicator(TorchGroup target, NcclControls controls = {});
 
   /// `launches` says that `fn` only launches work on a stream, so that `abort` can wait for it.
   template <class Fn>
@@ -46,7 +39,7 @@ class Communicator {
 
   const TorchGroup target_;
   const c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  const Controls controls_;
+  const NcclControls controls_;
   TimedMutex launching_;
   /// Held while asking for an error, so that the communicator is not freed meanwhile.
   Mutex asking_;
