@@ -8,7 +8,7 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 import dist_c10d as dist
 from dist_c10d import functional
-from support import gpus, processes
+from support import gpus
 from support.errors import raises
 from support.models import edited
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.deadline(400)]
 
 
 class OnlyCalls(torch.nn.Module):
-    """Inductor generates no kernel for it, which the double could not run."""
+    """Rank 1's part. Inductor generates no kernel for it, which the double could not run."""
 
     def __init__(self):
         super().__init__()
@@ -24,26 +24,33 @@ class OnlyCalls(torch.nn.Module):
         self.weight = torch.nn.Buffer(torch.tensor([[4.0]], device="cuda"))
 
     def forward(self, x):
-        total = functional.reduce_from_group(x, self.tp)
+        total = functional.all_reduce(x, group=self.tp)
+        first = functional.broadcast(x, 0, self.tp)
+        dist.send(x, 0, self.tp)
         dist.barrier(self.tp)
-        return total, functional.all_gather(self.weight, 0, self.tp)
+        return total, first, functional.all_gather(self.weight, 0, self.tp)
 
 
-class Sender(torch.nn.Module):
-    def forward(self, x):
-        total = functional.all_reduce(x)
-        first = functional.broadcast(x, 0)
-        dist.send(x, 1)
-        dist.barrier()
-        return total, first
+DISAGREEMENTS = ["op", "dtype", "size", "root", "collective", "message's size"]
 
 
-def save(_rank, path, kind, module=OnlyCalls):
+def answer(x, disagreement=None):
+    """Rank 0's part."""
+    odd = {"dtype": x.int(), "size": x.repeat(2)}.get(disagreement, x)
+    if disagreement != "collective":
+        functional.all_reduce(odd, "max" if disagreement == "op" else "sum", "tp")
+    functional.broadcast(x, int(disagreement == "root"), "tp")
+    dist.recv(x.repeat(2 if disagreement == "message's size" else 1), 1, "tp")
+    dist.barrier("tp")
+    functional.all_gather(torch.tensor([[5.0]], device="cuda"), 0, "tp")
+
+
+def save(_rank, path, kind):
     x = torch.ones(2, device="cuda")
     if kind == "package":
-        dist.package(module(), (x,), path)
+        dist.package(OnlyCalls(), (x,), path)
     else:
-        torch.export.save(torch.export.export(module(), (x,)), path)
+        torch.export.save(torch.export.export(OnlyCalls(), (x,)), path)
 
 
 def for_capability(path, old, new):
@@ -61,55 +68,31 @@ def serve(rank, path):
             with raises("Unavailable", "compute capability"):
                 dist.load(for_capability(path, built_for, other), map_location=device)
     x = torch.tensor([1.0, 10.0], device=device) * (rank + 1)
-    outputs = model(x)
-    assert [y.device for y in outputs] == [device] * 2
-    assert [y.tolist() for y in outputs] == [[3, 30], [[4], [4]]]
-    dist.barrier()
-    if rank == 0:
-        tp.shrink([1])
+    for disagreement in DISAGREEMENTS:
+        if rank == 0:
+            answer(x)
+        else:
+            outputs = model(x)
+            assert [y.device for y in outputs] == [device] * 3
+            assert [y.tolist() for y in outputs] == [[3, 30], [1, 10], [[5], [4]]]
+        dist.barrier(tp)
+        dist.barrier()
+        with raises("Mismatch", "rank 0", "rank 1"):
+            answer(x, disagreement) if rank == 0 else model(x)
+        tp.rebuild()
+    if rank == 1:
+        tp.shrink([0])
         with raises("WrongShard"):
             model(x)
-
-
-needs_toolkit = pytest.mark.skipif(
-    CUDA_HOME is None, reason="AOTInductor needs the CUDA toolkit to compile for a GPU"
-)
-
-
-@pytest.mark.parametrize("kind", ["program", pytest.param("package", marks=needs_toolkit)])
-def test_a_saved_model_runs_on_nccl(tmp_path, kind):
-    gpus.run_bare(save, 1, tmp_path / "model.pt2", kind, within=300)
-    gpus.run(serve, 2, "auto", tmp_path / "model.pt2")
-
-
-def answer_the_sender(kind):
-    """Makes the calls that match Sender's, but for one."""
-    dtype = torch.int32 if kind == "dtype" else torch.float32
-    x = torch.ones(4 if kind == "size" else 2, dtype=dtype, device="cuda")
-    if kind != "collective":
-        dist.all_reduce(x, "max" if kind == "op" else "sum")
-    dist.broadcast(x, int(kind == "root"))
-    dist.recv(x.repeat(2) if kind == "message's size" else x, 0)
     dist.barrier()
 
 
-def disagree_with_a_package(rank, path):
-    x = torch.ones(2, device="cuda")
-    model = dist.load(path, map_location=x.device)
-    for kind in ("op", "dtype", "size", "root", "collective", "message's size"):
-        values = answer_the_sender(None) if rank == 1 else [y.tolist() for y in model(x)]
-        processes.board().meet(kind, rank, range(2))
-        with raises("Mismatch", "rank 0", "rank 1"):
-            answer_the_sender(kind) if rank == 1 else model(x)
-        dist.ProcessGroup("world").rebuild()
-    return values
-
-
-@needs_toolkit
-def test_each_disagreement_with_a_package_is_a_mismatch(tmp_path):
-    gpus.run_bare(save, 1, tmp_path / "model.pt2", "package", Sender, within=300)
-    results = gpus.run(disagree_with_a_package, 2, "auto", tmp_path / "model.pt2")
-    assert results[0] == [[2, 2], [1, 1]]
+@pytest.mark.parametrize("kind", ["program", "package"])
+def test_a_saved_model_runs_on_nccl_and_each_disagreement_is_a_mismatch(tmp_path, kind):
+    if kind == "package" and CUDA_HOME is None:
+        pytest.skip("AOTInductor needs the CUDA toolkit to compile for a GPU")
+    gpus.run_bare(save, 1, tmp_path / "model.pt2", kind, within=300)
+    gpus.run(serve, 2, "auto", tmp_path / "model.pt2")
 
 
 def exchange(rank):
