@@ -1,6 +1,8 @@
 // Making, remaking and ending a frontend's groups.
 #include <c10/util/ScopeExit.h>
 
+#include <iostream>
+
 #include "base/process.h"
 #include "frontend/frontend.h"
 #include "membership/recovery.h"
@@ -141,9 +143,12 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
   if (is_exit) begin_exit();
 
   std::shared_ptr<Group> lingering;
+  std::vector<std::shared_ptr<Group>> to_check;
   for (const auto& group : groups) {
     const bool others_need_us =
         find(kWorld) == group && serves_store(*group) && !group->watch().has_failed();
+    // A program that exits has no use for the calls that this cuts short.
+    if (!is_exit || group->watch().has_failed()) to_check.push_back(group);
     bind(names_of(*group), nullptr);
     group->close();
     if (others_need_us && !interrupt) {
@@ -154,6 +159,7 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
   }
   if (lingering) lingering->unlink(timing::kStoreLinger);
   if (interrupt) std::rethrow_exception(interrupt);
+  for (const auto& group : to_check) group->check_launches_were_sound();
 }
 
 void Frontend::abort(const std::string& reason) {
@@ -167,7 +173,11 @@ void Frontend::abort(const std::string& reason) {
 void embedding::prepare_for_exit() {
   if (is_exiting()) return;
   Frontend& frontend = Frontend::of_process();
-  frontend.destroy(frontend.groups(), timing::kPendingWorkAtExit, /*is_exit=*/true);
+  try {
+    frontend.destroy(frontend.groups(), timing::kPendingWorkAtExit, /*is_exit=*/true);
+  } catch (const Error& error) {
+    std::cerr << "dist_c10d: " << message_of(error) << '\n';
+  }
   wait_for_background_tasks(timing::kThreadsAtExit);
 }
 

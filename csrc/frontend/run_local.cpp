@@ -45,20 +45,25 @@ LocalJob::LocalJob(int64_t world_size, const std::string& backend)
 }
 
 void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
-  state_->frontends.at(rank)->run_as_current([&] {
+  const auto attempt = [&](const auto& step) {
     try {
+      step();
+    } catch (...) {
+      if (const auto first = state_->first_error.lock(); !first.value)
+        first.value = std::current_exception();
+      abort(c10::str("rank ", rank, " of run_local raised an exception"));
+    }
+  };
+  state_->frontends.at(rank)->run_as_current([&] {
+    attempt([&] {
       init_with_key({.backend = state_->backend,
                      .world_size = std::ssize(state_->frontends),
                      .rank = rank,
                      .store = state_->store},
                     state_->key);
       body();
-    } catch (...) {
-      if (const auto first = state_->first_error.lock(); !first.value)
-        first.value = std::current_exception();
-      abort(c10::str("rank ", rank, " of run_local raised an exception"));
-    }
-    destroy_process_group();
+    });
+    attempt([] { destroy_process_group(); });
   });
 }
 

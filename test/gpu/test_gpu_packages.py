@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.deadline(400)]
 
 
 class OnlyCalls(torch.nn.Module):
-    """Inductor generates no kernel for it, which the double could not run."""
+    """Rank 1's part. Inductor generates no kernel for it, which the double could not run."""
 
     def __init__(self):
         super().__init__()
@@ -24,9 +24,25 @@ class OnlyCalls(torch.nn.Module):
         self.weight = torch.nn.Buffer(torch.tensor([[4.0]], device="cuda"))
 
     def forward(self, x):
-        total = functional.reduce_from_group(x, self.tp)
+        total = functional.all_reduce(x, group=self.tp)
+        first = functional.broadcast(x, 0, self.tp)
+        dist.send(x, 0, self.tp)
         dist.barrier(self.tp)
-        return total, functional.all_gather(self.weight, 0, self.tp)
+        return total, first, functional.all_gather(self.weight, 0, self.tp)
+
+
+DISAGREEMENTS = ["op", "dtype", "size", "root", "collective", "message's size"]
+
+
+def answer(x, disagreement=None):
+    """Rank 0's part."""
+    odd = {"dtype": x.int(), "size": x.repeat(2)}.get(disagreement, x)
+    if disagreement != "collective":
+        functional.all_reduce(odd, "max" if disagreement == "op" else "sum", "tp")
+    functional.broadcast(x, int(disagreement == "root"), "tp")
+    dist.recv(x.repeat(2 if disagreement == "message's size" else 1), 1, "tp")
+    dist.barrier("tp")
+    functional.all_gather(torch.tensor([[5.0]], device="cuda"), 0, "tp")
 
 
 def save(_rank, path, kind):
@@ -52,18 +68,27 @@ def serve(rank, path):
             with raises("Unavailable", "compute capability"):
                 dist.load(for_capability(path, built_for, other), map_location=device)
     x = torch.tensor([1.0, 10.0], device=device) * (rank + 1)
-    outputs = model(x)
-    assert [y.device for y in outputs] == [device] * 2
-    assert [y.tolist() for y in outputs] == [[3, 30], [[4], [4]]]
-    dist.barrier()
-    if rank == 0:
-        tp.shrink([1])
+    for disagreement in DISAGREEMENTS:
+        if rank == 0:
+            answer(x)
+        else:
+            outputs = model(x)
+            assert [y.device for y in outputs] == [device] * 3
+            assert [y.tolist() for y in outputs] == [[3, 30], [1, 10], [[5], [4]]]
+        dist.barrier(tp)
+        dist.barrier()
+        with raises("Mismatch", "rank 0", "rank 1"):
+            answer(x, disagreement) if rank == 0 else model(x)
+        tp.rebuild()
+    if rank == 1:
+        tp.shrink([0])
         with raises("WrongShard"):
             model(x)
+    dist.barrier()
 
 
 @pytest.mark.parametrize("kind", ["program", "package"])
-def test_a_saved_model_runs_on_nccl(tmp_path, kind):
+def test_a_saved_model_runs_on_nccl_and_each_disagreement_is_a_mismatch(tmp_path, kind):
     if kind == "package" and CUDA_HOME is None:
         pytest.skip("AOTInductor needs the CUDA toolkit to compile for a GPU")
     gpus.run_bare(save, 1, tmp_path / "model.pt2", kind, within=300)

@@ -1,8 +1,9 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
+#include "backend/nccl_plugin.h"
+#include "base/mutex.h"
 #include "dist_c10d/interop.h"
 
 namespace dist_c10d {
@@ -14,18 +15,18 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
 /// One of c10d's groups, and its end.
 class Communicator {
  public:
-  explicit Communicator(TorchGroup target);
+  explicit Communicator(TorchGroup target, NcclControls controls = {});
 
   /// `launches` says that `fn` only launches work on a stream, so that `abort` can wait for it.
   template <class Fn>
   auto use(bool launches, Fn fn) {
-    std::unique_lock lock(launching_, std::defer_lock);
-    if (launches) lock.lock();
-    if (has_ended_) throw Aborted("the backend was shut down");
-    return fn(*group_);
+    if (!launches) return fn(live_group());
+    const MutexLock lock(launching_);
+    return fn(live_group());
   }
 
-  bool reports_error();
+  /// Throws `Fault` if the backend knows of an error.
+  void check();
   /// These may block: NCCL's do until the graphs that hold its calls have been destroyed.
   void abort();
   void shutdown();
@@ -33,9 +34,15 @@ class Communicator {
   std::atomic<bool> is_in_graphs = false;
 
  private:
+  c10d::ProcessGroup& live_group() const;
+  void mark_ended();
+
   const TorchGroup target_;
   const c10::intrusive_ptr<c10d::ProcessGroup> group_;
-  std::timed_mutex launching_;
+  const NcclControls controls_;
+  TimedMutex launching_;
+  /// Held while asking for an error, so that the communicator is not freed meanwhile.
+  Mutex asking_;
   std::atomic<bool> has_ended_ = false;
 };
 

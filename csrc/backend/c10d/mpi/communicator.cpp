@@ -2,11 +2,14 @@
 
 #include <dist_c10d/embedding.h>
 #include <dist_c10d/errors.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
 #include <set>
+
+#include "base/mutex.h"
 
 namespace dist_c10d::mpi {
 namespace {
@@ -26,8 +29,17 @@ void check_is_our_mpi() {
   throw Unavailable("the program's MPI is not the one that the mpi backend was built with");
 }
 
+/// Open MPI's own plugins look its symbols up globally. So would an MPI that is loaded later, which
+/// is why this waits until ours is used.
+void make_mpi_global() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&make_mpi_global), &self);
+  dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_GLOBAL);
+}
+
 void initialize() {
   check_is_our_mpi();
+  make_mpi_global();
   int is_initialized = 0;
   int level = MPI_THREAD_SINGLE;
   MPI_Initialized(&is_initialized);
@@ -64,10 +76,12 @@ MPI_Comm make_from(MPI_Comm parent, const std::vector<int>& members) {
 
 /// The oldest that has all the members. They made it together, so they all choose the same.
 MPI_Comm find_parent(const std::set<int>& members) {
-  static std::mutex mutex;
-  static std::vector<Parent> parents;
-  std::unique_lock lock(mutex);
-  for (const Parent& parent : parents) {
+  static struct {
+    Mutex mutex;
+    std::vector<Parent> all GUARDED_BY(mutex);
+  } parents;
+  MutexLock lock(parents.mutex);
+  for (const Parent& parent : parents.all) {
     if (std::ranges::includes(parent.members, members)) return parent.comm;
   }
   lock.unlock();
@@ -80,7 +94,7 @@ MPI_Comm find_parent(const std::set<int>& members) {
     comm = make_from(MPI_COMM_WORLD, {members.begin(), members.end()});
   }
   lock.lock();
-  return parents.emplace_back(Parent{comm, members}).comm;
+  return parents.all.emplace_back(Parent{comm, members}).comm;
 }
 
 /// Anybody may have written to the store. Only the processes of this MPI job can answer here.
