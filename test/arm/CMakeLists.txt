@@ -11,7 +11,7 @@ add_subdirectory(/usr/src/googletest/googletest googletest EXCLUDE_FROM_ALL)
 
 set(CMAKE_CXX_STANDARD 20)
 add_library(plumbing STATIC)
-target_link_libraries(plumbing PUBLIC dist_c10d_plumbing)
+target_link_libraries(plumbing PUBLIC dist_c10d_kernels dist_c10d_plumbing)
 
 add_executable(arm_tests ../cpp/kernel_test.cpp ../cpp/mailbox_test.cpp ../cpp/recorder_test.cpp
                ../cpp/uncached_copy_test.cpp)

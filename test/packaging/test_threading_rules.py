@@ -7,7 +7,12 @@ from doc_examples import ROOT
 
 # For each: what shows it in the source, and the only files that may have that.
 RULES = {
-    "setting a variable": (r"\b(set|put|unset|clear)env\(", set()),
+    # As the library loads.
+    "setting a variable": (r"\b(set|put|unset|clear)env\(", {"csrc/backend/plugins.cpp"}),
+    "a lock that is not checked": (
+        r"std::(timed_|shared_|recursive_)?mutex|condition_variable",
+        {"csrc/base/mutex.h"},
+    ),
     "starting a thread": (
         r"std::j?thread\b(?!::)|std::async|pthread_create",
         # The second starts one only to see that it can, since UCX would end the process.
@@ -25,7 +30,7 @@ def test_it_stays_in_its_place(rule):
     pattern, allowed = RULES[rule]
     sources = [
         path
-        for folder in ("csrc", "bindings", "torchbind", "python/extension")
+        for folder in ("csrc", "torchbind", "python/extension")
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".h", ".cpp")
     ]

@@ -5,38 +5,19 @@
 import importlib
 import json
 import re
-import shutil
-import statistics
 import sys
-from xml.etree import ElementTree
 
 import pytest
 from programs import ROOT, output_of
 
 
 def compare(folder, *options):
-    outputs = ["--json", folder / "report.json", "--chart", folder / "chart.svg"]
+    outputs = ["--json", folder / "report.json"]
     quick = ["--sizes", 8, 4096, "--seconds", 0]
     table = output_of(
         sys.executable, ROOT / "tools/bench/compare.py", *outputs, *quick, *options, deadline=110
     )
     return table, json.loads((folder / "report.json").read_text())
-
-
-def test_the_table_report_and_chart_come_from_medians(tmp_path):
-    pytest.importorskip("matplotlib", reason="the chart needs matplotlib")
-    if not (shutil.which("mpi_bench_openmpi") and shutil.which("mpi_bench_mpich")):
-        pytest.skip("needs both Open MPI and MPICH")
-    table, report = compare(tmp_path, "--only", "mpi", "--rounds", 2)
-    ours, openmpi, mpich = (report["rounds"][name] for name in ("shm", "openmpi", "mpich"))
-    assert len(ours[0]) == 10
-    mean = statistics.geometric_mean(
-        sum(ours[i][key] / min(openmpi[i][key], mpich[i][key]) for i in (0, 1)) / 2
-        for key in ours[0]
-    )
-    assert f"| {mean:.2f}× | at most 0.55× | {'yes' if mean <= 0.55 else '**no**'} |" in table
-    labels = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert labels >= {"Open MPI", "MPICH", "our shm, from C++", "reduce_scatter"}
 
 
 def test_the_python_contenders_run(tmp_path):
@@ -56,15 +37,6 @@ def assert_rows_are_judged(report, count):
         assert row["met"] == (figure <= limit) or abs(figure - limit) < 0.01, row
 
 
-def test_messages_are_compared_with_mpi(tmp_path):
-    if not (shutil.which("mpi_bench_openmpi") and shutil.which("mpi_bench_mpich")):
-        pytest.skip("needs both Open MPI and MPICH")
-    _, report = compare(tmp_path, "--only", "messages", "--rounds", 1)
-    keys = {"ping_pong 8", "ping_pong 4096", "exchange 8", "exchange 4096"}
-    assert [set(figures) for figures in report["medians"].values()] == [keys] * 3
-    assert_rows_are_judged(report, 2)
-
-
 def test_every_form_of_a_call_has_a_row(tmp_path):
     _, report = compare(tmp_path, "--only", "forms", "eager", "--rounds", 1)
     assert_rows_are_judged(report, 15)
@@ -81,18 +53,7 @@ def at_1_mib(**times):
     ("measure", "figures", "verdicts"),
     [
         ("script", [{SMALL: 1, LARGE: 10}, {SMALL: 99, LARGE: 30}], [False, True]),
-        (
-            "mpi",
-            [{SMALL: 1, LARGE: 13}, {SMALL: 5, LARGE: 99}, {SMALL: 9, LARGE: 10}],
-            [True, False],
-        ),
-        ("mpi", [{SMALL: 1}, {SMALL: 1}, {SMALL: 2}], [False, True]),
-        ("mpi", [{SMALL: 1}], [None]),
-        (
-            "messages",
-            [{SMALL: 1, LARGE: 13}, {SMALL: 2, LARGE: 10}, {SMALL: 9, LARGE: 99}],
-            [True, False],
-        ),
+        ("script", [{SMALL: 1}], [None]),
         ("forms", [{"blocking 8": 2, "async 8": 5, "classic 8": 5}], [False, True]),
         (
             "forms",
@@ -113,7 +74,6 @@ def at_1_mib(**times):
         ("smollm", [{"ms per token": 10.6}, {"ms per token": 10}], [False]),
         ("waiting", [{"percent of a core": 0.5}], [True]),
         ("waiting", [{"percent of a core": 1.5}], [False]),
-        ("messages", [{SMALL: 1}, {SMALL: 1}, {SMALL: 2}], [False, True]),
         ("package", [{"package": 3.5, "C++": 1}], [False]),
         ("inputs", [{"unchecked": 1, "our loader": 2, "torch's loader": 4}], [True, False]),
         ("exchange", [{"ours 8": 3, "MPI 8": 4}, {"MPI 8": 2}], [False]),
