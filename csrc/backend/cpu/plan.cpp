@@ -45,7 +45,7 @@ void plan_across_hosts(const Task& task, size_t longest, std::vector<Pipeline>& 
     return;
   }
   const int last = task.size() - 1;
-  if (task.rank != last) add(primitive == AllReduce ? plan_relay : plan_results, last);
+  if (task.rank != last) add(plan_relay, last);
   const size_t results = primitive == ReduceScatter ? task.size() : 1;
   pipelines.push_back({plan_chain, (pieces - 1) * results, kChainWindow});
 }

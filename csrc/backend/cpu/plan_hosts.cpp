@@ -4,7 +4,7 @@
 namespace dist_c10d {
 namespace {
 
-/// One member's part of the way by which a block reaches all. The block enters each host once, at a
+/// One member's part of the way that a block takes. One that is for all enters each host once, at a
 /// gate, and goes from there through the host's members in turn.
 struct Route {
   /// Nobody, for the block's origin.
@@ -13,6 +13,9 @@ struct Route {
 };
 
 Route find_route(const Task& task, int origin) {
+  // The chain's last rank sends each of these results straight to the one member that wants it.
+  if (task.call.primitive == Primitive::Reduce || task.call.primitive == Primitive::ReduceScatter)
+    return {.from = origin};
   const Placement& placement = *task.transport.hosts;
   const int hosts = placement.hosts();
   const auto at = [&](int host, int position) {
@@ -67,13 +70,6 @@ void plan_relay(const Task& task, int origin, size_t number, Step& step) {
   const ConstBytes own = piece.of(task.call.sends[origin]);
   send(step.second, Lane::Block, origin, route.to, own);
   step.second.parcels.push_back({origin, own, bytes.size(), bytes.data(), own.data()});
-}
-
-void plan_results(const Task& task, int origin, size_t number, Step& step) {
-  const Bytes bytes = Piece(task, number + 1).of(task.call.receives[origin]);
-  receive(step.first, Lane::Block, origin, origin, bytes);
-  step.arithmetic = Step::Arithmetic::None;
-  step.second.parcels.clear();
 }
 
 void plan_chain(const Task& task, int /*origin*/, size_t number, Step& step) {

@@ -32,12 +32,10 @@ void plan_sliced(const Task& task, int origin, size_t number, Step& step);
 
 // These are for several hosts, and move what comes after the head.
 
-/// Takes the origin's block to every member, each of which passes a piece on as soon as it has it.
+/// Takes the origin's block to the members that want it. Each passes a piece on as soon as it can.
 void plan_relay(const Task& task, int origin, size_t number, Step& step);
 /// Takes each piece of a reduction through the ranks in order. Each adds its own term, so the bits
 /// are those of one host. Where ranks are dealt to hosts in runs, a piece leaves each host once.
 void plan_chain(const Task& task, int origin, size_t number, Step& step);
-/// Receives this member's part of what the chain's last rank has made.
-void plan_results(const Task& task, int origin, size_t number, Step& step);
 
 }  // namespace dist_c10d
