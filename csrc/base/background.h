@@ -24,13 +24,20 @@ void run_on_new_threads(int count, const std::function<void(int)>& body);
 /// Gives the running tasks up to `limit` to end.
 void wait_for_background_tasks(Duration limit);
 
+/// The future has what `fn` returns or throws. Dropping it does not wait for `fn`.
+template <class Fn>
+auto start_in_background(Fn fn) {
+  auto task = std::make_shared<std::packaged_task<decltype(fn())()>>(std::move(fn));
+  auto result = task->get_future();
+  run_in_background([task = std::move(task)] { (*task)(); });
+  return result;
+}
+
 /// Runs a call into code that may ignore its timeout, and gives up on it, returning nothing, when
 /// `deadline` passes. The call then goes on by itself, so it must own all that it uses.
 template <class Fn>
 auto call_abandonably(const Deadline& deadline, Fn fn) -> std::optional<decltype(fn())> {
-  auto task = std::make_shared<std::packaged_task<decltype(fn())()>>(std::move(fn));
-  auto result = task->get_future();
-  run_in_background([task = std::move(task)] { (*task)(); });
+  auto result = start_in_background(std::move(fn));
   while (result.wait_for(kWaitSlice) != std::future_status::ready) {
     if (!deadline.lasts()) return std::nullopt;
   }

@@ -42,12 +42,11 @@ class AddressBook final : public c10d::HashStore {
 };
 
 c10::intrusive_ptr<c10d::Backend> start_gloo(Bootstrap& bootstrap, const Deadline& deadline) {
-  using Gloo = c10::intrusive_ptr<c10d::Backend>;
   std::promise<std::string> tell_own;
   std::future<std::string> own = tell_own.get_future();
   // Dropping it releases a Gloo that is waiting for the addresses.
   std::promise<std::vector<std::string>> all;
-  auto task = std::make_shared<std::packaged_task<Gloo()>>(
+  auto gloo = start_in_background(
       [book = c10::make_intrusive<AddressBook>(std::move(tell_own), all.get_future()),
        rank = bootstrap.rank(), size = bootstrap.size(), address = bootstrap.address(),
        limit = deadline.remaining()]() mutable {
@@ -57,8 +56,6 @@ c10::intrusive_ptr<c10d::Backend> start_gloo(Bootstrap& bootstrap, const Deadlin
           throw StoreError("Gloo could not connect: ", message_of(error));
         }
       });
-  std::future<Gloo> gloo = task->get_future();
-  run_in_background([task = std::move(task)] { (*task)(); });
 
   const auto wait_for = [&](auto& future) {
     while (future.wait_for(kWaitSlice) != std::future_status::ready) {
