@@ -7,7 +7,6 @@ namespace {
 
 /// Set in the labels of greetings and answers, and in no transfer's.
 constexpr ucp_tag_t kHandshakeBit = ucp_tag_t{1} << (kSenderShift - 1);
-constexpr ucp_request_param_t kPlain{};
 
 /// UCX carries on with a request that has been freed.
 void forget(ucs_status_ptr_t request) {
@@ -93,13 +92,11 @@ bool Endpoints::is_worth_retrying(const Peer& peer) const {
 bool Endpoints::retry_if_due() {
   if (!next_retry_ || std::chrono::steady_clock::now() < *next_retry_) return false;
   next_retry_.reset();
-  const ucp_request_param_t by_force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                     .flags = UCP_EP_CLOSE_FLAG_FORCE};
   for (auto& [rank, peer] : peers_) {
     const ucs_status_t setback = std::exchange(peer.setback, UCS_OK);
     if (setback == UCS_OK) continue;
     if (peer.endpoint != nullptr)
-      forget(ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &by_force));
+      forget(ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &kByForce));
     if (is_worth_retrying(peer)) {
       connect(peer);
     } else {

@@ -12,6 +12,10 @@
 
 namespace dist_c10d {
 
+inline constexpr ucp_request_param_t kPlain{};
+inline constexpr ucp_request_param_t kByForce{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                              .flags = UCP_EP_CLOSE_FLAG_FORCE};
+
 // A tag is the sender's rank above a label. Anybody can connect to a worker and send it messages,
 // so every label is mixed with secret bits, and a stranger's message matches no receive.
 inline constexpr int kSenderShift = 48;

@@ -219,12 +219,9 @@ void UcxTransport::await(void* request) {
 }
 
 void UcxTransport::shut_down() {
-  const ucp_request_param_t plain{};
-  if (state_ == State::Flushing) await(ucp_worker_flush_nbx(worker_->get(), &plain));
-  const ucp_request_param_t by_force{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                     .flags = UCP_EP_CLOSE_FLAG_FORCE};
+  if (state_ == State::Flushing) await(ucp_worker_flush_nbx(worker_->get(), &kPlain));
   for (const auto& [rank, peer] : endpoints_.peers()) {
-    if (peer.endpoint != nullptr) await(ucp_ep_close_nbx(peer.endpoint, &by_force));
+    if (peer.endpoint != nullptr) await(ucp_ep_close_nbx(peer.endpoint, &kByForce));
   }
   for (Transfer* transfer : held_) end(*transfer, UCS_ERR_CANCELED);
   for (const auto& [transfer, pending] : std::unordered_map(pending_)) {
