@@ -110,7 +110,7 @@ void Bootstrap::commit(const Deadline& deadline) {
   // the others have had a moment, an interrupt.
   const Deadline limit(deadline.remaining());
   std::vector<int> awaited = overlay_->neighbours();
-  for (const int peer : awaited) send(peer, "");
+  for (const int peer : awaited) overlay_->send(peer, "");
   std::optional<int> lost;
   const auto have_all_voted = [&] {
     take_in();
@@ -173,7 +173,7 @@ std::vector<std::string> Bootstrap::swap(const std::string& own, const Deadline&
     for (int member = 0; member < size(); ++member) {
       if (!all[member].empty()) known.push_back({member, all[member]});
     }
-    for (const int peer : tells) send(peer, encode(known));
+    for (const int peer : tells) overlay_->send(peer, encode(known));
     for (const int peer : hears) {
       for (auto& [member, frame] : decode<std::vector<Contribution>>(receive(peer, deadline)))
         all.at(member) = std::move(frame);

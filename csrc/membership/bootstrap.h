@@ -33,14 +33,9 @@ class Bootstrap {
   int size() const { return static_cast<int>(roster_.entries.size()); }
   /// The numeric address at which the other members reach this host.
   const std::string& address() const { return address_; }
-  std::shared_ptr<const Departures> departures() const { return overlay_->departures(); }
+  /// Until `establish` has returned it.
+  Overlay& overlay() { return *overlay_; }
 
-  /// To a neighbour. A descriptor can go along to one on this host.
-  void send(int peer, std::string frame, int attachment = -1) {
-    overlay_->send(peer, std::move(frame), attachment);
-  }
-  Descriptor take_attachment() { return overlay_->take_attachment(); }
-  bool is_same_user(int peer) const { return overlay_->has_link(peer, dist_c10d::is_same_user); }
   /// The neighbour's next frame. Throws `PeerLost` or `StoreError`.
   std::string receive(int peer, const Deadline& deadline);
   /// Throws `PeerLost` if a neighbour has hung up.

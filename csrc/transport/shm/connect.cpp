@@ -13,10 +13,11 @@ namespace {
 /// same user. The rest get a frame without it.
 Descriptor share_memory(Bootstrap& bootstrap, const std::vector<int>& members, size_t size,
                         std::string& objection, const Deadline& deadline) {
+  Overlay& overlay = bootstrap.overlay();
   if (const int leader = members.front(); bootstrap.rank() != leader) {
     bootstrap.receive(leader, deadline);
-    if (!bootstrap.is_same_user(leader)) objection = "it runs as another user";
-    return bootstrap.take_attachment();
+    if (!overlay.has_link(leader, is_same_user)) objection = "it runs as another user";
+    return overlay.take_attachment();
   }
   Descriptor memory;
   try {
@@ -25,7 +26,7 @@ Descriptor share_memory(Bootstrap& bootstrap, const std::vector<int>& members, s
     objection = error.what();
   }
   for (const int peer : std::span(members).subspan(1)) {
-    bootstrap.send(peer, "", bootstrap.is_same_user(peer) ? memory.get() : -1);
+    overlay.send(peer, "", overlay.has_link(peer, is_same_user) ? memory.get() : -1);
   }
   return memory;
 }

@@ -128,9 +128,10 @@ std::unique_ptr<NetworkTransport> connect_ucx(Bootstrap& bootstrap,
   require_of_all(objection);
   port->introduce(bootstrap.swap(port->address(), deadline));
   require_of_all(try_exchange(*port, bootstrap, deadline));
-  port->outlast_outages({deadline.timeout(), [departures = bootstrap.departures()](int rank) {
-                           return departures->at(rank).load();
-                         }});
+  const auto has_left = [departures = bootstrap.overlay().departures()](int rank) {
+    return departures->at(rank).load();
+  };
+  port->outlast_outages({deadline.timeout(), has_left});
   return port;
 }
 
