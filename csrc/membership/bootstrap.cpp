@@ -195,7 +195,8 @@ void Bootstrap::make_links(const Deadline& deadline) {
   for (const int peer : overlay_->neighbours()) {
     if (!overlay_->has_link(peer)) unlinked_.insert(peer);
   }
-  if (!roster_.is_on_one_host()) address_ = address_for_members(meeting_.unsigned_view());
+  if (Placement(roster_.host_ids()).hosts() > 1)
+    address_ = address_for_members(meeting_.unsigned_view());
   const bool needs_tcp = !std::ranges::all_of(unlinked_, [&](int peer) { return is_near(peer); });
   if (needs_tcp) {
     outward_listener_ = listen_for_members(Address::resolve(address_, 0).at(0));

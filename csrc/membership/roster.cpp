@@ -53,11 +53,6 @@ uint64_t Roster::job() const {
   return member == entries.end() ? id : member->job;
 }
 
-bool Roster::is_on_one_host() const {
-  return std::ranges::count(entries, entries.front().host_id, &RosterEntry::host_id) ==
-         std::ssize(entries);
-}
-
 bool Roster::is_crowded() const {
   std::set<int> cores;
   for (const RosterEntry& entry : entries) cores.insert(entry.cores.begin(), entry.cores.end());

@@ -54,7 +54,6 @@ struct Roster {
   std::vector<uint64_t> host_ids() const;
   /// That of the members who have one, which the newcomers join. Else a new one.
   uint64_t job() const;
-  bool is_on_one_host() const;
   /// Whether there are more members than cores that they may use between them.
   bool is_crowded() const;
   /// Whether more members share some cgroup's quota than it keeps running.
