@@ -110,7 +110,7 @@ void Bootstrap::commit(const Deadline& deadline) {
   // the others have had a moment, an interrupt.
   const Deadline limit(deadline.remaining());
   std::vector<int> awaited = overlay_->neighbours();
-  for (const int peer : awaited) send(peer, "");
+  for (const int peer : awaited) overlay_->send(peer, "");
   std::optional<int> lost;
   const auto have_all_voted = [&] {
     take_in();
@@ -173,7 +173,7 @@ std::vector<std::string> Bootstrap::swap(const std::string& own, const Deadline&
     for (int member = 0; member < size(); ++member) {
       if (!all[member].empty()) known.push_back({member, all[member]});
     }
-    for (const int peer : tells) send(peer, encode(known));
+    for (const int peer : tells) overlay_->send(peer, encode(known));
     for (const int peer : hears) {
       for (auto& [member, frame] : decode<std::vector<Contribution>>(receive(peer, deadline)))
         all.at(member) = std::move(frame);
@@ -195,7 +195,8 @@ void Bootstrap::make_links(const Deadline& deadline) {
   for (const int peer : overlay_->neighbours()) {
     if (!overlay_->has_link(peer)) unlinked_.insert(peer);
   }
-  if (!roster_.is_on_one_host()) address_ = address_for_members(meeting_.unsigned_view());
+  if (Placement(roster_.host_ids()).hosts() > 1)
+    address_ = address_for_members(meeting_.unsigned_view());
   const bool needs_tcp = !std::ranges::all_of(unlinked_, [&](int peer) { return is_near(peer); });
   if (needs_tcp) {
     outward_listener_ = listen_for_members(Address::resolve(address_, 0).at(0));
