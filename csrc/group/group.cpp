@@ -132,8 +132,7 @@ Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& 
   } catch (const Error& ours) {
     const Cause cause{ours.kind(), ours.detail()};
     const bool is_harmless =
-        cause.kind == ErrorKind::Unavailable ||
-        (backend_for(call.device).traits().is_foreign && cause.kind != ErrorKind::Mismatch);
+        cause.kind == ErrorKind::Unavailable || (is_foreign() && cause.kind != ErrorKind::Mismatch);
     return {is_harmless ? watch_->cause().value_or(cause) : watch_->fail(cause)};
   } catch (const std::exception& other) {
     // The other members are left in the middle of the call.

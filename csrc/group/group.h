@@ -55,7 +55,7 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   }
   /// Whether this device's tensors travel by our own protocol.
   bool has_own_backend(c10::Device device) const {
-    return backends_.cpu && !is_on_stream(device) && !backends_.cpu->traits().is_foreign;
+    return backends_.cpu && !is_on_stream(device) && !is_foreign();
   }
   CpuBackend& cpu_backend() const { return *backends_.cpu; }
   GpuBackend& gpu_backend() const { return *backends_.gpu; }
@@ -131,10 +131,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
     std::exception_ptr interrupt;
   };
 
-  Backend& backend_for(c10::Device device) const {
-    if (is_on_stream(device)) return *backends_.gpu;
-    return *backends_.cpu;
-  }
+  /// Such a backend takes the tensors of every device.
+  bool is_foreign() const { return backends_.cpu && backends_.cpu->traits().is_foreign; }
   void begin(Request& request, std::atomic<int>& in_flight);
   template <class Kind>
   void wait_for(std::span<Kind* const> requests);
