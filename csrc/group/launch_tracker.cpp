@@ -24,8 +24,8 @@ LaunchTracker::LaunchTracker(std::shared_ptr<Watch> watch, std::shared_ptr<GpuBa
 }
 
 void LaunchTracker::receive(int peer, std::string_view bytes) {
+  const auto frame = decode<LaunchFrame>(bytes);
   try {
-    const auto frame = decode<LaunchFrame>(bytes);
     const bool is_of_replays = frame.type >= LaunchFrame::Type::AreYouReplaying;
     is_of_replays ? replays_->receive(peer, frame) : ledger_.receive(peer, frame);
   } catch (const Error& error) {

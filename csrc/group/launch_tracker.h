@@ -49,7 +49,7 @@ class LaunchTracker : public std::enable_shared_from_this<LaunchTracker> {
   void wait(const Launch& launch);
   /// Blocks until those added so far have ended.
   void wait_for_collectives();
-  /// Takes a `LaunchFrame` of this peer's.
+  /// Takes a `LaunchFrame` of this peer's. Throws if it is malformed.
   void receive(int peer, std::string_view bytes);
   ReplayWatch& replays() const { return *replays_; }
 
