@@ -31,8 +31,10 @@ bool Group::awaits_launched_collectives() const {
 }
 
 void Group::check_launches_were_sound() const {
-  const auto cause = launches_ ? launches_->unreported_failure() : std::nullopt;
-  if (cause) raise({.name = "an earlier call"}, *cause);
+  if (!launches_) return;
+  launches_->poll();  // At exit, `close` has not waited for the launches to end.
+  if (const auto cause = launches_->unreported_failure())
+    raise({.name = "an earlier call"}, *cause);
 }
 
 at::Tensor Group::read_on_cpu(const at::Tensor& result, const char* call) {
