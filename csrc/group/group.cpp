@@ -52,8 +52,11 @@ void Group::open(std::function<void()> on_failure) {
     const auto self = weak.lock();
     return self ? latest_of(self->recorder_.recent()) : std::vector<CallState>();
   };
-  listeners.on_launch_frame = [launches = launches_](int peer, std::string_view frame) {
-    if (launches) launches->receive(peer, frame);
+  listeners.on_launch_frame = [weak = weak_from_this()](int peer, std::string_view frame) {
+    const auto self = weak.lock();
+    if (!self || !self->launches_) return;
+    self->launches_->receive(peer, frame);
+    if (self->collectives_ != 0) self->progress_->wake();  // A barrier may be waiting for this.
   };
   try {
     watch_->start(spec_.timeout, std::move(listeners),
