@@ -33,8 +33,9 @@ struct GroupOptions {
   Duration timeout = kDefaultTimeout;
   /// NCCL only: run on high-priority streams.
   bool high_priority_stream = false;
-  /// NCCL only: compare the members' calls first, which makes each call wait for the GPU. Setting
-  /// DIST_C10D_CHECK_NCCL=1 does this for every group. CPU backends always compare.
+  /// Launch a collective on NCCL only once the members agree on it, which waits for the slowest
+  /// one's CPU. DIST_C10D_CHECK_NCCL=1 does this for every group. CPU backends always compare
+  /// first.
   bool check_calls = false;
 };
 
