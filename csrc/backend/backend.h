@@ -103,33 +103,27 @@ using Messages = IntrusiveQueue<Message>;
 
 class Backend {
  public:
-  struct Traits {
-    /// In an all-to-all, the block that goes to a member may be the one that comes from it.
-    bool swaps_in_place = false;
-
-    /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
-    /// not end its calls.
-    bool is_foreign = false;
-  };
-
-  explicit Backend(Traits traits) : traits_(traits) {}
   virtual ~Backend() = default;
-  Traits traits() const { return traits_; }
 
   /// Makes present and future calls throw. Any thread may call it, and it may take a while.
   virtual void interrupt() = 0;
   /// Lets go of connections, threads and memory, once calls have ended or been interrupted.
   virtual void close() = 0;
-
- private:
-  Traits traits_;
 };
 
 /// A backend for CPU tensors. It never blocks: the group's progress engine posts calls and advances
 /// them, on one thread at a time. What is posted lasts until it has ended.
 class CpuBackend : public Backend {
  public:
-  CpuBackend(Traits traits, Polling polling) : Backend(traits), polling_(polling) {}
+  struct Traits {
+    /// In an all-to-all, the block that goes to a member may be the one that comes from it.
+    bool swaps_in_place = false;
+    /// It keeps its own failure behaviour: its errors leave the group usable, and `interrupt` may
+    /// not end its calls.
+    bool is_foreign = false;
+  };
+
+  CpuBackend(Traits traits, Polling polling) : traits_(traits), polling_(polling) {}
 
   /// There is one collective at a time.
   virtual void post(const Collective& collective) = 0;
@@ -150,6 +144,7 @@ class CpuBackend : public Backend {
   virtual uint64_t moves() const = 0;
 
   // Any thread may call these.
+  Traits traits() const { return traits_; }
   Polling polling() const { return polling_; }
   /// It rings whenever something may have become able to move.
   virtual Doorbell& doorbell() = 0;
@@ -159,6 +154,7 @@ class CpuBackend : public Backend {
   virtual void note_departure(int /*peer*/) {}
 
  private:
+  Traits traits_;
   Polling polling_;
 };
 
@@ -175,8 +171,6 @@ class GpuBackend : public Backend {
     Fault(ErrorKind kind, const std::string& symptom) : std::runtime_error(symptom), kind(kind) {}
     ErrorKind kind;
   };
-
-  using Backend::Backend;
 
   /// Its waits on the CPU call `check_group`, which throws once the group has failed.
   virtual void start(std::function<void()> check_group) = 0;

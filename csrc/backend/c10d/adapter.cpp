@@ -58,15 +58,13 @@ void open_both_directions(c10d::ProcessGroup& pair, c10::Device device) {
 }  // namespace
 
 Adapter::Adapter(const TorchGroup& target, const Options& options)
-    : GpuBackend({.is_foreign = true}),
-      options_(options),
+    : options_(options),
       foreign_(std::make_shared<Communicator>(target)),
       communicators_(
           std::make_shared<Communicators>(nullptr, options.members, options.rank, false)) {}
 
 Adapter::Adapter(CommunicatorFactory factory, const Options& options)
-    : GpuBackend(Traits()),
-      options_(options),
+    : options_(options),
       communicators_(std::make_shared<Communicators>(std::move(factory), options.members,
                                                      options.rank, options.high_priority_stream)) {}
 
@@ -85,7 +83,7 @@ std::shared_ptr<Communicator> Adapter::communicator(int peer, c10::Device device
 template <class Fn>
 auto Adapter::on_group(int peer, c10::Device device, Fn fn) {
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  return with_our_errors(traits().is_foreign,
+  return with_our_errors(/*is_foreign=*/foreign_ != nullptr,
                          [&] { return communicator(peer, device)->use(options_.can.streams, fn); });
 }
 

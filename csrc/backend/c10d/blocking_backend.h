@@ -11,7 +11,7 @@ namespace dist_c10d {
 class BlockingBackend final : public CpuBackend {
  public:
   explicit BlockingBackend(std::shared_ptr<Adapter> adapter)
-      : CpuBackend(adapter->traits(), Polling::None), adapter_(std::move(adapter)) {}
+      : CpuBackend({.is_foreign = true}, Polling::None), adapter_(std::move(adapter)) {}
 
   void post(const Collective& call) override;
   bool advance_collective() override;
