@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backend/c10d/foreign_errors.h"
 #include "backend/c10d/operands.h"
 #include "backend/c10d/translate.h"
 #include "backend/header.h"
@@ -16,6 +15,22 @@ namespace {
 
 using C10dWork = c10::intrusive_ptr<c10d::Work>;
 
+/// For an adopted or registered backend. Nobody watches its members and c10d's errors carry no
+/// code, so their wording is all that there is to choose a kind by.
+ErrorKind guess_kind(const std::string& message) {
+  const std::string text = lowercase(message);
+  const auto mentions = [&](std::initializer_list<const char*> words) {
+    return std::ranges::any_of(words, [&](const char* w) { return text.find(w) != text.npos; });
+  };
+  if (mentions({"not support", "unsupported", "not implemented", "notimplemented",
+                "cannot use reduceop", "no backend type associated"})) {
+    return ErrorKind::Unavailable;
+  }
+  if (mentions({"timed out", "timeout"})) return ErrorKind::Timeout;
+  if (mentions({"by peer", "remote process", "remoteerror"})) return ErrorKind::PeerLost;
+  return ErrorKind::Aborted;
+}
+
 template <class Fn>
 auto with_our_errors(bool is_foreign, Fn fn) {
   try {
@@ -26,8 +41,9 @@ auto with_our_errors(bool is_foreign, Fn fn) {
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
-    if (is_foreign) throw_foreign_error(error);
-    throw GpuBackend::Fault(ErrorKind::Aborted, message_of(error));
+    const std::string message = message_of(error);
+    if (is_foreign) throw_error(guess_kind(message), "the backend reports: " + message);
+    throw GpuBackend::Fault(ErrorKind::Aborted, message);
   }
 }
 
