@@ -11,14 +11,19 @@
 
 namespace dist_c10d {
 
-struct NcclSettings {
-  c10::intrusive_ptr<c10d::Store> store;
-  int rank = 0;
-  std::vector<int> global_ranks;
+/// The members of one communicator.
+struct Team {
+  /// The same on each of them, and unlike that of the group's other teams.
   std::string name;
+  int rank;
+  std::vector<int> global_ranks;
   /// For what cannot run on the current stream. Its device is the communicator's.
   c10::Stream stream;
-  bool high_priority_stream = false;
+  bool high_priority_stream;
+};
+
+struct NcclSettings : Team {
+  c10::intrusive_ptr<c10d::Store> store;
 };
 
 /// What NCCL offers for a communicator, and libtorch does not pass on.

@@ -10,16 +10,6 @@
 
 namespace dist_c10d {
 
-/// The members of one communicator.
-struct Team {
-  /// The same on each of them, and unlike that of the group's other teams.
-  std::string name;
-  int rank;
-  std::vector<int> global_ranks;
-  c10::Stream stream;
-  bool high_priority_stream;
-};
-
 /// What a `CommunicatorFactory` throws, on each member of the team, if two of them are on one GPU.
 struct SharedGpu : Unavailable {
   using Unavailable::Unavailable;

@@ -33,13 +33,9 @@ CommunicatorFactory nccl_communicator_factory(std::string name, Store store,
     const NcclPlugin& plugin = nccl_plugin();
     const PrefixStore meeting(team.name, store);
     meet(team, plugin.identify(team.stream.device()), meeting, deadline);
-    const auto view = c10::make_intrusive<StoreView>(meeting, store_timeout);
-    auto [backend, controls] = plugin.connect({.store = view,
-                                               .rank = team.rank,
-                                               .global_ranks = team.global_ranks,
-                                               .name = name + "/" + team.name,
-                                               .stream = team.stream,
-                                               .high_priority_stream = team.high_priority_stream});
+    NcclSettings settings{team, c10::make_intrusive<StoreView>(meeting, store_timeout)};
+    settings.name = name + "/" + team.name;
+    auto [backend, controls] = plugin.connect(settings);
     return std::make_shared<Communicator>(TorchGroup(backend), std::move(controls));
   };
 }
