@@ -10,15 +10,12 @@
 namespace dist_c10d {
 namespace {
 
-struct SpareStreams {
-  struct Spare {
-    c10::Stream stream;
-    bool high_priority;
-  };
-
-  Mutex mutex;
-  std::vector<Spare> spares GUARDED_BY(mutex);
+struct SpareStream {
+  c10::Stream stream;
+  bool high_priority;
 };
+
+auto spare_streams() { return process_singleton<Synchronized<std::vector<SpareStream>>>().lock(); }
 
 }  // namespace
 
@@ -28,24 +25,20 @@ c10::Stream borrow_stream(c10::Device device, bool high_priority) {
     return c10::impl::VirtualGuardImpl(device.type())
         .getStreamFromGlobalPool(device, high_priority);
   }
-  auto& pool = process_singleton<SpareStreams>();
-  const MutexLock lock(pool.mutex);
+  const auto spares = spare_streams();
   // That of a failed group may still be stuck.
-  const auto idle = std::ranges::find_if(pool.spares, [&](const SpareStreams::Spare& spare) {
+  const auto idle = std::ranges::find_if(spares.value, [&](const SpareStream& spare) {
     return spare.stream.device() == device && spare.high_priority == high_priority &&
            capture_id(spare.stream) == 0 && is_reached(end_of(spare.stream));
   });
-  if (idle == pool.spares.end()) return plugin->new_stream(device, high_priority);
+  if (idle == spares->end()) return plugin->new_stream(device, high_priority);
   const c10::Stream stream = idle->stream;
-  pool.spares.erase(idle);
+  spares->erase(idle);
   return stream;
 }
 
 void return_stream(const c10::Stream& stream, bool high_priority) {
-  if (find_nccl_plugin() == nullptr) return;
-  auto& pool = process_singleton<SpareStreams>();
-  const MutexLock lock(pool.mutex);
-  pool.spares.push_back({stream, high_priority});
+  if (find_nccl_plugin() != nullptr) spare_streams()->push_back({stream, high_priority});
 }
 
 uint64_t capture_id(const c10::Stream& stream) {

@@ -13,35 +13,20 @@
 namespace dist_c10d {
 namespace {
 
-class Registered {
- public:
-  /// It survives a fork, and is never destroyed: a factory may belong to an interpreter that has
-  /// gone.
-  static Registered& instance() {
-    static auto* const registered = new Registered;
-    return *registered;
-  }
+using Factories = std::map<std::string, std::shared_ptr<BackendFactory>>;
 
-  void add(const std::string& name, BackendFactory factory) {
-    auto entry = std::make_shared<BackendFactory>(std::move(factory));
-    const MutexLock lock(mutex_);
-    factories_[name].swap(entry);
-  }
+/// They survive a fork, and are never destroyed: one may belong to an interpreter that has gone.
+Locked<Factories> lock_factories() {
+  static const auto* const factories = new Synchronized<Factories>;
+  return factories->lock();
+}
 
-  std::map<std::string, std::shared_ptr<BackendFactory>> all() {
-    const MutexLock lock(mutex_);
-    return factories_;
-  }
-
- private:
-  Mutex mutex_;
-  std::map<std::string, std::shared_ptr<BackendFactory>> factories_ GUARDED_BY(mutex_);
-};
+Factories registered_factories() { return lock_factories().value; }
 
 std::vector<std::string> known_names() {
   std::set<std::string> names = {"auto", "mpi", "nccl", "null"};
   for (const Transports& transports : named_transports()) names.insert(transports.name());
-  for (const auto& [name, factory] : Registered::instance().all()) names.insert(name);
+  for (const auto& [name, factory] : registered_factories()) names.insert(name);
   return {names.begin(), names.end()};
 }
 
@@ -80,7 +65,7 @@ std::string with_nccl(std::string_view transport) {
 TorchGroup make_registered(const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,
                            int rank, int size, Duration timeout) {
   try {
-    return (*Registered::instance().all().at(name))(store, rank, size, timeout);
+    return (*registered_factories().at(name))(store, rank, size, timeout);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
@@ -92,13 +77,14 @@ void register_backend(const std::string& name, BackendFactory factory) {
   const std::string canonical = lowercase(trim(name));
   if (canonical.empty() || !factory) throw InvalidArgument("a backend needs a name and a factory");
   if (find_built_in(canonical)) throw InvalidArgument(quote(name), " is a built-in backend");
-  Registered::instance().add(canonical, std::move(factory));
+  auto entry = std::make_shared<BackendFactory>(std::move(factory));
+  lock_factories().value[canonical].swap(entry);  // The old one goes after the lock.
 }
 
 std::string canonical_backend(std::string_view name) {
   std::string canonical = lowercase(trim(name));
   if (canonical.empty()) canonical = "auto";
-  const auto is_registered = [&] { return Registered::instance().all().contains(canonical); };
+  const auto is_registered = [&] { return registered_factories().contains(canonical); };
   if (!is_registered()) canonical = resolve_devices(canonical);
   if (canonical == "nccl") {
     nccl_plugin();
