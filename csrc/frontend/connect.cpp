@@ -69,13 +69,12 @@ Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const 
   return connection;
 }
 
-/// Empty if it has none of its own.
-std::string name_of(const TorchGroup& group) {
+std::string name_of(const TorchGroup& group, const std::string& if_none) {
   try {
     const std::string name = group.name();
-    return name == "undefined" || name == "custom" ? "" : name;
+    return name.empty() || name == "undefined" || name == "custom" ? if_none : name;
   } catch (const std::exception&) {
-    return "";
+    return if_none;
   }
 }
 
@@ -86,8 +85,8 @@ Members members_with_ranks(const std::vector<int>& global_ranks) {
 }
 
 /// The rank, size and name are what the c10d group says they are.
-Connection connection_over(const TorchGroup& group, std::vector<int> global_ranks,
-                           Adapter::Options options) {
+Connection connection_over(const TorchGroup& group, const std::string& default_name,
+                           std::vector<int> global_ranks, Adapter::Options options) {
   const int rank = group.rank;
   const int size = group.size;
   if (size < 1 || size > kMaxWorldSize || rank < 0 || rank >= size) {
@@ -97,7 +96,7 @@ Connection connection_over(const TorchGroup& group, std::vector<int> global_rank
   options.members = members_with_ranks(global_ranks);
   options.rank = rank;
   const auto adapter = std::make_shared<Adapter>(group, options);
-  return {{name_of(group), std::make_shared<BlockingBackend>(adapter), adapter},
+  return {{name_of(group, default_name), std::make_shared<BlockingBackend>(adapter), adapter},
           random_id(),
           rank,
           options.members};
@@ -115,10 +114,8 @@ Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
 
   const TorchGroup made = make_registered(spec.backend, store, spec.rank, size, spec.timeout);
   // MPI gives wrong values for calls that differ.
-  Connection connection = connection_over(
-      made, spec.global_ranks, {.check_calls = spec.check_calls || spec.backend == "mpi"});
-  if (connection.backends.name.empty()) connection.backends.name = spec.backend;
-  return connection;
+  return connection_over(made, spec.backend, spec.global_ranks,
+                         {.check_calls = spec.check_calls || spec.backend == "mpi"});
 }
 
 }  // namespace
@@ -139,9 +136,7 @@ Connection connect(const GroupSpec& spec, const Store& meeting, const Deadline& 
 }
 
 Connection connect_adopted(const TorchGroup& group, const std::vector<int>& global_ranks) {
-  Connection connection = connection_over(group, global_ranks, {.owned = false});
-  if (connection.backends.name.empty()) connection.backends.name = "adopted";
-  return connection;
+  return connection_over(group, "adopted", global_ranks, {.owned = false});
 }
 
 }  // namespace dist_c10d

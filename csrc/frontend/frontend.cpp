@@ -30,7 +30,7 @@ std::atomic<int> local_frontends = 0;
 
 Frontend& Frontend::of_process() {
   struct Holder {
-    std::shared_ptr<Frontend> frontend = std::make_shared<Frontend>(Scope::Process);
+    std::shared_ptr<Frontend> frontend = std::make_shared<Frontend>();
   };
   return *process_singleton<Holder>().frontend;
 }

@@ -18,10 +18,6 @@ inline const std::string kTorchWorld = "torch:0";
 /// Its lock is never held while a group is used, or let go of.
 class Frontend : public std::enable_shared_from_this<Frontend> {
  public:
-  enum class Scope : uint8_t { Process, Local };
-
-  explicit Frontend(Scope scope) : scope_(scope) {}
-
   static Frontend& current();
   static Frontend& of_process();
   /// Makes this the current frontend of the thread, and of the tasks that libtorch starts for it.
@@ -36,7 +32,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   /// Also throws `WrongShard`, or `InvalidArgument` for an inert handle.
   std::shared_ptr<Group> get(const ProcessGroup& handle) const;
   std::vector<std::shared_ptr<Group>> groups() const;
-  bool is_local() const { return scope_ == Scope::Local; }
+  bool is_local() const { return this != &of_process(); }
 
   /// `observer` is told of each name that the process's frontend binds or frees. There is one.
   static void observe_names(void (*observer)(const std::string& name)) {
@@ -79,7 +75,6 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
 
   static inline void (*name_observer_)(const std::string&) = nullptr;
 
-  const Scope scope_;
   mutable Mutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<Group>> groups_ GUARDED_BY(mutex_);
   std::set<std::string> names_being_created_ GUARDED_BY(mutex_);

@@ -38,7 +38,7 @@ LocalJob::LocalJob(int64_t world_size, const std::string& backend)
   check_rank_and_size(0, world_size);
   state_->backend = canonical_backend(backend);
   for (int64_t rank = 0; rank < world_size; ++rank) {
-    state_->frontends.push_back(std::make_shared<Frontend>(Frontend::Scope::Local));
+    state_->frontends.push_back(std::make_shared<Frontend>());
   }
   make_room_for_forked_tasks(world_size);
   allow_many_descriptors();  // Both ends of every pair's sockets are in this process.
