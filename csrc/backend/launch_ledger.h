@@ -63,7 +63,6 @@ class LaunchLedger {
   LaunchLedger(Members members, int rank, const std::vector<int>& parents);
   /// Comes before any other call.
   void start(Send send) { send_ = std::move(send); }
-  bool is_on() const { return is_on_; }
 
   // A launch pays only for these, which copy what they are given.
   void note(const Collective& call);

@@ -88,7 +88,7 @@ void LaunchTracker::poll() {
     ledger_.advance();  // A mismatch may explain it.
     watch_->fail_for_fault(symptom_of(fault, *watch_));
   } catch (const std::exception& error) {
-    watch_->fail(symptom_of({ErrorKind::Aborted, message_of(error)}, *watch_));
+    watch_->fail(watch_->own_failure(error));
   }
   const auto is_passed = [](const auto& entry) { return entry.second.front()->is_passed; };
   if (std::ranges::any_of(pending_, is_passed)) {

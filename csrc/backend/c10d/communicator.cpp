@@ -4,7 +4,9 @@
 #include "base/timing.h"
 
 namespace dist_c10d {
+namespace {
 
+/// A c10d process group that hands CPU and CUDA tensors alike to `backend`.
 c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
     const c10::intrusive_ptr<c10d::Backend>& backend) {
   auto group =
@@ -17,6 +19,8 @@ c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
   }
   return group;
 }
+
+}  // namespace
 
 Communicator::Communicator(TorchGroup target, NcclControls controls)
     : target_(std::move(target)),

@@ -8,10 +8,6 @@
 
 namespace dist_c10d {
 
-/// A c10d process group that hands CPU and CUDA tensors alike to `backend`.
-c10::intrusive_ptr<c10d::ProcessGroup> wrap_backend(
-    const c10::intrusive_ptr<c10d::Backend>& backend);
-
 /// One of c10d's groups, and its end.
 class Communicator {
  public:

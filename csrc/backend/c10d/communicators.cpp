@@ -82,20 +82,20 @@ void Communicators::end_all(void (Communicator::*end)()) {
   lock.unlock();
 
   // Side by side, since one may wait for kernels that are queued behind another's.
-  const auto awaited = std::make_shared<std::atomic<int>>();
+  const auto awaited = std::make_shared<WaitGroup>();
   for (const auto& [key, communicator] : connected) {
     const int weight = communicator->is_in_graphs ? 0 : 1;
-    *awaited += weight;
+    awaited->add(weight);
     run_in_background_or_here([communicator, end, awaited, weight] {
       try {
         (*communicator.*end)();
       } catch (const std::exception& error) {
         TORCH_WARN("dist_c10d: could not end a communicator: ", message_of(error));
       }
-      *awaited -= weight;
+      awaited->add(-weight);
     });
   }
-  wait_uninterruptibly([&] { return *awaited == 0; }, timing::kTimeToEndCommunicators);
+  awaited->wait_for(timing::kTimeToEndCommunicators);
 }
 
 void Communicators::abort() { end_all(&Communicator::abort); }

@@ -80,7 +80,8 @@ class Translation {
   template <class Options>
   Options options(int root = 0) const {
     Options options;
-    options.timeout = timeout_for_c10d(call_, can_);
+    // On a stream, the group's watch keeps the only deadline.
+    options.timeout = can_.streams ? c10d::kUnsetTimeout : call_.timeout;
     options.asyncOp = !can_.streams;
     if constexpr (requires { options.reduceOp; }) options.reduceOp = operands_.op();
     if constexpr (requires { options.rootRank; }) options.rootRank = root;

@@ -15,9 +15,4 @@ void run_on_c10d(c10d::ProcessGroup& group, c10::ArrayRef<Collective> calls, int
 /// The GPU messages that `start` posts progress together, and the current stream waits for them.
 void coalesced(c10d::ProcessGroup& group, c10::function_ref<void()> start);
 
-/// On a stream, the group's watch keeps the only deadline.
-inline Duration timeout_for_c10d(const Collective& call, const Capabilities& can) {
-  return can.streams ? c10d::kUnsetTimeout : call.timeout;
-}
-
 }  // namespace dist_c10d
