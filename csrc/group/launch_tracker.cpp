@@ -24,8 +24,8 @@ LaunchTracker::LaunchTracker(std::shared_ptr<Watch> watch, std::shared_ptr<GpuBa
 }
 
 void LaunchTracker::receive(int peer, std::string_view bytes) {
+  const auto frame = decode<LaunchFrame>(bytes);
   try {
-    const auto frame = decode<LaunchFrame>(bytes);
     const bool is_of_replays = frame.type >= LaunchFrame::Type::AreYouReplaying;
     is_of_replays ? replays_->receive(peer, frame) : ledger_.receive(peer, frame);
   } catch (const Error& error) {
@@ -88,7 +88,7 @@ void LaunchTracker::poll() {
     ledger_.advance();  // A mismatch may explain it.
     watch_->fail_for_fault(symptom_of(fault, *watch_));
   } catch (const std::exception& error) {
-    watch_->fail(symptom_of({ErrorKind::Aborted, message_of(error)}, *watch_));
+    watch_->fail(watch_->own_failure(error));
   }
   const auto is_passed = [](const auto& entry) { return entry.second.front()->is_passed; };
   if (std::ranges::any_of(pending_, is_passed)) {
