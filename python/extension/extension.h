@@ -27,8 +27,8 @@ inline std::shared_ptr<py::object> share_across_threads(py::object object) {
 }
 
 /// Throws `WrongType` for what no parameter takes. The result borrows nothing from Python, so it
-/// can be used without the GIL.
-c10::IValue from_python(py::handle object);
+/// can be used without the GIL. `depth` counts the containers around the object.
+c10::IValue from_python(py::handle object, int depth = 0);
 py::object to_python(c10::IValue value);
 
 void bind_values(py::module_& module);

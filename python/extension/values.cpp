@@ -88,7 +88,7 @@ T cast_exactly(py::handle object) {
 }
 
 /// A list's or a tuple's.
-IValue from_items(py::handle sequence) {
+IValue from_items(py::handle sequence, int depth) {
   const c10::impl::GenericList items(c10::AnyType::get());
   items.reserve(Py_SIZE(sequence.ptr()));
   // An item's `__index__` may change the list.
@@ -96,24 +96,27 @@ IValue from_items(py::handle sequence) {
     const auto item =
         py::reinterpret_borrow<py::object>(PySequence_Fast_GET_ITEM(sequence.ptr(), i));
     // The `op` of a `P2POp` may be the function of that name.
-    items.push_back(from_python(PyFunction_Check(item.ptr()) ? item.attr("__name__") : item));
+    items.push_back(
+        from_python(PyFunction_Check(item.ptr()) ? item.attr("__name__") : item, depth + 1));
   }
   return items;
 }
 
 }  // namespace
 
-IValue from_python(py::handle object) {
+IValue from_python(py::handle object, int depth) {
   PyObject* const pointer = object.ptr();
   if (THPVariable_CheckExact(pointer)) return THPVariable_Unpack(pointer);
   if (object.is_none()) return {};
   if (PyLong_Check(pointer)) return to_integer(object);
   if (PyUnicode_Check(pointer) || PyBytes_Check(pointer)) return cast_exactly<std::string>(object);
-  if (PyList_Check(pointer) || PyTuple_Check(pointer)) return from_items(object);
+  // No parameter has more than lists of lists, and a list may hold itself.
+  if (depth > 2) throw bindings::WrongType();
+  if (PyList_Check(pointer) || PyTuple_Check(pointer)) return from_items(object, depth);
   if (PyDict_Check(pointer)) {
     const c10::impl::GenericDict dict(c10::StringType::get(), c10::AnyType::get());
     for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(object))
-      dict.insert(cast_exactly<std::string>(key), from_python(item));
+      dict.insert(cast_exactly<std::string>(key), from_python(item, depth + 1));
     return dict;
   }
   if (!make_plain) {

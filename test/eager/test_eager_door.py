@@ -94,6 +94,13 @@ def test_wrong_parameters_are_refused_as_python_refuses_them(world):
         world.allreduce(None)
 
 
+def test_a_list_that_holds_itself_is_refused(world):
+    endless = []
+    endless.append(endless)
+    with pytest.raises(RuntimeError, match="Expected a value of type 'List"):
+        dist.all_gather(endless, torch.ones(1))
+
+
 def test_our_errors_are_dist_errors(world):
     with raises("InvalidArgument", "median") as caught:
         world.allreduce([torch.ones(1)], "median")
