@@ -1,7 +1,6 @@
 // Between Python's values and the interpreter-neutral ones that the core's definitions take. Our
 // objects are TorchScript's where torch has it, so that scripts take them, and otherwise plain
 // ones.
-#include <dlfcn.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/jit/python/python_custom_class.h>
@@ -62,7 +61,6 @@ void add_constructor(py::module_& module, const char* name) {
 
 /// Returns the subclasses, as a module's attributes.
 py::module_ use_torchscript() {
-  if (dlopen("libdist_c10d.so", RTLD_NOW) == nullptr) throw py::import_error(dlerror());
   py::module_ module = py::module_::import("dist_c10d._C").def_submodule("script");
   add_class<Work>(module, "Work");
   add_class<ProcessGroup>(module, "ProcessGroup");

@@ -3,8 +3,10 @@
 Needed by torch 2.10 to 2.16. The last has these functions only in private modules.
 """
 
+import ctypes
 import importlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -23,9 +25,11 @@ try:
     from torch.jit._trace import _check_trace, trace  # noqa: F401
 
     _classes = torch.classes.dist_c10d
+    # By its path, since under a sanitizer dlopen ignores the extension's RUNPATH.
+    ctypes.CDLL(str(Path(extension.__file__).parent / "lib/libdist_c10d.so"))
     subclasses = extension.use_torchscript()
     _ = _classes.Work, torch.ops.dist_c10d.barrier
-except (AttributeError, ImportError, RuntimeError) as error:
+except (AttributeError, ImportError, OSError, RuntimeError) as error:
     _why_not = error
 else:
     # `trace` runs its result once more, to check it. That must need no peers either.
