@@ -28,7 +28,7 @@ def register_backend(
 
 def adopt(pg: torch.distributed.ProcessGroup, name: str) -> ProcessGroup:
     """Gives a torch.distributed group a name here. Destroying the name leaves `pg` running."""
-    if isinstance(pg, int):  # GroupMember.NON_GROUP_MEMBER
+    if isinstance(pg, int) and pg == torch.distributed.GroupMember.NON_GROUP_MEMBER:
         return extension.new_handle(name, is_inert=True)
     extension.adopt(pg, name, c10d.ranks_if_known(pg))
     return extension.new_handle(name)

@@ -58,6 +58,11 @@ def take_turns(rank):
         dist.adopt(c10d.group.WORLD, "world")
 
 
+def test_a_number_is_no_group():
+    with raises("InvalidArgument", "expected a c10d backend or process group, not 0"):
+        dist.adopt(0, "tp")
+
+
 def test_both_sides_take_turns_on_one_group():
     in_torch_job(take_turns, 2)
 
