@@ -14,7 +14,7 @@ from ._torch_compat import torchscript
 
 _STORES = ("FileStore", "HashStore", "PrefixStore", "TCPStore")
 _OTHERS = ("ProcessGroup", "ProcessGroupNCCL", "ProcessGroupNCCLOptions", "Store", "Work")
-__all__ = [*_OTHERS, *_STORES, "frontend"]
+__all__ = [*_OTHERS, *_STORES, "frontend"]  # noqa: F822 - made below
 
 
 def _script_function(name: str) -> _eager.Function:
@@ -56,22 +56,20 @@ def _complete_script_object(subclass: Any) -> None:
             setattr(subclass, name, _eager.bind(name, _script_method(name), subclass.__name__))
 
 
-def _script_classes() -> Any:
+def _script_classes() -> dict[str, Any]:
     """TorchScript's, but that the handles and frontends which they make have the eager methods."""
     subclasses = torchscript.subclasses
     _complete_script_object(subclasses.Work)
     _complete_script_object(subclasses.ProcessGroup)
     for name, function in _frontend_methods().items():
         setattr(subclasses.frontend, name, function)
-    classes = {name: getattr(torch.classes.dist_c10d, name) for name in __all__}
-    classes |= {
+    return {name: getattr(torch.classes.dist_c10d, name) for name in __all__} | {
         "ProcessGroup": subclasses.ProcessGroupClass("ProcessGroup"),
         "frontend": subclasses.FrontendClass("frontend"),
     }
-    return SimpleNamespace(**classes)
 
 
-def _plain_classes() -> Any:
+def _plain_classes() -> dict[str, Any]:
     classes: dict[str, Any] = {}
 
     def new_class(name: str, *bases: type) -> None:
@@ -91,27 +89,18 @@ def _plain_classes() -> Any:
     for name in _STORES:
         new_class(name, classes["Store"])
     extension.use_plain_objects(lambda name, contents: holding(classes[name], contents))
-    return SimpleNamespace(**classes, frontend=type("frontend", (), _frontend_methods()))
+    return classes | {"frontend": type("frontend", (), _frontend_methods())}
 
 
 eager_frontend = SimpleNamespace(**_frontend_functions())
 
 _classes = _script_classes() if torchscript.IS_AVAILABLE else _plain_classes()
+globals().update(_classes)
 
 # The class of the handles that eager code makes, and is given.
 EagerHandle = type(extension.new_handle("world"))
 _handles.complete(EagerHandle)
 
-frontend = _classes.frontend
-ProcessGroup = _classes.ProcessGroup
-ProcessGroupNCCL = _classes.ProcessGroupNCCL
-ProcessGroupNCCLOptions = _classes.ProcessGroupNCCLOptions
-Work = _classes.Work
-Store = _classes.Store
-FileStore = _classes.FileStore
-HashStore = _classes.HashStore
-PrefixStore = _classes.PrefixStore
-TCPStore = _classes.TCPStore
-
-Group = Union[str, ProcessGroup, None]
-AnyStore = Union[Store, FileStore, HashStore, PrefixStore, TCPStore]
+_Handle = _classes["ProcessGroup"]
+Group = Union[str, _Handle, None]
+AnyStore = Union[tuple(_classes[name] for name in ("Store", *_STORES))]
