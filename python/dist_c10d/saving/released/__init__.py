@@ -9,17 +9,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ... import _eager
+
 NAMESPACE = "dist_c10d_traced"
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
-_CUT = (
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all_single",
-    "shard_dim_all_to_all",
-    "gather_from_group",
-    "slice_for_group",
-)
 
 
 def _define(signature: str, decomposition: Callable[..., Tensor]) -> None:
@@ -44,7 +38,8 @@ def _call(
     global_root: int = -1,
 ) -> Tensor:
     """`rank` and `size` were the group's at export, whether or not the call depends on them."""
-    handle = group, rank if split_sizes or join_sizes else -1, size if name in _CUT else -1
+    is_cut = _eager.definitions["", f"functional_{name}"].is_cut
+    handle = group, rank if split_sizes or join_sizes else -1, size if is_cut else -1
     peers = (global_root, None, None, None) if global_root >= 0 else (None, root, None, None)
     cuts = split_dim, split_sizes or None, join_dim, join_sizes or None
     return torch.ops.dist_c10d_graph.functional(*handle, name, x, op, *peers, *cuts, 0, "")
