@@ -205,20 +205,18 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else f"\\u{ord(c):04x}" for c in text)
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m dist_c10d.diagnose", description=__doc__)
     add = parser.add_argument
-    add(
-        "dumps",
-        nargs="+",
-        type=lambda text: Path(text).expanduser(),
-        metavar="DUMP",
-        help="a dump, or a folder of them",
-    )
+    add("dumps", nargs="+", type=_path, metavar="DUMP", help="a dump, or a folder of them")
     add(
         "-o",
         "--output",
-        type=lambda text: Path(text).expanduser(),
+        type=_path,
         metavar="PATH",
         help="write one trace of all ranks, for Perfetto",
     )

@@ -71,6 +71,7 @@ def without_dtensors(program: ExportedProgram) -> ExportedProgram:
         return program.run_decompositions()
 
 
+@functools.cache
 def _decompose_before_saving() -> None:
     from torch.export.pt2_archive import _package
 
@@ -83,6 +84,7 @@ def _decompose_before_saving() -> None:
     _package.package_pt2 = write_decomposed
 
 
+@functools.cache
 def _place_composite_ops_by_their_parts() -> None:
     """As it does at export. In inference mode, or while decomposing, it would place them anew."""
     if rules := sys.modules.get("torch.distributed.tensor._decompositions"):
@@ -92,16 +94,11 @@ def _place_composite_ops_by_their_parts() -> None:
         )
 
 
-@functools.cache
-def _mend() -> None:
-    _decompose_before_saving()
-    _place_composite_ops_by_their_parts()
-
-
 def _to_graphable(arguments: Any) -> Any:
     if specs := sys.modules.get("torch.distributed.tensor._dtensor_spec"):
         arguments = _pytree.tree_map_only(specs.DTensorSpec, _Constant, arguments)
-        _mend()
+        _decompose_before_saving()
+        _place_composite_ops_by_their_parts()
     return to_graphable(arguments)
 
 

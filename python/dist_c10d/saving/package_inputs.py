@@ -14,11 +14,9 @@ from torch.export.graph_signature import InputKind
 from .. import _graphs
 from .._torch_compat.export import pytree
 
-INPUTS, CONSTANTS, CPU_FEATURES = (
-    "dist_c10d.inputs",
-    "dist_c10d.constants",
-    "dist_c10d.cpu_features",
-)
+INPUTS = "dist_c10d.inputs"
+CONSTANTS = "dist_c10d.constants"
+CPU_FEATURES = "dist_c10d.cpu_features"
 
 # Otherwise a kernel might read an input before it has been checked.
 KEEPING_THE_CHECK_FIRST = {"reorder_for_locality": False, "reorder_for_peak_memory": False}
