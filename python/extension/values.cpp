@@ -1,7 +1,6 @@
 // Between Python's values and the interpreter-neutral ones that the core's definitions take. Our
 // objects are TorchScript's where torch has it, so that scripts take them, and otherwise plain
 // ones.
-#include <dlfcn.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/csrc/jit/python/python_custom_class.h>
@@ -62,7 +61,6 @@ void add_constructor(py::module_& module, const char* name) {
 
 /// Returns the subclasses, as a module's attributes.
 py::module_ use_torchscript() {
-  if (dlopen("libdist_c10d.so", RTLD_NOW) == nullptr) throw py::import_error(dlerror());
   py::module_ module = py::module_::import("dist_c10d._C").def_submodule("script");
   add_class<Work>(module, "Work");
   add_class<ProcessGroup>(module, "ProcessGroup");
@@ -88,7 +86,7 @@ T cast_exactly(py::handle object) {
 }
 
 /// A list's or a tuple's.
-IValue from_items(py::handle sequence) {
+IValue from_items(py::handle sequence, int depth) {
   const c10::impl::GenericList items(c10::AnyType::get());
   items.reserve(Py_SIZE(sequence.ptr()));
   // An item's `__index__` may change the list.
@@ -96,24 +94,27 @@ IValue from_items(py::handle sequence) {
     const auto item =
         py::reinterpret_borrow<py::object>(PySequence_Fast_GET_ITEM(sequence.ptr(), i));
     // The `op` of a `P2POp` may be the function of that name.
-    items.push_back(from_python(PyFunction_Check(item.ptr()) ? item.attr("__name__") : item));
+    items.push_back(
+        from_python(PyFunction_Check(item.ptr()) ? item.attr("__name__") : item, depth + 1));
   }
   return items;
 }
 
 }  // namespace
 
-IValue from_python(py::handle object) {
+IValue from_python(py::handle object, int depth) {
   PyObject* const pointer = object.ptr();
   if (THPVariable_CheckExact(pointer)) return THPVariable_Unpack(pointer);
   if (object.is_none()) return {};
   if (PyLong_Check(pointer)) return to_integer(object);
   if (PyUnicode_Check(pointer) || PyBytes_Check(pointer)) return cast_exactly<std::string>(object);
-  if (PyList_Check(pointer) || PyTuple_Check(pointer)) return from_items(object);
+  // No parameter has more than lists of lists, and a list may hold itself.
+  if (depth > 2) throw bindings::WrongType();
+  if (PyList_Check(pointer) || PyTuple_Check(pointer)) return from_items(object, depth);
   if (PyDict_Check(pointer)) {
     const c10::impl::GenericDict dict(c10::StringType::get(), c10::AnyType::get());
     for (const auto& [key, item] : py::reinterpret_borrow<py::dict>(object))
-      dict.insert(cast_exactly<std::string>(key), from_python(item));
+      dict.insert(cast_exactly<std::string>(key), from_python(item, depth + 1));
     return dict;
   }
   if (!make_plain) {
