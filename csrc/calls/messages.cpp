@@ -40,10 +40,10 @@ class StagedMessage final : public MessageRequest {
 };
 
 /// A message whose arguments have been checked. The tensor must outlive it.
-class Transfer {
+class CheckedMessage {
  public:
-  Transfer(const char* name, P2POp::Kind kind, const at::Tensor& tensor, std::optional<Rank> peer,
-           const MessageOptions& options)
+  CheckedMessage(const char* name, P2POp::Kind kind, const at::Tensor& tensor,
+                 std::optional<Rank> peer, const MessageOptions& options)
       : group_(Frontend::current().get(options.group.name())), tensor_(&tensor) {
     Call call(*group_, name, false);
     group_->check_healthy(call.info());
@@ -82,7 +82,7 @@ class Transfer {
     return message_.is_send ? -1 : group_->global_rank(request.source);
   }
 
-  static void complete_together(std::array<Transfer, 2>& pair) {
+  static void complete_together(std::array<CheckedMessage, 2>& pair) {
     if (pair[0].is_on_stream() || pair[1].is_on_stream()) return wait_all(start_together(pair));
     mark_exchange(pair);
     keep_apart(pair);
@@ -97,24 +97,24 @@ class Transfer {
   }
 
   /// Starts them so that none waits for another. Returns a work for each.
-  static std::vector<Work> start_together(std::span<Transfer> transfers) {
-    mark_exchange(transfers);
-    keep_apart(transfers);
-    std::vector<Work> works(transfers.size());
+  static std::vector<Work> start_together(std::span<CheckedMessage> checked) {
+    mark_exchange(checked);
+    keep_apart(checked);
+    std::vector<Work> works(checked.size());
     std::map<std::pair<int, c10::DeviceIndex>, std::vector<size_t>> by_peer;
-    for (size_t i = 0; i < transfers.size(); ++i) {
-      Transfer& transfer = transfers[i];
-      if (transfer.is_on_stream()) {
-        by_peer[{transfer.message_.peer, transfer.tensor_->device().index()}].push_back(i);
+    for (size_t i = 0; i < checked.size(); ++i) {
+      CheckedMessage& each = checked[i];
+      if (each.is_on_stream()) {
+        by_peer[{each.message_.peer, each.tensor_->device().index()}].push_back(i);
       } else {
-        works[i] = transfer.start();
+        works[i] = each.start();
       }
     }
     // In ascending order of peers, which every member's pairs agree with. So no cycle of members
     // can wait for each other, not even to connect.
     for (const auto& [peer, indices] : by_peer) {
-      std::vector<Transfer*> with_peer;
-      for (const size_t i : indices) with_peer.push_back(&transfers[i]);
+      std::vector<CheckedMessage*> with_peer;
+      for (const size_t i : indices) with_peer.push_back(&checked[i]);
       const Work work = launch(with_peer);
       for (const size_t i : indices) works[i] = work;
     }
@@ -127,53 +127,53 @@ class Transfer {
   StagedMessage staged() const { return {call_, message_, *tensor_}; }
 
   /// Marks what is received in exchange for tensors that need a gradient.
-  static void mark_exchange(std::span<Transfer> transfers) {
-    if (std::ranges::none_of(transfers, &Transfer::is_source_)) return;
+  static void mark_exchange(std::span<CheckedMessage> checked) {
+    if (std::ranges::none_of(checked, &CheckedMessage::is_source_)) return;
     Tensors sources;
     Tensors received;
-    for (const Transfer& transfer : transfers) {
-      if (transfer.is_source_) sources.push_back(*transfer.tensor_);
-      if (!transfer.message_.is_send) received.push_back(*transfer.tensor_);
+    for (const CheckedMessage& each : checked) {
+      if (each.is_source_) sources.push_back(*each.tensor_);
+      if (!each.message_.is_send) received.push_back(*each.tensor_);
     }
-    mark_cut(transfers[0].call_.name, received, sources);
+    mark_cut(checked[0].call_.name, received, sources);
   }
 
   /// Refuses receives that overlap, and gives a copy to each send that one might overwrite.
-  static void keep_apart(std::span<Transfer> transfers) {
+  static void keep_apart(std::span<CheckedMessage> checked) {
     c10::SmallVector<const at::Tensor*, 8> received;
-    for (const Transfer& transfer : transfers) {
-      if (!transfer.message_.is_send) received.push_back(transfer.tensor_);
+    for (const CheckedMessage& each : checked) {
+      if (!each.message_.is_send) received.push_back(each.tensor_);
     }
     if (received.size() > 1 && elements_overlap(received)) {
-      throw InvalidArgument(transfers[0].call_.error_prefix(transfers[0].group_->name()),
+      throw InvalidArgument(checked[0].call_.error_prefix(checked[0].group_->name()),
                             "the tensors that receive overlap in memory");
     }
     const Spans written(received);
-    for (Transfer& transfer : transfers) {
-      if (!transfer.message_.is_send || written.count_meeting(*transfer.tensor_) == 0) continue;
-      transfer.copy_ = transfer.tensor_->detach().clone();
-      transfer.tensor_ = &transfer.copy_;
+    for (CheckedMessage& each : checked) {
+      if (!each.message_.is_send || written.count_meeting(*each.tensor_) == 0) continue;
+      each.copy_ = each.tensor_->detach().clone();
+      each.tensor_ = &each.copy_;
     }
   }
 
   /// For messages with one peer, on one GPU.
-  static Work launch(const std::vector<Transfer*>& transfers) {
-    const Transfer& first = *transfers[0];
+  static Work launch(const std::vector<CheckedMessage*>& checked) {
+    const CheckedMessage& first = *checked[0];
     CallInfo call = first.call_;
     call.bytes = 0;
     MessageCounts counts;
     Tensors tensors;
-    for (const Transfer* transfer : transfers) {
-      call.bytes += transfer->call_.bytes;
-      ++(transfer->message_.is_send ? counts.sent : counts.received);
-      tensors.push_back(*transfer->tensor_);
+    for (const CheckedMessage* each : checked) {
+      call.bytes += each->call_.bytes;
+      ++(each->message_.is_send ? counts.sent : counts.received);
+      tensors.push_back(*each->tensor_);
     }
     const auto on_backend = [&](GpuBackend& backend) {
       Staging staging(/*on_cpu=*/false);
       std::vector<Message> messages;
-      for (Transfer* transfer : transfers) {
-        Message& message = messages.emplace_back(transfer->message_);
-        const at::Tensor& tensor = *transfer->tensor_;
+      for (CheckedMessage* each : checked) {
+        Message& message = messages.emplace_back(each->message_);
+        const at::Tensor& tensor = *each->tensor_;
         message.block = message.is_send ? staging.read(tensor) : staging.write(tensor);
       }
       const int peer = backend.launch(messages);
@@ -234,7 +234,7 @@ const CallSpec& kSend =
 void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send");
-  Transfer("send", Send, tensor, dst, options).complete();
+  CheckedMessage("send", Send, tensor, dst, options).complete();
 }
 
 const CallSpec& kRecv =
@@ -244,7 +244,9 @@ const CallSpec& kRecv =
 int recv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
   if (src && src->is_global && is_dry_run(options.group)) return static_cast<int>(src->value);
   const ProfiledScope profiled("recv");
-  return options.group.is_inert() ? -1 : Transfer("recv", Receive, tensor, src, options).complete();
+  return options.group.is_inert()
+             ? -1
+             : CheckedMessage("recv", Receive, tensor, src, options).complete();
 }
 
 const CallSpec& kIsend =
@@ -253,7 +255,8 @@ const CallSpec& kIsend =
 
 Work isend(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   const ProfiledScope profiled("isend");
-  return options.group.is_inert() ? Work() : Transfer("isend", Send, tensor, dst, options).start();
+  return options.group.is_inert() ? Work()
+                                  : CheckedMessage("isend", Send, tensor, dst, options).start();
 }
 
 const CallSpec& kIrecv =
@@ -263,7 +266,7 @@ const CallSpec& kIrecv =
 Work irecv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
   const ProfiledScope profiled("irecv");
   return options.group.is_inert() ? Work()
-                                  : Transfer("irecv", Receive, tensor, src, options).start();
+                                  : CheckedMessage("irecv", Receive, tensor, src, options).start();
 }
 
 const CallSpec& kSendRecv =
@@ -287,9 +290,9 @@ void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_t
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send_recv");
   // A send is quicker if it knows of the receive.
-  std::array pair{Transfer("send_recv", Receive, recv_tensor, src, options),
-                  Transfer("send_recv", Send, send_tensor, dst, options)};
-  Transfer::complete_together(pair);
+  std::array pair{CheckedMessage("send_recv", Receive, recv_tensor, src, options),
+                  CheckedMessage("send_recv", Send, send_tensor, dst, options)};
+  CheckedMessage::complete_together(pair);
 }
 
 const CallSpec& kBatch = declare(
@@ -305,13 +308,13 @@ std::vector<Work> batch_isend_irecv(const std::vector<P2POp>& ops, const Process
                                     Duration timeout) {
   if (group.is_inert()) return std::vector<Work>(ops.size());
   const ProfiledScope profiled("batch_isend_irecv");
-  std::vector<Transfer> transfers;
-  transfers.reserve(ops.size());
+  std::vector<CheckedMessage> checked;
+  checked.reserve(ops.size());
   for (const P2POp& op : ops) {
-    transfers.emplace_back("batch_isend_irecv", op.kind, op.tensor, op.peer,
-                           MessageOptions{group, op.tag, timeout});
+    checked.emplace_back("batch_isend_irecv", op.kind, op.tensor, op.peer,
+                         MessageOptions{group, op.tag, timeout});
   }
-  return Transfer::start_together(transfers);
+  return CheckedMessage::start_together(checked);
 }
 
 }  // namespace dist_c10d
