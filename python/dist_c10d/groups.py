@@ -110,8 +110,8 @@ def new_group(
     """Creates a group of these global ranks, sorted; by default of all.
 
     Only members need to call it, and others get an inert handle. `high_priority_stream` and
-    `check_calls` are for NCCL: the second compares the members' calls, as the CPU backends always
-    do. The last three arguments are accepted for ported programs, and ignored.
+    `check_calls` are for NCCL: with the second, a collective is launched only once the members
+    agree on it. The last three arguments are accepted for ported programs, and ignored.
     """
     return eager_frontend.new_group(
         None if ranks is None else list(ranks),

@@ -127,7 +127,7 @@ def test_bench_notices_wrong_sums(tmp_path):
     (tmp_path / "spoiler.py").write_text("""
 import torch, dist_c10d as dist
 dist.init_process_group()
-for step in ["call", *["agree", "call", "agree"] * 7, "call", "agree"]:
+for step in ["call", "agree", *["agree", "call", "agree"] * 7, "call", "agree"]:
     if step == "call":
         dist.all_reduce(torch.full([16], 1000.0))
     else:

@@ -37,7 +37,8 @@ void Buffers::read_output() const {
     sum += (load(at) + load(at + 16)) + (load(at + 32) + load(at + 48));
   Line rest;
   std::memcpy(&rest, at, output.size() % sizeof(Line));
-  asm volatile("" : : "m"(rest), "g"(sum[0] + sum[1] + sum[2] + sum[3]));  // Or nothing would be read.
+  const uint32_t total = sum[0] + sum[1] + sum[2] + sum[3];
+  asm volatile("" : : "m"(rest), "g"(total));  // Or nothing would be read.
 }
 
 int64_t count_wrong(const Contender& contender, const Case& job, const Trial& trial) {
