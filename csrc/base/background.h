@@ -51,7 +51,8 @@ class WaitGroup {
 
   void add(int amount) {
     const MutexLock lock(mutex_);
-    if ((count_ += amount) <= 0) is_done_.notify_all();
+    count_ += amount;
+    if (count_ <= 0) is_done_.notify_all();
   }
   void done() { add(-1); }
   bool wait_for(Duration limit) {

@@ -80,6 +80,8 @@ inline constexpr milliseconds kLongestConnectAttempt{3000};
 /// A wait that has run out still asks the store what is missing, and a member that gives up still
 /// says why. Rank 0 may take the store with it that much sooner, so the others read ahead by this.
 inline constexpr milliseconds kLastStoreRequest{500};
+/// A group that has just been destroyed keeps its store until its last thread has let go of it.
+inline constexpr milliseconds kTimeToFreePort{500};
 /// A stopped process may hold the lock of a store's file, which must not keep others from leaving.
 inline constexpr milliseconds kTimeToLeaveFile{1000};
 /// The store goes with the process that serves it, while others may be about to create a subgroup.

@@ -28,7 +28,7 @@ auto invoke_as(Fn fn, [[maybe_unused]] const IValue* values,
   return std::invoke(fn, from_value<std::decay_t<Parameters>>(values[I])...);
 }
 
-template <class Fn, class List = typename ParametersOf<Fn>::List>
+template <class Fn, class List = ParametersOf<Fn>::List>
 auto invoke_on(Fn fn, const IValue* values) {
   return invoke_as(fn, values, static_cast<List*>(nullptr),
                    std::make_index_sequence<c10::guts::typelist::size<List>::value>());

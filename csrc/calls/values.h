@@ -86,7 +86,7 @@ inline IValue to_value(std::vector<int> ranks) {
   return std::vector<int64_t>(ranks.begin(), ranks.end());
 }
 template <std::convertible_to<IValue> T>
-IValue to_value(T value) {
+IValue to_value(T value) {  // NOLINT(performance-unnecessary-value-param): not for every T.
   return IValue(std::move(value));
 }
 

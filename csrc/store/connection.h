@@ -58,7 +58,7 @@ class StoreConnection : public std::enable_shared_from_this<StoreConnection> {
   friend class Store;
 
   /// Calls `method` on the backend, with copies of the arguments. Any failure is a `StoreError`.
-  auto request(Duration timeout, auto method, const auto&... arguments);
+  auto request(Duration timeout, const auto& method, const auto&... arguments);
 
   TimedMutex turn_;
   const std::shared_ptr<StoreBackend> backend_ GUARDED_BY(turn_);

@@ -59,7 +59,7 @@ std::string add_if_possible(StoreBackend& store, const std::string& key, int64_t
 
 }  // namespace
 
-auto StoreConnection::request(Duration timeout, auto method, const auto&... arguments) {
+auto StoreConnection::request(Duration timeout, const auto& method, const auto&... arguments) {
   if (endpoint_ && fork_generation_ != fork_generation()) {
     throw StoreError(description_, " was opened before this process was forked; open it again");
   }

@@ -40,8 +40,13 @@ std::vector<Address> look_up(const Endpoint& server, const Deadline& deadline) {
 /// The first of the addresses that is this host's. Empty if none is.
 Descriptor listen_on_any(const std::vector<Address>& addresses, const Endpoint& server) {
   for (const Address& address : addresses) {
-    if (Descriptor listener = listen_on(address)) return listener;
-    if (errno == EADDRINUSE)
+    Descriptor listener;
+    const bool is_free = Deadline(timing::kTimeToFreePort).poll_until([&] {
+      listener = listen_on(address);
+      return listener || errno != EADDRINUSE;
+    });
+    if (listener) return listener;
+    if (!is_free)
       throw StoreError("cannot serve ", name_of(server), ": the port is already in use");
     if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT)
       throw StoreError(system_error_text("cannot serve " + name_of(server)));

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import proc_files
 import pytest
+import torch
 from remote_ranks import group_of, join, me, on_both_backends, processes_of, total, within
 
 import dist_c10d as dist
@@ -103,6 +104,19 @@ def test_initialising_again_outwaits_a_server_that_has_dropped_its_clients_but_s
         ranks[0].run(join, None)
         early.values()
         assert ranks.run(total) == [11, 11]
+
+
+def test_initialising_again_outwaits_the_thread_that_still_holds_the_last_store():
+    def start_again():
+        # This starts the group's helper thread, which lingers for some milliseconds.
+        time.sleep(0.005 * dist.get_rank())
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+        dist.destroy_process_group()
+        join("shm")
+        return total()
+
+    with group_of(2, "shm") as ranks:
+        assert ranks.run(lambda: [start_again() for _ in range(5)]) == [[11] * 5] * 2
 
 
 def test_a_member_that_never_comes_is_named_and_a_second_try_works():

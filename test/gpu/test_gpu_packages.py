@@ -62,7 +62,7 @@ def serve(rank, path):
     device = torch.device("cuda", torch.cuda.current_device())
     tp = dist.new_group(name="tp")
     model = dist.load(path, map_location=device)
-    if isinstance(model, dist.files.Package):
+    if isinstance(model, dist.Package):
         built_for = model.metadata["AOTI_COMPUTE_CAPABILITY"]
         for other in (int(built_for) - 10, int(built_for) + 10):
             with raises("Unavailable", "compute capability"):

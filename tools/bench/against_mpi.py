@@ -116,9 +116,9 @@ def judge(touched: Cells, untouched: Cells) -> Iterator[Row]:
 
 
 def print_cells(cells: Cells) -> None:
-    calls, sizes = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
+    calls = list(dict.fromkeys(call for call, _ in cells))
     print("| Size |", " | ".join([*calls, COPY]), "|\n|---|" + "--:|" * (len(calls) + 1))
-    for size in sizes:
+    for size in dict.fromkeys(size for _, size in cells):
         row = [size_label(size)]
         for call in calls:
             value, name = against_fastest(cell := cells[call, size])

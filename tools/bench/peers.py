@@ -77,6 +77,12 @@ def intel_mpi() -> list[object]:
     return ["env", *settings, *mpi(prefix, HYDRA)]
 
 
+def remove_shared_memory(name: str) -> None:
+    """DeepSpeed leaves its files behind."""
+    for path in Path("/dev/shm").glob(f"*{name}*"):
+        path.unlink()
+
+
 def deepspeed() -> list[object]:
     import torch.utils.cpp_extension as extension
 
@@ -100,7 +106,7 @@ def deepspeed() -> list[object]:
         *[f"-L{libraries}", f"-Wl,-rpath,{libraries}"],
     )
     name = uuid.uuid4().hex
-    atexit.register(lambda: [path.unlink() for path in Path("/dev/shm").glob(f"*{name}*")])
+    atexit.register(remove_shared_memory, name)
     return [*launcher(), program, "--name", name]
 
 

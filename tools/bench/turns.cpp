@@ -51,8 +51,8 @@ void take_turns(const Contender& contender, const std::filesystem::path& folder,
   std::pair<int, int64_t> current;
   for (int form = 0, touches = 0; requests >> asked.first >> asked.second >> form >> touches;) {
     if (std::exchange(current, asked) != asked) cell.emplace(contender, asked.first, asked.second);
-    answers << 1e6 * cell->seconds_per_call(Form(form), touches != 0, seconds_per_batch)
-            << std::endl;
+    answers << 1e6 * cell->seconds_per_call(Form(form), touches != 0, seconds_per_batch) << '\n'
+            << std::flush;
   }
 }
 
