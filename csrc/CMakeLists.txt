@@ -29,7 +29,7 @@ set(hot_path backend/cpu/executor backend/cpu/mailbox backend/cpu/outbox backend
     frontend/transports group/cpu_runs group/progress transport/shm/exchanges transport/shm/messages)
 list(TRANSFORM hot_path APPEND .cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
-  set(hot_options -flto -O3 -fno-plt -fno-tree-slp-vectorize --param=max-inline-insns-auto=100)
+  set(hot_options -flto -O3 -fno-plt -fno-tree-slp-vectorize)
 endif()
 
 # Most of a file's time goes to its headers, so each layer of a library is compiled as one file, and
