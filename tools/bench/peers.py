@@ -96,13 +96,14 @@ def deepspeed() -> list[object]:
         )
         includes = [folder, *extension.include_paths()]
         source = folder / "deepspeed/ops/csrc/cpu/comm/shm.cpp"
-        options = ["-std=c++20", "-O2", "-fopenmp", *(f"-I{path}" for path in includes)]
+        # Without OpenMP, which on one thread would only slow its small calls.
+        options = ["-std=c++20", "-O2", *(f"-I{path}" for path in includes)]
         output_of("c++", *options, "-c", source, "-o", own)
     output_of("cmake", "--build", BUILD, "--target", "deepspeed_bench")
     libraries = extension.library_paths()[0]
     program = compiled(
         "deepspeed",
-        *[own, BUILD / "tools/libdeepspeed_bench.a", "-fopenmp", "-ltorch_cpu", "-lc10"],
+        *[own, BUILD / "tools/libdeepspeed_bench.a", "-ltorch_cpu", "-lc10"],
         *[f"-L{libraries}", f"-Wl,-rpath,{libraries}"],
     )
     name = uuid.uuid4().hex
