@@ -1,8 +1,6 @@
 """Faults while calls are on GPU streams."""
 
 import signal
-import subprocess
-import sys
 import time
 from datetime import timedelta
 
@@ -12,7 +10,7 @@ from gpu_ranks import digits, gpus_of, mine, on_every_size, on_nccl, total
 from remote_ranks import hear_of_a_failure, join, me, processes_of, state, within
 
 import dist_c10d as dist
-from support import gpus
+from support import gpus, processes
 from support.errors import raises
 
 pytestmark = pytest.mark.gpu
@@ -195,11 +193,8 @@ def test_a_process_exits_with_calls_on_the_gpu():
         "dist.all_reduce(x); dist.all_reduce(x, async_op=True)"
     )
 
-    def run_program():
-        return subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
-
     with processes_of(2, lambda rank: gpus.environment(rank, 2)) as ranks:
-        leaving = ranks[0].start(run_program)
+        leaving = ranks[0].start(processes.run_python, program)
         ranks[1].run(lambda: gpus.claim(1))
         ranks[1].run(join, "nccl")
         ranks[1].run(total)

@@ -1,7 +1,5 @@
 """NCCL finishes calls that disagree, with garbage. Whatever tells the host of their end raises."""
 
-import subprocess
-import sys
 import time
 
 import pytest
@@ -11,7 +9,7 @@ from gpu_ranks import TWENTY, connect, digits, gpus_of, mine, on_nccl, total
 from remote_ranks import join, me, processes_of
 
 import dist_c10d as dist
-from support import gpus
+from support import gpus, processes
 
 pytestmark = pytest.mark.gpu
 
@@ -139,11 +137,8 @@ def test_a_process_that_exits_prints_an_error_that_no_call_has_raised():
         "dist.all_reduce(x, 'max')"
     )
 
-    def run_program():
-        return subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
-
     with processes_of(2, lambda rank: gpus.environment(rank, 2)) as ranks:
-        exiting = ranks[0].start(run_program)
+        exiting = ranks[0].start(processes.run_python, program)
         ranks[1].run(lambda: gpus.claim(1))
         ranks[1].run(join, "nccl")
         ranks[1].start(lambda: (total(), dist.barrier(), total())).fail_with("Mismatch")

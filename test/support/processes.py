@@ -23,6 +23,8 @@ import os
 import reprlib
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
@@ -218,3 +220,8 @@ def run(
     with Job(world_size, hosts.placement_for(backend, world_size, placement)) as job:
         job.start_all(_initialised, fn, args, backend, timeout, env=env)
         return job.results(within)
+
+
+def run_python(program):
+    """Runs the source in a new interpreter, which unlike a rank exits as a user's program does."""
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
