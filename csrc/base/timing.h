@@ -101,7 +101,7 @@ inline constexpr milliseconds kGraceForOwnInvitation{2000};
 /// Once the group is known to be impossible, latecomers have this long to learn why.
 inline constexpr milliseconds kObjectionGrace{1000};
 /// After so long with no new entry, rank 0 looks for one that is lost.
-inline constexpr milliseconds kBetweenAudits{1000};
+inline constexpr milliseconds kBetweenAudits{500};
 /// Longer than a network takes to acknowledge a packet, or to refuse a connection.
 inline constexpr milliseconds kLongestRoundTrip{100};
 /// In the last vote, Ctrl-C waits this long, so that it rarely leaves only some with a group.

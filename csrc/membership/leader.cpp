@@ -108,12 +108,26 @@ class Inviter {
   bool has_met_old_release_ = false;
 };
 
-/// A process may have died before it filled its place, or a stranger have written there.
-bool is_any_entry_lost(const Meeting& meeting, const std::vector<RosterEntry>& arrivals) {
-  if (meeting.count_arrivals(0) != std::ssize(arrivals)) return true;
-  return !arrivals.empty() &&
-         meeting.store.peek(std::to_string(arrivals.size())) != encode(arrivals.back());
-}
+/// Finds entries that are lost: a process may have died before it filled its place, or a stranger
+/// have written there.
+class Audit {
+ public:
+  /// Call it while waiting, until the next entry comes.
+  bool finds_a_loss(const Meeting& meeting, const std::vector<RosterEntry>& arrivals) {
+    if (next_.lasts()) return false;
+    next_ = Deadline(timing::kBetweenAudits);
+    const bool is_amiss =
+        meeting.count_arrivals(0) != std::ssize(arrivals) ||
+        (!arrivals.empty() &&
+         meeting.store.peek(std::to_string(arrivals.size())) != encode(arrivals.back()));
+    // The first time, a member may be just between taking its place and filling it.
+    return std::exchange(was_amiss_, is_amiss) && is_amiss;
+  }
+
+ private:
+  Deadline next_{timing::kBetweenAudits};
+  bool was_amiss_ = false;
+};
 
 /// A process that gave up and came again has filed twice.
 std::vector<RosterEntry> latest_of_each_process(const std::vector<RosterEntry>& arrivals) {
@@ -151,25 +165,24 @@ Roster lead_rendezvous(const Store& store, const Credentials& credentials, const
   Inviter inviter(store, credentials, entry.member);
   Roster roster;
   std::vector<RosterEntry> arrivals;
-  Deadline audit(timing::kBetweenAudits);
+  Audit audit;
   std::set<std::string> objections;
   std::optional<Deadline> grace;
   const auto invite_again = [&] {
     inviter.invite();
     arrivals.clear();
+    audit = {};
     return false;
   };
   const bool ended = deadline.poll_until([&] {
     // Another process acts as group rank 0 too. If it is alive, it tells everybody of the clash.
     if (const auto rival = inviter.tend()) rival->file(entry);
-    if (inviter.meeting().collect(arrivals)) audit = Deadline(timing::kBetweenAudits);
+    if (inviter.meeting().collect(arrivals)) audit = {};
     roster.entries = latest_of_each_process(arrivals);
     roster.objection = find_objection(entry, roster.entries);
     if (roster.objection.empty()) {
       if (std::ssize(roster.entries) + 1 == entry.size) return true;
-      if (audit.lasts()) return false;
-      audit = Deadline(timing::kBetweenAudits);
-      return is_any_entry_lost(inviter.meeting(), arrivals) && invite_again();
+      return audit.finds_a_loss(inviter.meeting(), arrivals) && invite_again();
     }
     // It may be to a process that has died since, and been replaced. Only the living file again.
     if (!grace && objections.insert(roster.objection).second) return invite_again();

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "membership/bootstrap.h"
+#include "store/connection.h"
 #include "support.h"
 
 namespace dist_c10d::testing {
@@ -51,6 +52,49 @@ TEST(ConcealedStore, ShowsNothingOfAValueAndOtherwiseActsAsAStore) {
   EXPECT_EQ(ours.compare_set("id", id, "next"), "next");
   EXPECT_EQ(ours.add("count", 2) + ours.add("count", 3), 7);
   EXPECT_TRUE(ours.delete_key("id"));
+}
+
+/// Holds the first member's entry back until rank 0 has looked for lost ones.
+class SlowToFile final : public StoreBackend {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    if (!key.ends_with("/1") || filings > 1) return store_.set(key, value);
+    held_ = {key, value};
+  }
+  int64_t add(const std::string& key, int64_t amount) override {
+    filings += amount;
+    if (held_) store_.set(held_->first, held_->second);
+    return store_.add(key, amount);
+  }
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& desired) override {
+    return store_.compare_set(key, expected, desired);
+  }
+  bool check(const std::vector<std::string>& keys) override { return store_.check(keys); }
+  bool delete_key(const std::string& key) override { return store_.delete_key(key); }
+  int64_t num_keys() override { return store_.num_keys(); }
+
+  bool has_held_one() const { return held_.has_value(); }
+  int64_t filings = 0;
+
+ private:
+  HashStore store_;
+  std::optional<std::pair<std::string, std::string>> held_;
+};
+
+// A second invitation would lose the entries of members that have died, and so hide their deaths.
+TEST(Rendezvous, AnEntryThatIsOnItsWayIsNotTakenForLost) {
+  const auto backend = std::make_shared<SlowToFile>();
+  const Store store(std::make_shared<StoreConnection>(backend, "a slow store"));
+  const Credentials credentials = Credentials::of_job(Key::random());
+  const auto come = [&](int rank) {
+    Bootstrap(store, credentials, rank, all_ranks(2), "shm", 0, Deadline(kTimeToJoin));
+  };
+  auto first = std::async(std::launch::async, come, 0);
+  come(1);
+  first.get();
+  EXPECT_TRUE(backend->has_held_one());
+  EXPECT_EQ(backend->filings, 1);
 }
 
 /// Two members that have agreed on a roster, and have yet to link.
