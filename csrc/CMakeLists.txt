@@ -22,11 +22,12 @@ set(plumbing ${sources})
 list(FILTER plumbing INCLUDE REGEX "^(${is_plumbing})")
 list(REMOVE_ITEM sources ${plumbing})
 
-# A small call passes through a dozen of these files in a fraction of a microsecond.
+# A small call passes through a dozen of these files in a fraction of a microsecond. In them,
+# `gnu::flatten` makes one function of a stretch of its path, and `gnu::noinline` keeps the rest out.
 set(hot_path backend/cpu/executor backend/cpu/mailbox backend/cpu/outbox backend/cpu/plan
-    backend/cpu/plan_flat base/process calls/call calls/call_spec calls/exchange calls/functional
-    calls/functional_call calls/in_place calls/messages calls/stage frontend/frontend
-    frontend/transports group/cpu_runs group/progress transport/shm/exchanges transport/shm/messages)
+    backend/cpu/plan_flat base/block_pool base/process calls/call calls/call_spec calls/exchange calls/functional
+    calls/functional_call calls/in_place calls/messages calls/overlap calls/stage frontend/frontend
+    frontend/transports group/cpu_runs group/group group/progress transport/shm/exchanges transport/shm/messages)
 list(TRANSFORM hot_path APPEND .cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_options -flto -O3 -fno-plt -fno-tree-slp-vectorize)

@@ -137,6 +137,8 @@ class CpuBackend : public Backend {
   // Messages keep the order in which they were posted. Those that end are added to `ended`.
   virtual void post(Message& message, Messages& ended) = 0;
   virtual void advance_messages(Messages& ended) = 0;
+  /// The short path, for when nothing is pending. It never throws.
+  virtual Attempt try_move(const Message& /*message*/) { return Attempt::Declined; }
   /// Ends every message and the collective, for good.
   virtual void abandon(Messages& ended) = 0;
 

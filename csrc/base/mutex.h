@@ -6,6 +6,11 @@
 //     changed_.wait_for(mutex_, limit, [&]() REQUIRES(mutex_) { return is_done_; });
 #pragma once
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -48,7 +53,32 @@ class THREAD_ANNOTATION(capability("mutex")) BasicMutex {
   Standard mutex_;
 };
 
+/// While it is free, it takes a few instructions, where glibc's takes fifty.
+class Futex {
+ public:
+  bool try_lock() {
+    State free = Free;
+    return state_.compare_exchange_strong(free, Held, std::memory_order_acquire);
+  }
+  void lock() {
+    if (try_lock()) [[likely]]
+      return;
+    while (state_.exchange(Awaited, std::memory_order_acquire) != Free)
+      syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, Awaited, nullptr);
+  }
+  void unlock() {
+    if (state_.exchange(Free, std::memory_order_release) == Awaited) [[unlikely]]
+      syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
+  }
+
+ private:
+  enum State : uint32_t { Free, Held, Awaited };  // NOLINT(performance-enum-size): the kernel's.
+  std::atomic<State> state_ = Free;
+};
+
 using Mutex = BasicMutex<std::mutex>;
+/// For the path of every call. A `CondVar` cannot wait with it.
+using QuickMutex = BasicMutex<Futex>;
 using TimedMutex = BasicMutex<std::timed_mutex>;
 
 /// Holds a mutex to the end of its scope, but for the time between `unlock` and `lock`.

@@ -17,9 +17,6 @@ namespace {
 
 using c10::DispatchKey;
 
-// Keys that say nothing of where a tensor's values are.
-constexpr c10::DispatchKeySet kBookkeeping =
-    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
 // Tensors that have no plain memory of their own.
 constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Functionalize,
                                          DispatchKey::FuncTorchBatched,
@@ -27,7 +24,7 @@ constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Funct
                                          DispatchKey::ZeroTensor});
 
 /// For all but the usual dense CPU tensor.
-[[gnu::cold]] void check_kind(const at::Tensor& tensor, bool allows_sparse) {
+[[gnu::cold, gnu::noinline]] void check_kind(const at::Tensor& tensor, bool allows_sparse) {
   if (!tensor.defined()) throw InvalidArgument("a tensor is undefined");
   if (tensor.key_set().has_any(kWrappers)) {
     throw InvalidArgument(
@@ -48,7 +45,7 @@ constexpr c10::DispatchKeySet kWrappers({DispatchKey::Python, DispatchKey::Funct
 /// Returns the size of its values in bytes.
 int64_t check_has_memory(const at::Tensor& tensor, bool allows_sparse) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  if (impl.key_set() - kBookkeeping != c10::DispatchKeySet(DispatchKey::CPU)) [[unlikely]] {
+  if (!is_plain_cpu(impl)) [[unlikely]] {
     check_kind(tensor, allows_sparse);
     if (tensor.is_sparse()) return tensor._values().numel() * tensor.element_size();
   }
@@ -123,7 +120,7 @@ int64_t Call::add(const at::Tensor& tensor) {
   return bytes;
 }
 
-void Call::reads(const at::Tensor& tensor) {
+[[gnu::flatten]] void Call::reads(const at::Tensor& tensor) {
   bytes_read_ += add(tensor);
   marks_.reads(tensor);
 }
@@ -144,7 +141,7 @@ void Call::reads_and_returns(const at::Tensor& tensor) {
   returned_.push_back(&tensor);
 }
 
-void Call::writes(const at::Tensor& tensor) {
+[[gnu::flatten]] void Call::writes(const at::Tensor& tensor) {
   bytes_written_ += add(tensor);
   marks_.writes(tensor);
   written_.push_back(&tensor);
@@ -240,9 +237,7 @@ void Call::accept(bool is_on_stream) {
   const bool goes_through_cpu = !info_.device.is_cpu() && !is_on_stream;
   if (goes_through_cpu) check_not_captured(info_.device, "a call that goes through the CPU");
   info_.bytes = std::max(bytes_read_, bytes_written_);
-  for (const at::Tensor* tensor : written_) {
-    if (!tensor->is_inference()) tensor->unsafeGetTensorImpl()->bump_version();
-  }
+  for (const at::Tensor* tensor : written_) note_write(*tensor);
   if (marked_ == Marks::Received) moves_one_way();
   if (marks_.may_change()) [[unlikely]] {
     marks_.update(info_.name, written_,
@@ -268,7 +263,7 @@ class Call::StagedRequest final : public CollectiveRequest {
     stage_.announce(extras_.shard_set, extras_.needs_gradient);
   }
 
-  bool advance() override {
+  [[gnu::flatten]] bool advance() override {
     if (!has_begun_) {
       if (extras_.is_barrier && group_.awaits_launched_collectives()) return false;
       has_begun_ = true;
@@ -289,7 +284,7 @@ class Call::StagedRequest final : public CollectiveRequest {
   bool has_begun_ = false;
 };
 
-Work Call::complete(c10::function_ref<void(Stage&)> job) {
+[[gnu::flatten]] Work Call::complete(c10::function_ref<void(Stage&)> job) {
   accept(/*is_on_stream=*/false);
   StagedRequest request(*this, job);
   was_issued_ = true;
@@ -347,12 +342,12 @@ std::optional<Work> Call::try_launch(c10::function_ref<void(Stage&)> job) {
   }
 }
 
-void Call::raise(const Error& error) const {
+[[gnu::noinline]] void Call::raise(const Error& error) const {
   throw_error(error.kind(), info_.error_prefix(group_.name()) + error.detail());
 }
 
-Work collective(const char* name, const CallOptions& options, c10::function_ref<Work(Call&)> body,
-                Marks marked) {
+[[gnu::flatten]] Work collective(const char* name, const CallOptions& options,
+                                 c10::function_ref<Work(Call&)> body, Marks marked) {
   if (is_idle(options.group)) return {};
   const ProfiledScope profiled(name);
   const auto group = Frontend::current().get(options.group.name());

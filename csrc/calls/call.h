@@ -12,6 +12,21 @@
 
 namespace dist_c10d {
 
+/// Whether it is the usual strided CPU tensor, with its values in its memory as they are.
+inline bool is_plain_cpu(const c10::TensorImpl& tensor) {
+  // These keys say nothing of where a tensor's values are.
+  constexpr c10::DispatchKeySet kBookkeeping =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset;
+  return tensor.key_set() - kBookkeeping == c10::DispatchKeySet(c10::DispatchKey::CPU);
+}
+
+/// Tells autograd that a tensor which it has saved is no longer what it was.
+inline void note_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
+
+constexpr bool is_valid_tag(int64_t tag) { return tag >= 0 && tag <= INT32_MAX; }
+
 /// A call that is being checked. Every check throws `InvalidArgument`. The tensors that it is told
 /// of must outlive it.
 class Call {

@@ -26,15 +26,17 @@ Tensor by_member(const Tensor& x, int64_t dim, int members) {
   return x.as_strided(sizes, strides);
 }
 
+/// A tensor whose elements, in order, are one part after another. Making a view would take most of
+/// a small call's time.
+Tensor part_by_part(const Tensor& x, int64_t dim, int members) {
+  return c10::multiply_integers(x.sizes().slice(0, dim)) == 1 ? x : by_member(x, dim, members);
+}
+
 Tensors input_parts(const Operands& o) {
   return o.x.split_with_sizes_symint(o.shapes.sent, o.shapes.split_dim);
 }
 Tensors output_parts(const Operands& o) {
   return o.result.split_with_sizes_symint(o.shapes.received, o.shapes.join_dim);
-}
-Tensor input_rows(const Operands& o) { return by_member(o.x, o.shapes.split_dim, o.call.size()); }
-Tensor output_rows(const Operands& o) {
-  return by_member(o.result, o.shapes.join_dim, o.call.size());
 }
 
 Work all_reduce_job(const Operands& o) {
@@ -52,7 +54,8 @@ Work all_gather_job(const Operands& o) {
     stage.agree_on(first);
     stage.all_gather(stage.write(outputs), stage.read(x));
   };
-  if (are_equal(o.shapes.received)) return o.run(job, o.result, o.x, output_rows(o), o.x);
+  if (are_equal(o.shapes.received))
+    return o.run(job, o.result, o.x, part_by_part(o.result, o.shapes.join_dim, o.call.size()), o.x);
   const Tensors parts = output_parts(o);
   return o.run(job, o.result, parts[0], parts, o.x);
 }
@@ -64,7 +67,9 @@ Work reduce_scatter_job(const Operands& o) {
     stage.agree_on(first);
     stage.reduce_scatter(stage.write(result), stage.read(inputs));
   };
-  if (are_equal(o.shapes.sent)) return o.run(job, o.result, o.result, input_rows(o), o.x);
+  if (are_equal(o.shapes.sent))
+    return o.run(job, o.result, o.result, part_by_part(o.x, o.shapes.split_dim, o.call.size()),
+                 o.x);
   const Tensors parts = input_parts(o);
   return o.run(job, o.result, parts[0], parts, o.x);
 }
@@ -72,9 +77,7 @@ Work reduce_scatter_job(const Operands& o) {
 Work broadcast_job(const Operands& o) {
   const auto job = [](Stage& stage, const Tensor& result, const Tensor& x, int root) {
     stage.agree_on(result);
-    const Block block = stage.write(result);
-    if (stage.rank() == root) stage.copy(block, stage.read(x));
-    stage.broadcast(block, root);
+    stage.broadcast(stage.write(result), stage.rank() == root ? stage.read(x) : Block(), root);
   };
   return o.run(job, o.result, o.x, o.call.root(o.functional.src.value_or(-1)));
 }
@@ -114,7 +117,8 @@ Work shard_dim_all_to_all_job(const Operands& o) {
     stage.agree_on(inputs.sizes().slice(1), inputs.scalar_type());
     stage.all_to_all(stage.write(outputs), stage.read(inputs));
   };
-  return o.run(job, o.result, output_rows(o), input_rows(o));
+  return o.run(job, o.result, by_member(o.result, o.shapes.join_dim, o.call.size()),
+               by_member(o.x, o.shapes.split_dim, o.call.size()));
 }
 
 /// This member's part of a tensor that all have, or all of it if the call has no cut.

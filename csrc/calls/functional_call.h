@@ -109,10 +109,6 @@ struct Operands {
   }
 };
 
-/// `at::empty`. On the CPU it avoids what would take a good part of a small call's time: the
-/// dispatcher, and `posix_memalign`.
-at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device);
-
 /// The `Mover` of calls that run now.
 at::Tensor out_of_place(const FunctionalCall& call, const at::Tensor& x, const ProcessGroup& group);
 

@@ -5,7 +5,7 @@
 
 #include "calls/call.h"
 #include "calls/overlap.h"
-#include "frontend/frontend.h"
+#include "calls/short_path.h"
 #include "group/profiler.h"
 
 namespace dist_c10d {
@@ -42,8 +42,8 @@ class StagedMessage final : public MessageRequest {
 /// A message whose arguments have been checked. The tensor must outlive it.
 class CheckedMessage {
  public:
-  CheckedMessage(const char* name, P2POp::Kind kind, const at::Tensor& tensor,
-                 std::optional<Rank> peer, const MessageOptions& options)
+  [[gnu::noinline]] CheckedMessage(const char* name, P2POp::Kind kind, const at::Tensor& tensor,
+                                   std::optional<Rank> peer, const MessageOptions& options)
       : group_(Frontend::current().get(options.group.name())), tensor_(&tensor) {
     Call call(*group_, name, false);
     group_->check_healthy(call.info());
@@ -62,7 +62,7 @@ class CheckedMessage {
       if (message_.peer == call.rank())
         throw InvalidArgument("rank ", call.info().root, " cannot exchange a message with itself");
       if (call.size() == 1) throw InvalidArgument("the group has no other member");
-      if (options.tag < 0 || options.tag > INT32_MAX)
+      if (!is_valid_tag(options.tag))
         throw InvalidArgument("a tag must be from 0 to ", INT32_MAX, ", not ", options.tag);
       if (is_on_stream()) group_->gpu_backend().check_can(message_, tensor.device());
       call.accept(is_on_stream());
@@ -74,7 +74,7 @@ class CheckedMessage {
   }
 
   /// Returns the global rank of a receive's source.
-  int complete() {
+  [[gnu::noinline]] int complete() {
     if (is_on_stream()) return launch({this}).source_rank();
     StagedMessage request = staged();
     group_->run(std::array<MessageRequest*, 1>{&request});
@@ -82,7 +82,7 @@ class CheckedMessage {
     return message_.is_send ? -1 : group_->global_rank(request.source);
   }
 
-  static void complete_together(std::array<CheckedMessage, 2>& pair) {
+  [[gnu::noinline]] static void complete_together(std::array<CheckedMessage, 2>& pair) {
     if (pair[0].is_on_stream() || pair[1].is_on_stream()) return wait_all(start_together(pair));
     mark_exchange(pair);
     keep_apart(pair);
@@ -231,9 +231,11 @@ const CallSpec& kSend =
     declare(message_call("send", kSending, "NoneType", CallKind::InPlace),
             [](Given a) { return send(a.input(), a.dst(), a.message_options()); });
 
-void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
+[[gnu::flatten]] void send(const at::Tensor& tensor, Rank dst, const MessageOptions& options) {
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send");
+  const ShortPath path("send", options);
+  if (path.try_move(path.message(Send, tensor, dst))) return;
   CheckedMessage("send", Send, tensor, dst, options).complete();
 }
 
@@ -241,12 +243,15 @@ const CallSpec& kRecv =
     declare(message_call("recv", kReceiving, "int", CallKind::InPlace),
             [](Given a) { return recv(a.output(), a.src_if_any(), a.message_options()); });
 
-int recv(const at::Tensor& tensor, std::optional<Rank> src, const MessageOptions& options) {
+[[gnu::flatten]] int recv(const at::Tensor& tensor, std::optional<Rank> src,
+                          const MessageOptions& options) {
   if (src && src->is_global && is_dry_run(options.group)) return static_cast<int>(src->value);
+  if (options.group.is_inert()) return -1;
   const ProfiledScope profiled("recv");
-  return options.group.is_inert()
-             ? -1
-             : CheckedMessage("recv", Receive, tensor, src, options).complete();
+  const ShortPath path("recv", options);
+  const auto message = src ? path.message(Receive, tensor, *src) : std::nullopt;
+  if (message && path.try_move(message)) return path.global_rank(*message);
+  return CheckedMessage("recv", Receive, tensor, src, options).complete();
 }
 
 const CallSpec& kIsend =
@@ -285,10 +290,18 @@ const CallSpec& kSendRecv =
               return send_recv(a.input(), a.dst(), a.output(), a.src(), a.message_options());
             });
 
-void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor, Rank src,
-               const MessageOptions& options) {
+[[gnu::flatten]] void send_recv(const at::Tensor& send_tensor, Rank dst,
+                                const at::Tensor& recv_tensor, Rank src,
+                                const MessageOptions& options) {
   if (is_idle(options.group)) return;
   const ProfiledScope profiled("send_recv");
+  const ShortPath path("send_recv", options);
+  const auto incoming = path.message(Receive, recv_tensor, src);
+  if (incoming && path.try_move(path.message(Send, send_tensor, dst))) {
+    if (!path.try_move(incoming))
+      CheckedMessage("send_recv", Receive, recv_tensor, src, options).complete();
+    return;
+  }
   // A send is quicker if it knows of the receive.
   std::array pair{CheckedMessage("send_recv", Receive, recv_tensor, src, options),
                   CheckedMessage("send_recv", Send, send_tensor, dst, options)};

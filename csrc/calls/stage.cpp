@@ -1,7 +1,9 @@
 #include "calls/stage.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
 #include <ranges>
@@ -9,6 +11,7 @@
 
 #include "backend/block_view.h"
 #include "backend/streams.h"
+#include "base/block_pool.h"
 
 namespace dist_c10d {
 namespace {
@@ -24,7 +27,26 @@ void run_unseen(const std::function<void()>& fn) {
   fn();
 }
 
+class PooledAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0 || c10::memoryProfilingEnabled()) return c10::GetCPUAllocator()->allocate(bytes);
+    void* data = block_pool::take(bytes);
+    return {data, data, block_pool::give_back, c10::kCPU};
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+};
+
 }  // namespace
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {
+  if (!device.is_cpu()) return at::empty(sizes, at::dtype(dtype).device(device));
+  static auto* const allocator = new PooledAllocator;  // Tensors may outlive statics.
+  return at::detail::empty_generic(sizes, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   dtype, std::nullopt);
+}
 
 void copy_result(const at::Tensor& to, const at::Tensor& from) {
   to.copy_(from);
@@ -45,8 +67,7 @@ Blocks Staging::write(const Tensors& tensors) {
 }
 
 const at::Tensor& Staging::scratch(const at::Tensor& like, at::IntArrayRef sizes) {
-  return keep(
-      at::empty(sizes, at::dtype(like.scalar_type()).device(on_cpu_ ? at::kCPU : like.device())));
+  return keep(new_tensor(sizes, like.scalar_type(), on_cpu_ ? at::kCPU : like.device()));
 }
 
 Block Staging::stand_in(const at::Tensor& tensor, bool is_read, bool is_written) {
@@ -184,7 +205,7 @@ void Stage::copy_sends_that_are_overwritten(Collective& collective) {
   replace_sends(collective, is_overwritten, [](const at::Tensor& send) { return send.clone(); });
 }
 
-void Stage::premultiply(Collective& collective) {
+[[gnu::noinline]] void Stage::premultiply(Collective& collective) {
   const bool is_built_in = gpu_ && gpu_->premultiplies(collective.dtype);
   collective.premultiplier = is_built_in ? &premultiplier_ : nullptr;
   if (is_built_in) return;
@@ -207,10 +228,10 @@ void Stage::together(c10::function_ref<void()> add) {
 
 void Stage::barrier() { run(begin(Primitive::Barrier, {})); }
 
-void Stage::broadcast(const Block& block, int root) {
-  Collective& collective = begin(Primitive::Broadcast, block, root);
-  if (rank_ == root) std::ranges::fill(collective.sends, block);
-  collective.receives[root] = block;
+void Stage::broadcast(const Block& output, const Block& input, int root) {
+  Collective& collective = begin(Primitive::Broadcast, output, root);
+  if (rank_ == root) std::ranges::fill(collective.sends, input);
+  collective.receives[root] = output;
   run(collective);
 }
 
@@ -256,7 +277,7 @@ void Stage::all_to_all(const Block& output, const Block& input) {
   run(collective);
 }
 
-void Stage::all_reduce(const Block& output, const Block& input) {
+[[gnu::flatten]] void Stage::all_reduce(const Block& output, const Block& input) {
   Collective& collective = begin(Primitive::AllReduce, input);
   std::ranges::fill(collective.sends, input);
   std::ranges::fill(collective.receives, output);

@@ -12,6 +12,9 @@
 
 namespace dist_c10d {
 
+/// `at::empty`. On the CPU it avoids the dispatcher, and takes its memory from the `block_pool`.
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device);
+
 /// `to.copy_(from)`. From the CPU it is finished on return, since any thread may have made it.
 void copy_result(const at::Tensor& to, const at::Tensor& from);
 
@@ -127,7 +130,9 @@ class Stage : public Staging {
   // Lists have a block for each member; a single block in their place is cut into equal parts.
   // Inputs may overlap outputs.
   void barrier();
-  void broadcast(const Block& block, int root);
+  void broadcast(const Block& block, int root) { broadcast(block, block, root); }
+  /// Only the root's input counts.
+  void broadcast(const Block& output, const Block& input, int root);
   void all_gather(const Blocks& outputs, const Block& input);
   void all_gather(const Block& output, const Block& input);
   void gather(const Blocks& outputs, const Block& input, int root);

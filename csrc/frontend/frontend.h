@@ -75,7 +75,7 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
 
   static inline void (*name_observer_)(const std::string&) = nullptr;
 
-  mutable Mutex mutex_;
+  mutable QuickMutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<Group>> groups_ GUARDED_BY(mutex_);
   std::set<std::string> names_being_created_ GUARDED_BY(mutex_);
   std::map<std::vector<int>, int> unnamed_counts_ GUARDED_BY(mutex_);

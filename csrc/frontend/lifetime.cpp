@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "base/block_pool.h"
 #include "base/process.h"
 #include "frontend/frontend.h"
 #include "membership/recovery.h"
@@ -157,6 +158,7 @@ void Frontend::destroy(std::vector<std::shared_ptr<Group>> groups, Duration limi
       group->unlink({});
     }
   }
+  block_pool::clear();
   if (lingering) lingering->unlink(timing::kStoreLinger);
   if (interrupt) std::rethrow_exception(interrupt);
   for (const auto& group : to_check) group->check_launches_were_sound();

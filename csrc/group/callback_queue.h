@@ -30,9 +30,10 @@ class CallbackQueue : public std::enable_shared_from_this<CallbackQueue> {
   /// Comes before each call on the queue's group. On a callback's thread, it waits for the earlier
   /// callbacks, whichever group they belong to.
   void wait_for_turn(bool is_collective, Duration timeout) {
-    if (queues_out_of_order_.load(std::memory_order_relaxed) != 0) [[unlikely]]
+    if (may_hold_back()) [[unlikely]]
       hold_back(is_collective, timeout);
   }
+  static bool may_hold_back() { return queues_out_of_order_.load(std::memory_order_relaxed) != 0; }
 
  private:
   struct Waiting {

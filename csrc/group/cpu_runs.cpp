@@ -195,7 +195,7 @@ void Group::wait_for_collectives(c10::Device device) {
   progress_->wait([&] { return progress_->has_passed(last); });
 }
 
-void Group::refuse(const CallInfo& call, const std::string& reason) {
+[[gnu::noinline]] void Group::refuse(const CallInfo& call, const std::string& reason) {
   if (!backends_.cpu && !backends_.gpu) return;
   const std::string text = c10::str(call.name, " (", reason, ")");
   const int64_t number = issued_ + 1;
@@ -221,6 +221,21 @@ Work Group::start(std::unique_ptr<MessageRequest> request, Tensors results) {
   begin(*request, request->is_send ? sends_ : receives_);
   progress_->post(std::array{request.release()});
   return work;
+}
+
+bool Group::try_move(const char* name, const Message& message) {
+  if (!progress_ || hooks_->any() || CallbackQueue::may_hold_back()) return false;
+  // A send is over in less time than a second reading of the clock takes.
+  const Ticks start = message.is_send ? 0 : ticks_now();
+  if (!progress_->try_move(message)) return false;
+  const Ticks end = ticks_now();
+  const CallInfo call{.name = name,
+                      .bytes = std::ssize(message.block.bytes),
+                      .timeout = spec_.timeout,
+                      .root = spec_.global_ranks[message.peer],
+                      .dtype = message.dtype};
+  recorder_.add(call, message.is_send ? end : start, end);
+  return true;
 }
 
 bool Group::end(Request& request) {

@@ -77,25 +77,24 @@ int Group::global_rank(int64_t group_rank) const {
   return spec_.global_ranks[group_rank];
 }
 
+std::optional<int> Group::find(Rank member) const {
+  const int64_t rank = member.value;
+  if (rank >= 0 && rank < size() && (!member.is_global || spec_.global_ranks[rank] == rank))
+    return static_cast<int>(rank);
+  const auto found = member.is_global ? group_ranks_.find(rank) : group_ranks_.end();
+  return found == group_ranks_.end() ? std::nullopt : std::optional(found->second);
+}
+
 int Group::group_rank(int64_t global_rank) const {
-  if (global_rank >= 0 && global_rank < size() && spec_.global_ranks[global_rank] == global_rank) {
-    return static_cast<int>(global_rank);
-  }
-  const auto found = group_ranks_.find(global_rank);
-  if (found == group_ranks_.end()) {
-    throw InvalidArgument("rank ", global_rank, " is not in ", quote(name()), ", whose ranks are [",
-                          describe_ranks(spec_.global_ranks), "]");
-  }
-  return found->second;
+  if (const auto found = find(global_rank)) return *found;
+  throw InvalidArgument("rank ", global_rank, " is not in ", quote(name()), ", whose ranks are [",
+                        describe_ranks(spec_.global_ranks), "]");
 }
 
 void Group::check_expected(const ProcessGroup& handle) const {
+  if (is_expected_by(handle)) return;
   const int rank_expected = handle.expected_rank();
   const int size_expected = handle.expected_size();
-  if ((rank_expected < 0 || rank_expected == rank()) &&
-      (size_expected < 0 || size_expected == size())) {
-    return;
-  }
   throw WrongShard("the handle to ", quote(handle.name()), " expects ",
                    rank_expected < 0 ? "any rank" : c10::str("rank ", rank_expected),
                    size_expected < 0 ? "" : c10::str(" of ", size_expected),
@@ -121,7 +120,8 @@ void Group::check_serves(c10::Device device) const {
                     backends_.gpu ? " takes only CUDA tensors" : " does not communicate");
 }
 
-Group::Outcome Group::diagnose(const std::exception_ptr& error, const CallInfo& call) {
+[[gnu::noinline]] Group::Outcome Group::diagnose(const std::exception_ptr& error,
+                                                 const CallInfo& call) {
   park_if_exiting();
   try {
     std::rethrow_exception(error);
@@ -162,7 +162,7 @@ void Group::throw_if_failed(const CallInfo& call, const Outcome& outcome) const 
   if (outcome.error) raise(call, *outcome.error);
 }
 
-void Group::raise(const CallInfo& call, const Cause& cause) const {
+[[gnu::noinline]] void Group::raise(const CallInfo& call, const Cause& cause) const {
   park_if_exiting();
   if (launches_ && watch_->has_failed()) launches_->note_reported();
   throw_error(cause.kind, call.error_prefix(name()) + cause.detail);

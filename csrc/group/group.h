@@ -42,7 +42,13 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   int size() const { return static_cast<int>(spec_.global_ranks.size()); }
   int global_rank(int64_t group_rank) const;
   int group_rank(int64_t global_rank) const;
-  /// Throws `WrongShard` unless this is what the handle expects.
+  /// Nothing if it is no member.
+  std::optional<int> find(Rank member) const;
+  bool is_expected_by(const ProcessGroup& handle) const {
+    return (handle.expected_rank() < 0 || handle.expected_rank() == rank()) &&
+           (handle.expected_size() < 0 || handle.expected_size() == size());
+  }
+  /// Throws `WrongShard` unless it is.
   void check_expected(const ProcessGroup& handle) const;
   /// Throws `WrongShard` unless these two ranks are one member's.
   void check_member(int64_t group_rank, int64_t global_rank) const;
@@ -85,6 +91,8 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   Work start(std::unique_ptr<MessageRequest> request, Tensors results);
   /// Blocks until all have ended, and throws the first one's error.
   void run(std::span<MessageRequest* const> requests);
+  /// As `Progress::try_move`, and keeps the record.
+  bool try_move(const char* name, const Message& message);
   Progress& progress() { return *progress_; }
 
   // On GPU streams, in gpu_runs.cpp.

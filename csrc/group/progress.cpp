@@ -11,6 +11,8 @@ namespace dist_c10d {
 namespace {
 
 constexpr int kSpinsPerRound = 64;
+// These are quicker, and so take about as long as one round of the others.
+constexpr int kShortPathSpins = 128;
 constexpr int kNapsBetweenExits = 20;
 
 void relax() {
@@ -68,13 +70,22 @@ void Progress::post(std::span<MessageRequest* const> requests) {
   if (needs_helper) start_helper();
 }
 
+bool Progress::try_move(const Message& message) {
+  const MutexLock lock(mutex_);
+  if (pending_ != 0 || watch_.has_failed()) return false;
+  for (int attempts = backend_.polling() == Polling::Spin ? kShortPathSpins : 1;; relax()) {
+    const Attempt attempt = backend_.try_move(message);
+    if (attempt != Attempt::NotYet || --attempts == 0) return attempt == Attempt::Done;
+  }
+}
+
 int Progress::first_attempts(bool is_blocking) {
   if (!is_blocking) return 1;
   bump(attention_);
   return backend_.polling() == Polling::Spin ? kSpinsPerRound : 1;
 }
 
-void Progress::start_helper() {
+[[gnu::noinline]] void Progress::start_helper() {
   try {
     run_in_background([this, alive = owner_.keep_alive()] { help(); });
   } catch (const std::system_error& error) {
@@ -145,7 +156,7 @@ void Progress::take_messages(Messages& messages, Requests& ended) {
   }
 }
 
-void Progress::abandon(Requests& ended) {
+[[gnu::noinline]] void Progress::abandon(Requests& ended) {
   if (!std::exchange(is_abandoned_, true)) {
     Messages messages;
     backend_.abandon(messages);
@@ -228,7 +239,7 @@ void Progress::drive_until(Condition is_over, bool is_waiter, bool is_interrupti
   }
 }
 
-void Progress::wait(Condition is_over) {
+[[gnu::noinline]] void Progress::wait(Condition is_over) {
   try {
     drive_until(is_over, /*is_waiter=*/true, /*is_interruptible=*/true);
   } catch (const embedding::Interrupt&) {

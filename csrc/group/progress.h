@@ -92,6 +92,9 @@ class Progress {
   void post(CollectiveRequest& request, c10::function_ref<void()> take_number);
   /// They are all blocking, or there is one.
   void post(std::span<MessageRequest* const> requests);
+  /// The short path, which needs no request: moves the message if nothing is pending, and it can go
+  /// whole within a moment. Otherwise it does nothing.
+  bool try_move(const Message& message);
 
   /// Drives until the condition holds, which must follow from requests' ends. An interpreter's
   /// interrupt fails the group, and is thrown on only then.
@@ -135,7 +138,7 @@ class Progress {
   Watch& watch_;
 
   /// It also gives the backend one caller at a time.
-  Mutex mutex_;
+  QuickMutex mutex_;
   Requests collectives_ GUARDED_BY(mutex_);
   /// The first of `collectives_` has begun.
   bool is_running_ GUARDED_BY(mutex_) = false;

@@ -6,8 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <thread>
 
 #include "base/mutex.h"
 #include "base/text.h"
@@ -127,6 +125,15 @@ class Recorder {
     return now - ticket.start;
   }
 
+  /// Both of those, for a call that has ended well.
+  void add(const CallInfo& call, Ticks start, Ticks end) {
+    const MutexLock lock(mutex_);
+    recent_[begun_++ % kCapacity] = {call, start, end, CallRecord::State::Done};
+    ++totals_.calls;
+    totals_.bytes += call.bytes;
+    elapsed_ += end - start;
+  }
+
   Totals totals() const {
     const TickScale scale;
     const MutexLock lock(mutex_);
@@ -158,16 +165,7 @@ class Recorder {
     CallRecord::State state = CallRecord::State::Running;
   };
 
-  /// It is held for a few stores, and takes one atomic operation to a mutex's two.
-  struct SpinLock {
-    void lock() {
-      while (is_locked.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
-    }
-    void unlock() { is_locked.clear(std::memory_order_release); }
-    std::atomic_flag is_locked;
-  };
-
-  mutable BasicMutex<SpinLock> mutex_;
+  mutable QuickMutex mutex_;
   uint64_t begun_ GUARDED_BY(mutex_) = 0;
   Totals totals_ GUARDED_BY(mutex_);
   Ticks elapsed_ GUARDED_BY(mutex_) = 0;

@@ -12,4 +12,8 @@ enum class Polling : uint8_t {
   None,
 };
 
+/// What came of an attempt to move a message whole, without waiting. Unless it is done, nothing has
+/// changed.
+enum class Attempt : uint8_t { Done, NotYet, Declined };
+
 }  // namespace dist_c10d

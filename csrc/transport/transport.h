@@ -78,6 +78,8 @@ struct Envelope {
   /// In an acceptance: whole messages are welcome again.
   bool has_room = false;
   uint64_t size = 0;
+
+  bool operator==(const Envelope&) const = default;
 };
 
 /// The most bytes in a parcel, as multiples of the widest element.
@@ -118,12 +120,19 @@ class Transport {
   // Messages with each peer keep their order, apart from the exchanges. `send` and `receive` move
   // what they can, and are called with the same arguments until they return true.
 
-  /// With `is_receiving`, this member has messages to take in meanwhile.
+  /// With `is_receiving`, the caller takes in what the peer sends between one attempt and the next.
   virtual bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) = 0;
   /// That of the next message from the peer, once it has come.
   virtual const Envelope* peek(int peer) = 0;
   /// `payload` has the size of the one that was sent.
   virtual bool receive(int peer, Bytes payload) = 0;
+  // The short path, between one message and the next. These never throw.
+  virtual Attempt try_send(int /*peer*/, const Envelope& /*envelope*/, ConstBytes /*payload*/) {
+    return Attempt::Declined;
+  }
+  virtual Attempt try_receive(int /*peer*/, const Envelope& /*expected*/, Bytes /*payload*/) {
+    return Attempt::Declined;
+  }
 
   /// Grows whenever something has moved.
   uint64_t moves() const { return moves_; }

@@ -5,7 +5,7 @@ find_package(GTest QUIET)
 if(GTest_FOUND)
   add_executable(dist_c10d_tests adapter_test.cpp allocation_test.cpp api_test.cpp cores_test.cpp
                  data_parallel_test.cpp kernel_test.cpp mailbox_test.cpp plan_test.cpp
-                 faults_test.cpp joining_test.cpp cross_memory_test.cpp
+                 faults_test.cpp joining_test.cpp block_pool_test.cpp long_message_test.cpp
                  parsers_test.cpp recorder_test.cpp scale_test.cpp uncached_copy_test.cpp watch_test.cpp)
   # The objects, not the library, so that the tests can reach what it does not export.
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_kernels dist_c10d_plumbing dist_c10d_tensors

@@ -123,7 +123,8 @@ class StressedMember final : public std::enable_shared_from_this<StressedMember>
       const Payload expected = payload(round, from, to);
       Payload bytes = is_send ? expected : Payload(expected.size());
       SendOrReceive request(is_send, is_send ? to : from, bytes);
-      complete(request, random, [&] { post(request); });
+      if (random() % 2 == 0 || !progress_.try_move(request))
+        complete(request, random, [&] { post(request); });
       expect(bytes == expected, "a message arrived");
     }
   }

@@ -35,7 +35,7 @@ class Translation {
     switch (call_.primitive) {
       case Primitive::Refusal: return;
       case Primitive::Barrier: return barrier();
-      case Primitive::Broadcast: return broadcast(call_.receives[call_.root], call_.root);
+      case Primitive::Broadcast: return broadcast();
       case Primitive::AllGather: return all_gather();
       // Only the root knows whether these two are even, which c10d's own forms need.
       case Primitive::Gather:
@@ -93,6 +93,13 @@ class Translation {
     // NCCL's own barrier guesses a device, and blocks the CPU where nothing can interrupt it.
     Tensors token = {at::empty({1}, at::device(at::kCUDA).dtype(at::kByte))};
     finish(group_.allreduce(token, options<c10d::AllreduceOptions>()));
+  }
+
+  void broadcast() {
+    const Block& input = call_.sends[rank_];
+    const Block& output = call_.receives[call_.root];
+    if (rank_ == call_.root && !input.is(output)) movable_view(output).copy_(movable_view(input));
+    broadcast(output, call_.root);
   }
 
   void broadcast(const Block& block, int root) {

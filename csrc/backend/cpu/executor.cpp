@@ -23,7 +23,7 @@ Executor::Executor(Transport& transport, const Members& members, int rank)
       headers_(members.size()),
       operands_(members.size()) {}
 
-void Executor::start(const Collective& call) {
+[[gnu::flatten]] void Executor::start(const Collective& call) {
   headers_[rank_] = make_header(call, rank_);
   plan_opening(task_.emplace(call, rank_, traits_), opening());
   opening().first.headers = headers_;
@@ -36,7 +36,7 @@ bool Executor::root_needed_gradient() const {
       headers_, [](const Header& header) { return (header.signature & kNeedsGradient) != 0; });
 }
 
-bool Executor::advance() {
+[[gnu::flatten]] bool Executor::advance() {
   try {
     return advance_phase();
   } catch (...) {
@@ -63,7 +63,7 @@ bool Executor::advance_phase() {
   return advance_pipelines();
 }
 
-void Executor::start_explaining() {
+[[gnu::noinline]] void Executor::start_explaining() {
   phase_ = Phase::Explaining;
   description_ = describe(task_->call, members_);
   const auto bytes = std::as_bytes(std::span(description_));
@@ -72,7 +72,7 @@ void Executor::start_explaining() {
   transport_.post(opening().first);
 }
 
-void Executor::throw_explained() {
+[[gnu::noinline]] void Executor::throw_explained() {
   phase_ = Phase::Explained;
   std::string all;
   for (const Parcel& parcel : opening().first.parcels)
@@ -80,25 +80,25 @@ void Executor::throw_explained() {
   throw_mismatch(all, members_);
 }
 
-void Executor::start_pipelines(size_t longest) {
+[[gnu::noinline]] void Executor::start_pipelines(size_t longest) {
   plan_pipelines(*task_, longest, pipelines_);
   cursors_.resize(std::max(cursors_.size(), pipelines_.size()));
   for (size_t i = 0; i < pipelines_.size(); ++i) {
     Cursor& cursor = cursors_[i];
     cursor.begun = cursor.computed = i == 0 ? 1 : 0;
     cursor.ended = 0;
-    cursor.window = std::min(pipelines_[i].window, pipelines_[i].steps);
-    if (cursor.steps.size() < cursor.window) cursor.steps.resize(cursor.window);
+    const size_t at_once = std::min(pipelines_[i].window, pipelines_[i].steps);
+    if (cursor.steps.size() < at_once) cursor.steps.resize(at_once);
   }
   opening().first.headers = {};
   if (!opening().second.parcels.empty()) transport_.post(opening().second);
 }
 
-bool Executor::advance_pipelines() {
+[[gnu::noinline]] bool Executor::advance_pipelines() {
   transport_.progress();
   bool have_ended = true;
   for (size_t i = 0; i < pipelines_.size(); ++i) {
-    advance_steps(cursors_[i]);
+    advance_steps(pipelines_[i], cursors_[i]);
     have_ended &= cursors_[i].ended == pipelines_[i].steps;
   }
   // The pipelines take turns, so that all the links are busy from the start.
@@ -110,22 +110,22 @@ bool Executor::advance_pipelines() {
 }
 
 bool Executor::begin_step(const Pipeline& pipeline, Cursor& cursor) {
-  if (cursor.begun == std::min(pipeline.steps, cursor.ended + cursor.window)) return false;
-  Step& step = cursor.step(cursor.begun);
+  if (cursor.begun == std::min(pipeline.steps, cursor.ended + pipeline.window)) return false;
+  Step& step = cursor.steps[cursor.begun % pipeline.window];
   pipeline.plan(*task_, pipeline.origin, cursor.begun++, step);
   transport_.post(step.first);
   return true;
 }
 
-void Executor::advance_steps(Cursor& cursor) {
+void Executor::advance_steps(const Pipeline& pipeline, Cursor& cursor) {
   for (; cursor.computed < cursor.begun; ++cursor.computed) {
-    Step& step = cursor.step(cursor.computed);
+    Step& step = cursor.steps[cursor.computed % pipeline.window];
     if (!transport_.test(step.first)) break;
     compute(step);
     if (!step.second.parcels.empty()) transport_.post(step.second);
   }
   for (; cursor.ended < cursor.computed; ++cursor.ended) {
-    Exchange& second = cursor.step(cursor.ended).second;
+    Exchange& second = cursor.steps[cursor.ended % pipeline.window].second;
     if (!second.parcels.empty() && !transport_.test(second)) break;
     deliver(second);
   }

@@ -32,11 +32,8 @@ class Executor {
     size_t begun = 0;
     size_t computed = 0;
     size_t ended = 0;
-    /// Those under way, in a ring of `window`.
+    /// Those under way, in a ring of the pipeline's `window`.
     std::vector<Step> steps = std::vector<Step>(1);
-    size_t window = 1;
-
-    Step& step(size_t number) { return steps[number % window]; }
   };
 
   Step& opening() { return cursors_.front().steps.front(); }
@@ -47,7 +44,7 @@ class Executor {
   bool advance_pipelines();
   /// Returns whether there was a step to begin, and room for it.
   bool begin_step(const Pipeline& pipeline, Cursor& cursor);
-  void advance_steps(Cursor& cursor);
+  void advance_steps(const Pipeline& pipeline, Cursor& cursor);
   /// What lies between a step's two exchanges.
   void compute(Step& step);
 

@@ -48,6 +48,24 @@ void Mailbox::post(Message& message, Messages& ended) {
   ++awaiting(message.peer);
 }
 
+[[gnu::flatten]] Attempt Mailbox::try_move(const Message& message) {
+  Peer& with = peers_[message.peer];
+  const Bytes bytes = message.block.bytes;
+  if (with.outbox.has_more()) return Attempt::Declined;
+  if (!message.is_send) {
+    if (with.arriving || !with.set_aside.empty() || with.silence) return Attempt::Declined;
+    const Attempt attempt = transport_.try_receive(message.peer, envelope_of(message), bytes);
+    if (attempt != Attempt::Declined) with.sent_unheard = 0;
+    return attempt;
+  }
+  const size_t sent = with.sent_since_look + footprint(bytes.size());
+  if (with.outbox.is_throttled() || sent >= kSentBetweenLooks || is_awaited(with))
+    return Attempt::Declined;
+  const Attempt attempt = transport_.try_send(message.peer, envelope_of(message), bytes);
+  if (attempt == Attempt::Done) with.sent_since_look = sent;
+  return attempt;
+}
+
 bool Mailbox::match_early(Message& receive, Messages& ended) {
   const bool from_anyone = receive.peer == kAnySource;
   const int last = from_anyone ? static_cast<int>(peers_.size()) - 1 : receive.peer;
@@ -82,8 +100,7 @@ void Mailbox::advance_sends(int peer, Messages& ended) {
   Peer& to = peers_[peer];
   while (to.outbox.has_more()) {
     Message* send = nullptr;
-    const bool is_receiving = !receives_.empty() || to.filling != nullptr;
-    if (!to.outbox.advance(transport_, peer, is_receiving, send)) return;
+    if (!to.outbox.advance(transport_, peer, /*is_receiving=*/is_awaited(to), send)) return;
     if (send == nullptr) continue;
     to.sent_since_look += footprint(send->block.size());
     end(*send, send->failure, ended);

@@ -22,6 +22,7 @@ class Mailbox {
   void advance(Messages& ended) {
     if (pending_ != 0) advance_pending(ended);
   }
+  Attempt try_move(const Message& message);
   void abandon(Messages& ended);
   void note_departure(int peer) { peers_[peer].has_left = true; }
 

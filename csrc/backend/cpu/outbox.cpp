@@ -21,12 +21,7 @@ Outbox::Item Outbox::take_next() {
   Message& send = unsent_.pop();
   const bool must_offer =
       (is_throttled_ || send.block.size() > kLargestWholeMessage) && !is_silent_;
-  return {{.tag = static_cast<int32_t>(send.tag),
-           .dtype = static_cast<uint8_t>(send.dtype),
-           .kind = must_offer ? Offer : Whole,
-           .needs_gradient = send.needs_gradient,
-           .size = send.block.size()},
-          &send};
+  return {envelope_of(send, must_offer ? Offer : Whole), &send};
 }
 
 bool Outbox::advance(Transport& transport, int peer, bool is_receiving, Message*& ended) {

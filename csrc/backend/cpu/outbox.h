@@ -9,6 +9,14 @@
 
 namespace dist_c10d {
 
+inline Envelope envelope_of(const Message& message, Envelope::Kind kind = Envelope::Kind::Whole) {
+  return {.tag = static_cast<int32_t>(message.tag),
+          .dtype = static_cast<uint8_t>(message.dtype),
+          .kind = kind,
+          .needs_gradient = message.needs_gradient,
+          .size = message.block.size()};
+}
+
 /// What a member has yet to send to one peer. A message goes whole, unless the peer may have no
 /// room for it. It is then offered, and holds up no other while it waits to be accepted.
 class Outbox {
@@ -25,6 +33,7 @@ class Outbox {
 
   bool awaits_acceptance() const { return !offered_.empty(); }
   void on_acceptance(const Envelope& acceptance);
+  bool is_throttled() const { return is_throttled_; }
   void on_throttle() { is_throttled_ = true; }
   /// No acceptance will come, so what was offered goes without one.
   void on_silence();

@@ -28,7 +28,7 @@ void plan_direct(const Task& task, int /*origin*/, size_t number, Step& step) {
   step.second.parcels.clear();
 }
 
-void plan_sliced(const Task& task, int /*origin*/, size_t number, Step& step) {
+[[gnu::noinline]] void plan_sliced(const Task& task, int /*origin*/, size_t number, Step& step) {
   const Collective& call = task.call;
   const Bytes input = call.sends[call.root].bytes;
   const Bytes output = call.receives[call.root].bytes;
@@ -48,6 +48,12 @@ void plan_sliced(const Task& task, int /*origin*/, size_t number, Step& step) {
       [&](int peer) { return reduces || peer == call.root ? own : Bytes(); });
   step.arithmetic = reduces ? Step::Arithmetic::Reduce : Step::Arithmetic::None;
   step.result = own;
+  // The root of a broadcast gets no slice back, so it copies them all itself.
+  if (!reduces && task.rank == call.root) {
+    const ConstBytes all = clip(input, offset, task.size() * width);
+    step.first.parcels[call.root] = {call.root, all, all.size(), slice(output, 0).data(),
+                                     all.data()};
+  }
 
   const auto wants = [&](int member) {
     if (call.primitive == Primitive::AllReduce) return true;

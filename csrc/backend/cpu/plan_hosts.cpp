@@ -45,15 +45,19 @@ Route find_route(const Task& task, int origin) {
   return route;
 }
 
-void receive(Exchange& exchange, Lane lane, int origin, std::optional<int> from, Bytes bytes) {
+void reset(Exchange& exchange, Lane lane, int origin) {
   exchange.lane = lane;
   exchange.origin = origin;
   exchange.parcels.clear();
+}
+
+void receive(Exchange& exchange, Lane lane, int origin, std::optional<int> from, Bytes bytes) {
+  reset(exchange, lane, origin);
   if (from) exchange.parcels.push_back({*from, {}, bytes.size(), bytes.data()});
 }
 
 void send(Exchange& exchange, Lane lane, int origin, c10::ArrayRef<int> to, ConstBytes bytes) {
-  receive(exchange, lane, origin, std::nullopt, {});
+  reset(exchange, lane, origin);
   for (const int peer : to) exchange.parcels.push_back({peer, bytes});
 }
 

@@ -23,6 +23,7 @@ class TransportBackend final : public CpuBackend {
   bool root_needed_gradient() const override { return executor_.root_needed_gradient(); }
   void post(Message& message, Messages& ended) override { mailbox_.post(message, ended); }
   void advance_messages(Messages& ended) override { mailbox_.advance(ended); }
+  Attempt try_move(const Message& message) override { return mailbox_.try_move(message); }
   uint64_t moves() const override { return transport_->moves(); }
   Doorbell& doorbell() override { return transport_->doorbell(); }
   void before_sleep() override { transport_->before_sleep(); }

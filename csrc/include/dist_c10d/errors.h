@@ -47,7 +47,8 @@ class DIST_C10D_API ErrorOf : public Error {
  public:
   /// Joins the parts as an output stream would.
   template <class... Parts>
-  explicit ErrorOf(const Parts&... parts) : Error(Kind, c10::str(parts...)) {}
+  [[gnu::cold, gnu::noinline]] explicit ErrorOf(const Parts&... parts)
+      : Error(Kind, c10::str(parts...)) {}
 };
 
 using InvalidArgument = ErrorOf<ErrorKind::InvalidArgument>;

@@ -28,7 +28,7 @@ void ShmTransport::post(Exchange& exchange) {
 }
 
 void ShmTransport::fill(std::byte* to, ConstBytes bytes) const {
-  if (bytes.size() >= options_.uncached_from && !has_read_bulk_) {
+  if (bytes.size() >= options_.uncached_from && !has_read_own_bulk_) {
     copy_uncached(bytes, to);
   } else {
     copy_bytes(bytes, to);
@@ -49,7 +49,9 @@ bool ShmTransport::test(Exchange& exchange) {
     prefetch_start({parcel.incoming, parcel.incoming_size});
     if (!exchange.headers.empty()) exchange.headers[peer] = slot.header;
     if (has_sent_bulk_ || slot.is_bulk) {
-      has_read_bulk_ = slot.is_bulk;
+      has_read_own_bulk_ &= !has_sent_bulk_;
+      has_read_other_bulk_ |= slot.is_bulk;
+      std::swap(has_read_own_bulk_, has_read_other_bulk_);
       ++swaps_;
     }
   }

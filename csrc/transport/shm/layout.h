@@ -37,10 +37,12 @@ struct Slot {
 
 /// Part of a message. It begins on a cache line, which a small message shares.
 struct alignas(32) Frame {
+  static constexpr uint8_t kInline = UINT8_MAX;
+
   /// One more than the size of its payload, and 0 until that is there.
   std::atomic<uint32_t> size_and_one;
-  /// Its payload is a `RemoteBuffer` with the rest of the message.
-  bool is_remote;
+  /// The `Layout::cell` that holds the payload, unless that follows the frame.
+  uint8_t cell;
   Envelope envelope;
 
   std::byte* payload() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -49,8 +51,6 @@ struct alignas(32) Frame {
 /// What the reader of a ring of frames tells its writer.
 struct Ring {
   alignas(kApart) std::atomic<uint64_t> consumed;
-  /// It could not read a `RemoteBuffer`, so that and all later bytes must come in frames.
-  std::atomic<bool> cannot_pull;
 };
 
 class Layout {
@@ -60,7 +60,7 @@ class Layout {
   explicit Layout(int size, std::byte* base = nullptr, size_t start = 0)
       : size_(size), base_(base), start_(start) {}
 
-  size_t total_bytes() const { return rings_data_ + size_ * peers_ * ring_bytes_; }
+  size_t total_bytes() const { return cells_ + size_ * peers_ * pool_bytes_; }
   ParcelLimit parcel_limit() const { return {kLargestChunk, parcel_bytes_}; }
   size_t ring_bytes() const { return ring_bytes_; }
 
@@ -88,14 +88,27 @@ class Layout {
     return at<Frame>(rings_data_ + pair(from, to) * ring_bytes_ + (position & (ring_bytes_ - 1)));
   }
 
+  /// Two members share some cells for their messages, and each begins with half. A cell passes to
+  /// whoever reads it, for the reason that a pair swaps its slots.
+  size_t cell_bytes() const { return cell_bytes_; }
+  size_t cells_each() const { return pool_bytes_ / cell_bytes_; }
+  std::byte* cell(int one, int other, size_t index) const {
+    const size_t high = std::max(one, other);
+    const size_t couple = high * (high - 1) / 2 + std::min(one, other);
+    return &at<std::byte>(cells_ + couple * 2 * pool_bytes_ + index * cell_bytes_);
+  }
+
   /// The receiver's position among the sender's peers.
   static size_t lane(int from, int to) { return to > from ? to - 1 : to; }
 
  private:
-  // Per member: two slots and a set of rings, each within its budget, make at most 8 MiB.
+  // Per member: two slots and a set of rings, each within the budget, and cells within half of it.
   static constexpr size_t kBudget = size_t{2} << 20;
   // Small enough to stay in a core's own cache between being written and being read.
   static constexpr size_t kLargestChunk = size_t{128} << 10;
+  // Its reader starts on one while its writer fills the next.
+  static constexpr size_t kLargestCell = size_t{32} << 10;
+  static constexpr size_t kLargestPool = 16 * kLargestCell;
   static constexpr size_t kPage = 4096;
   static constexpr size_t kLeastBulk = 2 * kCacheLine;
   static constexpr size_t kBulkOffset = kPage;
@@ -112,12 +125,15 @@ class Layout {
   size_t peers_ = std::max<size_t>(size_ - 1, 1);
   size_t parcel_bytes_ = std::min(kLargestChunk, std::bit_floor(kBudget / peers_));
   size_t ring_bytes_ = std::min(2 * kLargestChunk, std::bit_floor(kBudget / peers_));
+  size_t pool_bytes_ = std::min(kLargestPool, std::bit_floor(kBudget / 2 / peers_));
+  size_t cell_bytes_ = std::min(kLargestCell, pool_bytes_ / 4);
   size_t slot_bytes_ =
       round_up((is_pair() ? kBulkOffset : sizeof(Slot)) + peers_ * parcel_bytes_, kPage);
   size_t flags_ = round_up(size_ * sizeof(Doorbell), kApart);
   size_t rings_ = start_ + round_up(flags_ + size_, kApart);
   size_t slots_ = round_up(rings_ + size_ * peers_ * sizeof(Ring), kPage);
   size_t rings_data_ = slots_ + 2 * size_ * slot_bytes_;
+  size_t cells_ = rings_data_ + size_ * peers_ * ring_bytes_;
 };
 
 }  // namespace dist_c10d

@@ -1,5 +1,7 @@
-// A message is one or more frames in the ring between its two ends.
+// A message is one or more frames in the ring between its two ends. Their payloads lie in cells
+// while the sender has any, as it does where messages go both ways, and otherwise in the ring.
 #include <algorithm>
+#include <numeric>
 
 #include "transport/shm/shm_transport.h"
 
@@ -8,82 +10,91 @@ namespace {
 
 // A long message is cut up, so that its reader works while its writer does.
 constexpr size_t kLeastFramesInRing = 8;
-// Past the caches, the kernel's copy is slower than two of ours.
-constexpr size_t kLargestPulledMessage = size_t{8} << 20;
-// The most that is pulled before other calls get a turn.
-constexpr size_t kLargestPull = size_t{2} << 20;
+// Less than this comes with the frame's own line, or with the one that is fetched beside it.
+constexpr size_t kLeastInCell = kApart - sizeof(Frame) + 1;
 
 size_t room_for(size_t payload) { return round_up(sizeof(Frame) + payload, kCacheLine); }
 
 }  // namespace
 
-bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) {
-  Cursor& out = outboxes_[peer];
-  const Ring& ring = layout_.ring(rank_, peer);
-  if (out.has_exposed) {
-    const auto is_pulled = [&] {
-      return ring.consumed.load(std::memory_order_acquire) == out.position;
-    };
-    if (!has_made(peer, is_pulled)) return false;
-    out.has_exposed = false;
-    if (!ring.cannot_pull) out.bytes_moved = payload.size();
-    ++moves_;
-  } else if (layout_.has_closed(peer)) {
-    throw Disconnected(peer, "it has left the shared memory");
-  } else if (payload.empty()) {
-    return write_frame(peer, envelope, {}, /*is_remote=*/false).has_value();
+ShmTransport::ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options)
+    : segment_(std::move(segment)),
+      layout_(size, segment_->data(), options.start),
+      rank_(rank),
+      size_(size),
+      options_(options),
+      peers_(size) {
+  const size_t each = layout_.cells_each();
+  for (int peer = 0; peer < size; ++peer) {
+    std::vector<uint8_t>& cells = peers_[peer].cells;
+    cells.reserve(2 * each);
+    cells.resize(each);
+    std::iota(cells.begin(), cells.end(), rank < peer ? 0 : each);
   }
+}
 
-  while (out.bytes_moved < payload.size()) {
-    const ConstBytes rest = payload.subspan(out.bytes_moved);
-    // Two copies side by side are quicker than the kernel's one, unless this core has other copying
-    // to do. What the ring can hold is never exposed, so that its sender need not wait.
-    if (is_receiving && rest.size() >= layout_.ring_bytes() &&
-        payload.size() <= kLargestPulledMessage && !ring.cannot_pull) {
-      RemoteBuffer remote = exporter_.expose(rest.data());
-      out.has_exposed =
-          write_frame(peer, envelope, bytes_of(remote), /*is_remote=*/true).has_value();
-      return false;
-    }
-    const auto written = write_frame(peer, envelope, rest, /*is_remote=*/false);
+bool ShmTransport::send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) {
+  if (layout_.has_closed(peer)) throw Disconnected(peer, "it has left the shared memory");
+  auto& [out, in, cells] = peers_[peer];
+  do {
+    // The message that is coming in brings cells, or else ends without waiting for this one.
+    if (is_receiving && cells.empty() && in.bytes_moved != 0) return false;
+    const auto written = write_frame(peer, envelope, payload.subspan(out.bytes_moved), 0);
     if (!written) return false;
     out.bytes_moved += *written;
-  }
+  } while (out.bytes_moved < payload.size() && !(is_receiving && cells.empty()));
+  if (out.bytes_moved < payload.size()) return false;
   out.bytes_moved = 0;
   return true;
 }
 
+[[gnu::flatten]] Attempt ShmTransport::try_send(int peer, const Envelope& envelope,
+                                                ConstBytes payload) {
+  return !layout_.has_closed(peer) && write_frame(peer, envelope, payload, payload.size())
+             ? Attempt::Done
+             : Attempt::Declined;
+}
+
 std::optional<size_t> ShmTransport::write_frame(int peer, const Envelope& envelope,
-                                                ConstBytes bytes, bool is_remote) {
-  static_assert(sizeof(Frame) + sizeof(RemoteBuffer) <= kCacheLine);
+                                                ConstBytes bytes, size_t least) {
+  Cursor& out = peers_[peer].out;
+  std::vector<uint8_t>& cells = peers_[peer].cells;
   const size_t capacity = layout_.ring_bytes();
-  Cursor& out = outboxes_[peer];
-  const size_t largest =
+  const bool is_inline = bytes.size() < kLeastInCell || cells.empty();
+  const size_t largest_frame =
       std::min(capacity / kLeastFramesInRing, capacity - (out.position & (capacity - 1)));
-  const ConstBytes part = clip(bytes, 0, largest - sizeof(Frame));
-  const uint64_t end = out.position + room_for(part.size());
+  const ConstBytes part =
+      clip(bytes, 0, is_inline ? largest_frame - sizeof(Frame) : layout_.cell_bytes());
+  const size_t room = room_for(is_inline ? part.size() : 0);
+  const uint64_t end = out.position + room;
   // The next frame's line must be free too.
   const auto has_room = [&] { return end + kCacheLine - out.consumed <= capacity; };
   if (!has_room())
     out.consumed = layout_.ring(rank_, peer).consumed.load(std::memory_order_acquire);
-  if (!has_room()) return std::nullopt;
+  if (!has_room() || part.size() < least) return std::nullopt;
 
   // The reader looks there next, and must not take an old payload for a frame.
   layout_.frame(rank_, peer, end).size_and_one.store(0, std::memory_order_relaxed);
   Frame& frame = layout_.frame(rank_, peer, out.position);
-  (part.size() >= options_.uncached_from ? copy_uncached : copy_bytes)(part, frame.payload());
-  frame.is_remote = is_remote;
+  if (is_inline) {
+    (part.size() >= options_.uncached_from ? copy_uncached : copy_bytes)(part, frame.payload());
+    frame.cell = Frame::kInline;
+  } else {
+    copy_bytes(part, layout_.cell(rank_, peer, cells.back()));
+    frame.cell = cells.back();
+    cells.pop_back();
+  }
   frame.envelope = envelope;
   frame.size_and_one.store(static_cast<uint32_t>(part.size() + 1), std::memory_order_release);
   layout_.doorbells()[peer].ring();
-  prefetch_for_writing(&layout_.frame(rank_, peer, end + room_for(part.size())));
+  prefetch_for_writing(&layout_.frame(rank_, peer, end + room));
   out.position = end;
   ++moves_;
   return part.size();
 }
 
 Frame* ShmTransport::next_frame(int peer) {
-  Frame& frame = layout_.frame(peer, rank_, inboxes_[peer].position);
+  Frame& frame = layout_.frame(peer, rank_, peers_[peer].in.position);
   const auto is_there = [&] { return frame.size_and_one.load(std::memory_order_acquire) != 0; };
   return has_made(peer, is_there) ? &frame : nullptr;
 }
@@ -93,50 +104,43 @@ const Envelope* ShmTransport::peek(int peer) {
   return frame ? &frame->envelope : nullptr;
 }
 
-bool ShmTransport::pull(int peer, const RemoteBuffer& remote, Bytes rest) {
-  Cursor& in = inboxes_[peer];
-  const Bytes part = clip(rest, in.bytes_pulled, kLargestPull);
-  // The first read is of the proof alone, so that none is of a stranger's data.
-  if ((in.bytes_pulled == 0 && !remote.read(0, {})) || !remote.read(in.bytes_pulled, part)) {
-    layout_.ring(peer, rank_).cannot_pull = true;
-  } else if (in.bytes_pulled + part.size() < rest.size()) {
-    in.bytes_pulled += part.size();
-    return false;
-  } else {
-    in.bytes_moved += rest.size();
-  }
-  in.bytes_pulled = 0;
-  return true;
-}
-
 bool ShmTransport::receive(int peer, Bytes payload) {
-  Cursor& in = inboxes_[peer];
+  size_t& moved = peers_[peer].in.bytes_moved;
   do {
     Frame* frame = next_frame(peer);
     if (frame == nullptr) return false;
-    const ConstBytes part(frame->payload(),
-                          frame->size_and_one.load(std::memory_order_relaxed) - 1);
-    ++moves_;
-    if (frame->is_remote) {
-      RemoteBuffer remote;
-      copy_bytes(part, bytes_of(remote).data());
-      if (!pull(peer, remote, payload.subspan(in.bytes_moved))) return false;
-    } else {
-      prefetch_start(part);
-      copy_bytes(part, payload.data() + in.bytes_moved);
-      in.bytes_moved += part.size();
-    }
-    in.position += room_for(part.size());
-    // Small frames are handed back in batches, which spares each a fence.
-    if (frame->is_remote ||
-        in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
-      layout_.ring(peer, rank_)
-          .consumed.store(in.consumed = in.position, std::memory_order_release);
-      layout_.doorbells()[peer].ring();
-    }
-  } while (in.bytes_moved < payload.size());
-  in.bytes_moved = 0;
+    moved += read_frame(peer, *frame, payload.data() + moved);
+  } while (moved < payload.size());
+  moved = 0;
   return true;
+}
+
+[[gnu::flatten]] Attempt ShmTransport::try_receive(int peer, const Envelope& expected,
+                                                   Bytes payload) {
+  Frame& frame = layout_.frame(peer, rank_, peers_[peer].in.position);
+  const uint32_t size_and_one = frame.size_and_one.load(std::memory_order_acquire);
+  if (size_and_one == 0) return Attempt::NotYet;
+  if (size_and_one != payload.size() + 1 || frame.envelope != expected) return Attempt::Declined;
+  read_frame(peer, frame, payload.data());
+  return Attempt::Done;
+}
+
+size_t ShmTransport::read_frame(int peer, Frame& frame, std::byte* to) {
+  const bool is_inline = frame.cell == Frame::kInline;
+  const ConstBytes part(is_inline ? frame.payload() : layout_.cell(rank_, peer, frame.cell),
+                        frame.size_and_one.load(std::memory_order_relaxed) - 1);
+  prefetch_start(part);
+  copy_bytes(part, to);
+  if (!is_inline) peers_[peer].cells.push_back(frame.cell);
+  Cursor& in = peers_[peer].in;
+  in.position += room_for(is_inline ? part.size() : 0);
+  // Small frames are handed back in batches, which spares each a fence.
+  if (in.position - in.consumed >= layout_.ring_bytes() / kLeastFramesInRing) {
+    layout_.ring(peer, rank_).consumed.store(in.consumed = in.position, std::memory_order_release);
+    layout_.doorbells()[peer].ring();
+  }
+  ++moves_;
+  return part.size();
 }
 
 }  // namespace dist_c10d

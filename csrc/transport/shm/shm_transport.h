@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "transport/shm/cross_memory.h"
 #include "transport/shm/layout.h"
 #include "transport/shm/segment.h"
 #include "transport/shm/uncached_copy.h"
@@ -25,14 +24,7 @@ class ShmTransport final : public Transport {
   };
 
   /// `segment` has `Layout(size).total_bytes()`.
-  ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options)
-      : segment_(std::move(segment)),
-        layout_(size, segment_->data(), options.start),
-        rank_(rank),
-        size_(size),
-        options_(options),
-        outboxes_(size),
-        inboxes_(size) {}
+  ShmTransport(std::shared_ptr<Segment> segment, int rank, int size, Options options);
 
   Traits traits() const override {
     return {.opening = layout_.parcel_limit(),
@@ -45,9 +37,11 @@ class ShmTransport final : public Transport {
   bool send(int peer, const Envelope& envelope, ConstBytes payload, bool is_receiving) override;
   const Envelope* peek(int peer) override;
   bool receive(int peer, Bytes payload) override;
+  Attempt try_send(int peer, const Envelope& envelope, ConstBytes payload) override;
+  Attempt try_receive(int peer, const Envelope& expected, Bytes payload) override;
 
   Doorbell& doorbell() override { return layout_.doorbells()[rank_]; }
-  void abandon() override { exporter_.withdraw(); }
+  void abandon() override {}
   void disconnect() override { close(); }
   void close() override {
     layout_.has_closed(rank_) = true;
@@ -62,10 +56,12 @@ class ShmTransport final : public Transport {
     uint64_t consumed = 0;
     /// Of the message in progress.
     size_t bytes_moved = 0;
-    /// For the writer: whether it has exposed the rest, for the reader to pull.
-    bool has_exposed = false;
-    /// For the reader: how much of that it has pulled.
-    size_t bytes_pulled = 0;
+  };
+  struct Peer {
+    Cursor out;
+    Cursor in;
+    /// The cells that this member may write, with the one that it read most recently last.
+    std::vector<uint8_t> cells;
   };
 
   /// Whether `peer` has made `is_ready` true. Throws if it never will.
@@ -80,14 +76,13 @@ class ShmTransport final : public Transport {
 
   /// Copies into this round's slot.
   void fill(std::byte* to, ConstBytes bytes) const;
-  /// Returns how much of `bytes` went into it, or nothing if the ring is full. A `RemoteBuffer`
-  /// goes whole.
+  /// Returns how much of `bytes` went into it, or nothing if the ring has no room for `least`.
   std::optional<size_t> write_frame(int peer, const Envelope& envelope, ConstBytes bytes,
-                                    bool is_remote);
+                                    size_t least);
   /// Null until it has come.
   Frame* next_frame(int peer);
-  /// Reads some of the buffer. True once it has all been read, or has been declined.
-  bool pull(int peer, const RemoteBuffer& remote, Bytes rest);
+  /// Returns the size of its payload.
+  size_t read_frame(int peer, Frame& frame, std::byte* to);
 
   std::shared_ptr<Segment> segment_;
   const Layout layout_;
@@ -102,11 +97,10 @@ class ShmTransport final : public Transport {
   /// How often a pair has swapped its areas for bulk.
   uint32_t swaps_ = 0;
   bool has_sent_bulk_ = false;
-  /// Whether the area that is now this member's last held a parcel that it read.
-  bool has_read_bulk_ = false;
-  std::vector<Cursor> outboxes_;
-  std::vector<Cursor> inboxes_;
-  BufferExporter exporter_;
+  /// Whether each area last held a parcel that this member read: its own, and then the other.
+  bool has_read_own_bulk_ = false;
+  bool has_read_other_bulk_ = false;
+  std::vector<Peer> peers_;
 };
 
 }  // namespace dist_c10d
