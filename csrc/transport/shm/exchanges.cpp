@@ -4,6 +4,12 @@
 #include "transport/shm/shm_transport.h"
 
 namespace dist_c10d {
+namespace {
+
+// With more, the reader would keep taking lines from a writer that has yet to fill them.
+constexpr size_t kMostFetchedAhead = 512;
+
+}  // namespace
 
 void ShmTransport::post(Exchange& exchange) {
   const std::span<const Parcel> parcels = exchange.parcels;
@@ -40,10 +46,12 @@ bool ShmTransport::test(Exchange& exchange) {
     const int peer = awaited_;
     if (peer == rank_) continue;
     Slot& slot = layout_.slot(peer, round_);
+    Parcel& parcel = exchange.parcels[peer];
+    if (const size_t size = parcel.incoming_size; layout_.is_pair() && size <= kMostFetchedAhead)
+      fetch_with_flag({layout_.is_bulk(size) ? layout_.bulk(peer, swaps_) : slot.payload(), size});
     if (!has_made(peer, [&] { return slot.round.load(std::memory_order_acquire) == round_; })) {
       return false;
     }
-    Parcel& parcel = exchange.parcels[peer];
     parcel.incoming = slot.is_bulk ? layout_.bulk(peer, swaps_)
                                    : slot.payload() + Layout::lane(peer, rank_) * slot.stride;
     prefetch_start({parcel.incoming, parcel.incoming_size});

@@ -22,6 +22,13 @@ inline void prefetch_for_writing(const void* line) {
 #endif
 }
 
+/// For a reader that is polling a flag. Asking for the payload only afterwards would take a second
+/// trip between the cores.
+inline void fetch_with_flag(ConstBytes payload) {
+  for (size_t end = payload.size(); end > 0; end -= std::min(end, kCacheLine))
+    __builtin_prefetch(&payload[end - 1]);
+}
+
 /// What a member publishes in a round. The flag, the header and the first bytes of the payload that
 /// follows share a cache line, so a small call moves one line per member.
 struct Slot {

@@ -118,6 +118,7 @@ bool ShmTransport::receive(int peer, Bytes payload) {
 [[gnu::flatten]] Attempt ShmTransport::try_receive(int peer, const Envelope& expected,
                                                    Bytes payload) {
   Frame& frame = layout_.frame(peer, rank_, peers_[peer].in.position);
+  if (payload.size() < kLeastInCell) fetch_with_flag({frame.payload(), payload.size()});
   const uint32_t size_and_one = frame.size_and_one.load(std::memory_order_acquire);
   if (size_and_one == 0) return Attempt::NotYet;
   if (size_and_one != payload.size() + 1 || frame.envelope != expected) return Attempt::Declined;
