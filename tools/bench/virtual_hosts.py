@@ -13,6 +13,11 @@ CLONE_FS = 0x200
 INTERFACE = "wire"
 
 
+def without_preload() -> dict[str, str]:
+    """A preloaded libtorch would cost each of the many short commands a second."""
+    return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+
+
 def address_of(host: int) -> str:
     return f"192.0.2.{host + 1}"
 
@@ -29,6 +34,7 @@ class Namespaces:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            env=without_preload(),
         )
         stack.enter_context(holder)
         assert holder.stdout
@@ -41,7 +47,8 @@ class Namespaces:
         return ["nsenter", "--target", str(self.pid), "--net", "--mount", "--uts", "--wd=."]
 
     def run(self, command: str) -> None:
-        subprocess.run([*self.prefix(), "sh", "-ec", command], check=True, timeout=60)
+        words = [*self.prefix(), "sh", "-ec", command]
+        subprocess.run(words, check=True, timeout=60, env=without_preload())
 
     def enter(self) -> None:
         """Moves the calling thread here, with those that it starts later."""
