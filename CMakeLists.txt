@@ -47,6 +47,9 @@ set(PACKAGE_DIR ${PROJECT_BINARY_DIR}/package/dist_c10d)
 file(MAKE_DIRECTORY ${PACKAGE_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PACKAGE_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# The libraries and the commands find each other at ../bin and ../lib.
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${PACKAGE_DIR}/bin SYMBOLIC)
+file(CREATE_LINK ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} ${PROJECT_BINARY_DIR}/lib SYMBOLIC)
 if(SKBUILD)
   # libtorch is in torch/lib beside this package, or, with conda, in the prefix's lib.
   set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/../../torch/lib;$ORIGIN/../../../..")

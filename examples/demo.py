@@ -1,27 +1,15 @@
-"""Shards a language model in this process, then has C++ processes continue your prompts."""
+"""Shards a language model, then has a C++ program continue your prompts."""
 
 import argparse
 import contextlib
-import importlib
+import shlex
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Family(NamedTuple):
-    kind: str
-    """transformers' name for it, after which its folder here and its server are named."""
-    title: str
-    default_model: str
-    saving: str
-
-
-GPT2 = Family("gpt2", "GPT-2", "distilbert/distilgpt2", "Scripting")
-LLAMA = Family("llama", "Llama", "HuggingFaceTB/SmolLM2-135M", "Compiling, for minutes each,")
+TRACED_MODEL, COMPILED_MODEL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,47 +22,28 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PROMPT",
         help="text to continue; - reads one prompt after another from the standard input",
     )
-    add("-n", "--ranks", type=int, default=2, help="how many processes serve (default: 2)")
-    add("--tokens", type=int, default=32, help="the most tokens to add to a prompt (default: 32)")
-    add(
-        "--package",
-        action="store_true",
-        help="serve a Llama from AOTInductor packages, instead of a GPT-2 from TorchScript",
-    )
+    add("-n", "--ranks", default="2", help="how many processes serve (default: 2)")
+    add("--tokens", default="32", help="the most tokens to add to a prompt (default: 32)")
+    add("--package", action="store_true", help="compile packages, for minutes, and not TorchScript")
     add(
         "--model",
-        help=f"a name on the Hugging Face hub, or a folder (default: {GPT2.default_model}, or "
-        f"with --package {LLAMA.default_model})",
+        help=f"a name on the Hugging Face hub, or a folder (default: {TRACED_MODEL}, or with "
+        f"--package {COMPILED_MODEL})",
     )
-    add("--shards", type=Path, metavar="FOLDER", help="keep the shards here")
+    add("--shards", metavar="FOLDER", help="keep the shards here")
     return parser.parse_args()
 
 
-def say(progress: str) -> None:
-    print(progress, file=sys.stderr)
-
-
-def shard(family: Family, name: str, ranks: int, folder: Path) -> Any:
-    """Saves the model's shards, and returns its tokenizer."""
-    say(f"Loading {name}")
-    # These take seconds, which --help should not.
-    import transformers
-
-    sharder = importlib.import_module(f"{family.kind}.sharded_{family.kind}")
-    if (kind := transformers.AutoConfig.from_pretrained(name).model_type) != family.kind:
-        raise ValueError(f"{name} is a {kind} model, not a {family.title}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    say(f"{family.saving} {ranks} shards into {folder}")
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # It is our subject.
-    sharder.save_shards(model, ranks, folder)
-    return transformers.AutoTokenizer.from_pretrained(name)
+def announced(*command: str) -> tuple[str, ...]:
+    print("$", shlex.join(command), file=sys.stderr)
+    return command
 
 
 def print_answer(prompt: str, replies: Iterator[str], tokenizer: Any) -> None:
     """Prints the text as the server's tokens arrive."""
     unprinted: list[int] = []
     for reply in replies:
-        _rank, kind, detail = reply.rstrip().split(" ", 2)
+        kind, detail = reply.rstrip().split(" ", 1)
         if kind == "token":
             unprinted.append(int(detail))
         text = tokenizer.decode(unprinted)
@@ -86,40 +55,40 @@ def print_answer(prompt: str, replies: Iterator[str], tokenizer: Any) -> None:
             prompt, unprinted = "", []
 
 
-def serve(prompts: Iterable[str], tokenizer: Any, command: list[str]) -> int:
-    say(f"Running {' '.join(command)}")
-    pipe = subprocess.PIPE
+def serve(prompts: Iterable[str], model: str, command: tuple[str, ...]) -> int:
+    from transformers import AutoTokenizer  # It takes seconds, which --help should not.
+
+    tokenizer, pipe = AutoTokenizer.from_pretrained(model), subprocess.PIPE
     with (
-        contextlib.suppress(BrokenPipeError),  # The servers have said why they ended.
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as servers,
+        contextlib.suppress(BrokenPipeError),  # The server has said why it ended.
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as server,
     ):
-        assert servers.stdin and servers.stdout
-        if servers.stdout.readline():
-            say("Ready\n")
+        assert server.stdin and server.stdout
+        if server.stdout.readline():
             for prompt in prompts:
-                print(*tokenizer.encode(prompt), file=servers.stdin, flush=True)
-                print_answer(prompt, servers.stdout, tokenizer)
-    return servers.wait()
+                print(*tokenizer.encode(prompt), file=server.stdin, flush=True)
+                print_answer(prompt, server.stdout, tokenizer)
+    return server.wait()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    family = LLAMA if arguments.package else GPT2
-    prompts, ranks = arguments.prompts, arguments.ranks
+    model = arguments.model or (COMPILED_MODEL if arguments.package else TRACED_MODEL)
+    prompts = arguments.prompts
     if prompts == ["-"]:
-        prompts = (line.rstrip("\n") for line in sys.stdin)
-    with tempfile.TemporaryDirectory(prefix=f"{family.kind}-") as scratch:
-        folder = arguments.shards or Path(scratch)
-        server = [f"{family.kind}_server", str(folder), str(arguments.tokens)]
-        command = ["dist-c10d", "launch", "-n", str(ranks), "--", *server]
-        try:
-            tokenizer = shard(family, arguments.model or family.default_model, ranks, folder)
-            return serve(prompts, tokenizer, command)
-        except (OSError, ValueError) as error:
-            sys.exit(f"demo: {error}")
-        except KeyboardInterrupt:
-            return 130
+        prompts = (line.rstrip("\r\n") for line in sys.stdin)
+    with tempfile.TemporaryDirectory(prefix="shards-") as scratch:
+        folder = arguments.shards or scratch
+        options = ["-n", arguments.ranks, "-o", folder, "--dtype", "float32"]
+        if not arguments.package:
+            options.append("--trace")
+        return subprocess.call(announced("dist-c10d", "shard", model, *options)) or serve(
+            prompts, model, announced("text_server", folder, arguments.tokens)
+        )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

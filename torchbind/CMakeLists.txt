@@ -1,4 +1,4 @@
-add_library(dist_c10d_torchbind OBJECT library.cpp load.cpp tracing.cpp)
+add_library(dist_c10d_torchbind OBJECT library.cpp load.cpp shard_set.cpp tracing.cpp)
 set_target_properties(dist_c10d_torchbind PROPERTIES UNITY_BUILD ON)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})

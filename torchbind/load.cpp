@@ -16,7 +16,8 @@ namespace jit = torch::jit;
 /// The position of the node's `group`, if it is one of our ops or a method of the frontend.
 std::optional<int> group_position(const jit::Node& node) {
   if (node.kind() != jit::prim::CallMethod) {
-    const bool is_ours = std::string_view(node.kind().toQualString()).starts_with("dist_c10d::");
+    const std::string_view op = node.kind().toQualString();
+    const bool is_ours = op.starts_with("dist_c10d::") || op.starts_with("dist_c10d_graph::");
     return is_ours ? node.schema().argumentIndexWithName("group") : std::nullopt;
   }
   const auto type = node.input(0)->type()->cast<c10::ClassType>();
@@ -104,7 +105,7 @@ jit::Module load(const std::string& path, const LoadOptions& options) {
       throw InvalidArgument("it is ", to_string(kind),
                             ", not a TorchScript model; load_package opens a compiled one");
     }
-    bindings::load_with_live_groups(options.groups,
+    bindings::load_with_live_groups(options.groups, options.create_groups,
                                     [&] { module = jit::load(expand_home(path), options.device); });
   });
   rename_bare_groups(module, options.groups);

@@ -9,7 +9,6 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <filesystem>
 #include <fstream>
 #include <system_error>
 
@@ -82,14 +81,17 @@ void check_system_call(bool succeeded, const std::string& what) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), what);
 }
 
+std::filesystem::path library_folder() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&library_folder), &self);
+  return std::filesystem::path(self.dli_fname).parent_path();
+}
+
 void* load_plugin(const char* name, std::string_view left_out_because, int scope) {
   if (!left_out_because.empty()) {
     throw Unavailable("this build of dist_c10d has no ", name, ": ", left_out_because);
   }
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&load_plugin), &self);
-  const auto path = std::filesystem::path(self.dli_fname)
-                        .replace_filename(c10::str("libdist_c10d_", name, ".so"));
+  const auto path = library_folder() / c10::str("libdist_c10d_", name, ".so");
   void* library = dlopen(path.c_str(), RTLD_NOW | scope);
   if (library == nullptr) throw Unavailable("cannot load ", name, ": ", dlerror());
   return library;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -70,6 +71,9 @@ void allow_many_descriptors();
 std::string system_error_text(const std::string& what);
 /// Throws `std::system_error`, for errno, unless a system call has succeeded.
 void check_system_call(bool succeeded, const std::string& what);
+
+/// The one that this library lies in.
+std::filesystem::path library_folder();
 
 /// Loads libdist_c10d_NAME.so from beside this library, with `dlopen`'s `scope`. Throws
 /// `Unavailable` if that fails, or if the build gave a reason for leaving it out.

@@ -88,6 +88,16 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
+std::optional<Error> find_error_in(std::string_view text) {
+  for (uint8_t i = 0; i <= static_cast<uint8_t>(ErrorKind::StoreError); ++i) {
+    const auto kind = static_cast<ErrorKind>(i);
+    const std::string mark = c10::str("[dist_c10d:", to_string(kind), "] ");
+    if (const size_t at = text.find(mark); at != text.npos)
+      return Error(kind, std::string(split(text.substr(at + mark.size()), '\n').front()));
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || trim(value).empty()) return std::nullopt;

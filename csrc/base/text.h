@@ -25,6 +25,9 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 /// A whole decimal number, with or without white space around it.
 std::optional<int64_t> parse_integer(std::string_view text);
 
+/// One of our errors, from the text that TorchScript or a package has kept of it.
+std::optional<Error> find_error_in(std::string_view text);
+
 /// An environment variable, trimmed. An empty one counts as unset.
 std::optional<std::string> environment(const char* name);
 

@@ -132,6 +132,11 @@ inline constexpr milliseconds kTimeToWriteTrace{50};
 /// A member sees a death for itself. Only whom the others blame must be asked of the store.
 inline constexpr milliseconds kBetweenLooksAtFailures{200};
 
+// Shard sets.
+
+/// A rank that has raised aborts the model's groups only after this. If all raise, none need be.
+inline constexpr milliseconds kTimeToRaiseToo{250};
+
 // Ending a group.
 
 /// Our own backends stop within milliseconds of an interrupt. This bounds the wait for the others.

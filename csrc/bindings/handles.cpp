@@ -6,6 +6,7 @@
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/saved_file.h"
 #include "dist_c10d/setup.h"
+#include "frontend/recorded_groups.h"
 
 namespace dist_c10d::bindings {
 namespace {
@@ -42,8 +43,8 @@ thread_local std::vector<Unpickled>* unpickled = nullptr;
 
 template <class T>
 void note_unpickled(const IValue& object) {
-  if (unpickled != nullptr)
-    unpickled->push_back({object, &contents_of<T>(object), std::is_same_v<T, NcclGroup>});
+  if (unpickled == nullptr) return note_for_first_call(contents_of<T>(object));
+  unpickled->push_back({object, &contents_of<T>(object), std::is_same_v<T, NcclGroup>});
 }
 
 std::vector<Unpickled> unpickled_by(const std::function<void()>& load) {
@@ -71,7 +72,7 @@ c10::Dict<std::string, int64_t> stats_of(Handle handle) {
 /// With the live group's rank and size, where the handle expects none.
 std::string represent(ProcessGroup handle) {
   try {
-    if (!handle.is_inert())
+    if (!handle.is_inert() && !handle.members())
       handle = {handle.name(), handle.rank(), handle.size(), handle.shard_set()};
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): no live group is what it expects.
   }
@@ -191,11 +192,14 @@ std::vector<ProcessGroup> handles_loaded_by(const std::function<void()>& load) {
   return handles;
 }
 
-void load_with_live_groups(const std::map<std::string, std::string>& renames,
+void load_with_live_groups(const std::map<std::string, std::string>& renames, bool creates,
                            const std::function<void()>& load) {
-  for (const auto& [object, handle, is_nccl] : unpickled_by(load)) {
-    *handle = bind_to_live_group(*handle, renames);
-    if (is_nccl && !handle->is_inert()) checked_nccl(*handle);
+  const std::vector<Unpickled> found = unpickled_by(load);
+  const auto bound = bind_to_live_groups(
+      c10::fmap(found, [](const Unpickled& each) { return *each.handle; }), renames, creates);
+  for (size_t i = 0; i < found.size(); ++i) {
+    *found[i].handle = bound[i];
+    if (found[i].is_nccl && !bound[i].is_inert()) checked_nccl(bound[i]);
   }
 }
 

@@ -81,7 +81,9 @@ void embedding::dry_run(const std::function<void()>& calls) {
 }
 
 bool is_dry_run(const ProcessGroup& handle) {
-  if (handle.expected_rank() < 0 || handle.expected_size() < 0 || !is_in_dry_run) return false;
+  if (handle.expected_size() < 0 || !is_in_dry_run) return false;
+  if (handle.members()) return true;
+  if (handle.expected_rank() < 0) return false;
   const auto live = Frontend::current().resolve(handle.name());
   return !live || live->backend_name() == "null";
 }
@@ -350,7 +352,7 @@ std::optional<Work> Call::try_launch(c10::function_ref<void(Stage&)> job) {
                                  c10::function_ref<Work(Call&)> body, Marks marked) {
   if (is_idle(options.group)) return {};
   const ProfiledScope profiled(name);
-  const auto group = Frontend::current().get(options.group.name());
+  const auto group = Frontend::current().get_or_create(options.group);
   Call call(*group, name, options.async_op, marked);
   group->check_healthy(call.info());
   try {

@@ -44,7 +44,7 @@ class CheckedMessage {
  public:
   [[gnu::noinline]] CheckedMessage(const char* name, P2POp::Kind kind, const at::Tensor& tensor,
                                    std::optional<Rank> peer, const MessageOptions& options)
-      : group_(Frontend::current().get(options.group.name())), tensor_(&tensor) {
+      : group_(Frontend::current().get_or_create(options.group)), tensor_(&tensor) {
     Call call(*group_, name, false);
     group_->check_healthy(call.info());
     message_.is_send = kind == Send;
@@ -306,6 +306,36 @@ const CallSpec& kSendRecv =
   std::array pair{CheckedMessage("send_recv", Receive, recv_tensor, src, options),
                   CheckedMessage("send_recv", Send, send_tensor, dst, options)};
   CheckedMessage::complete_together(pair);
+}
+
+const CallSpec& kSendRecvBatch =
+    declare(message_call("send_recv_batch",
+                         {reads("send_tensors", Form::List),
+                          {Arg::SplitSizes, "int[]? dsts"},
+                          writes("recv_tensors", Form::List),
+                          {Arg::JoinSizes, "int[]? srcs"},
+                          kGroup,
+                          kTag,
+                          kTimeout},
+                         "NoneType", CallKind::InPlace, Marks::AllOutputs),
+            [](Given a) {
+              return send_recv_batch(a.inputs(), a.sizes(Arg::SplitSizes), a.outputs(),
+                                     a.sizes(Arg::JoinSizes), a.message_options());
+            });
+
+void send_recv_batch(const Tensors& send_tensors, const std::vector<int64_t>& dsts,
+                     const Tensors& recv_tensors, const std::vector<int64_t>& srcs,
+                     const MessageOptions& options) {
+  if (send_tensors.size() != dsts.size() || recv_tensors.size() != srcs.size())
+    throw InvalidArgument("send_recv_batch needs one rank for each tensor");
+  if (is_idle(options.group)) return;
+  std::vector<P2POp> ops;
+  ops.reserve(srcs.size() + dsts.size());
+  for (size_t i = 0; i < srcs.size(); ++i)
+    ops.push_back({Receive, recv_tensors[i], srcs[i], options.tag});
+  for (size_t i = 0; i < dsts.size(); ++i)
+    ops.push_back({Send, send_tensors[i], dsts[i], options.tag});
+  wait_all(batch_isend_irecv(ops, options.group, options.timeout));
 }
 
 const CallSpec& kBatch = declare(

@@ -11,7 +11,7 @@ namespace dist_c10d {
 class ShortPath {
  public:
   ShortPath(const char* name, const MessageOptions& options)
-      : name_(name), options_(options), group_(Frontend::current().get(options.group.name())) {}
+      : name_(name), options_(options), group_(Frontend::current().get_or_create(options.group)) {}
 
   /// Nothing unless it is fit for this path.
   std::optional<Message> message(P2POp::Kind kind, const at::Tensor& tensor, Rank peer) const {

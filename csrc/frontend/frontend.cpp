@@ -10,6 +10,7 @@
 
 #include "base/hash.h"
 #include "base/process.h"
+#include "frontend/recorded_groups.h"
 
 namespace dist_c10d {
 namespace {
@@ -63,7 +64,7 @@ std::shared_ptr<Group> Frontend::resolve(const std::string& name) const {
   return name == kWorld ? find(kTorchWorld) : nullptr;
 }
 
-std::shared_ptr<Group> Frontend::get(const std::string& name) const {
+[[gnu::noinline]] std::shared_ptr<Group> Frontend::get(const std::string& name) const {
   if (auto group = resolve(name)) [[likely]]
     return group;
   park_if_exiting();
@@ -72,19 +73,33 @@ std::shared_ptr<Group> Frontend::get(const std::string& name) const {
     const MutexLock lock(mutex_);
     for (const auto& [live_name, group] : groups_) live.insert(quote(live_name));
   }
-  const bool were_the_parents =
-      last_creating_generation_ >= 0 && last_creating_generation_ != fork_generation();
-  throw GroupNotFound(
-      "there is no group ", quote(name), "; ",
-      live.empty() ? "no group is live, so call init_process_group first"
-                   : "the live groups are " + join(live),
-      were_the_parents ? " (this process was forked, and has none of its parent's groups)" : "");
+  throw GroupNotFound("there is no group ", quote(name), "; ",
+                      live.empty() ? "no group is live, so call init_process_group first"
+                                   : "the live groups are " + join(live),
+                      has_lost_groups_in_a_fork()
+                          ? " (this process was forked, and has none of its parent's groups)"
+                          : "");
+}
+
+std::shared_ptr<Group> Frontend::resolve_or_create(const ProcessGroup& handle) const {
+  if (auto group = resolve(handle.name())) [[likely]]
+    return group;
+  if (is_local() || is_exiting() || has_lost_groups_in_a_fork() || !wants_auto_init())
+    return nullptr;
+  create_groups_at_first_call(handle);
+  return resolve(handle.name());
+}
+
+std::shared_ptr<Group> Frontend::get_or_create(const ProcessGroup& handle) const {
+  if (auto group = resolve_or_create(handle)) [[likely]]
+    return group;
+  return get(handle.name());
 }
 
 std::shared_ptr<Group> Frontend::get(const ProcessGroup& handle) const {
   if (handle.is_inert())
     throw InvalidArgument("this process is no member of ", quote(handle.name()));
-  auto group = get(handle.name());
+  auto group = get_or_create(handle);
   group->check_expected(handle);
   return group;
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/process.h"
 #include "frontend/connect.h"
 #include "group/group.h"
 
@@ -14,10 +15,14 @@ inline const std::string kWorld = "world";
 /// The default group of torch.distributed, when that runs on our backend.
 inline const std::string kTorchWorld = "torch:0";
 
-/// Owns live groups, by name. There is one for the process, and one for each rank of `run_local`.
-/// Its lock is never held while a group is used, or let go of.
+/// Owns live groups, by name. There is one for the process, one for each rank of `run_local`, and
+/// one for each shard set. Its lock is never held while a group is used, or let go of.
 class Frontend : public std::enable_shared_from_this<Frontend> {
  public:
+  /// `check_wait` throws if there is no point in waiting further for a group's members.
+  explicit Frontend(std::function<void()> check_wait = [] {})
+      : check_wait_(std::move(check_wait)) {}
+
   static Frontend& current();
   static Frontend& of_process();
   /// Makes this the current frontend of the thread, and of the tasks that libtorch starts for it.
@@ -29,6 +34,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   std::shared_ptr<Group> resolve(const std::string& name) const;
   /// As `resolve`, but throws `GroupNotFound`, which lists the live names.
   std::shared_ptr<Group> get(const std::string& name) const;
+  // The same two for a call, which under DIST_C10D_AUTO_INIT creates a group that is missing.
+  std::shared_ptr<Group> resolve_or_create(const ProcessGroup& handle) const;
+  std::shared_ptr<Group> get_or_create(const ProcessGroup& handle) const;
   /// Also throws `WrongShard`, or `InvalidArgument` for an inert handle.
   std::shared_ptr<Group> get(const ProcessGroup& handle) const;
   std::vector<std::shared_ptr<Group>> groups() const;
@@ -66,6 +74,9 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
                               std::function<void()> check);
   /// Points `names` at `group` or, if that is null, frees them.
   void bind(const std::vector<std::string>& names, const std::shared_ptr<Group>& group);
+  static bool has_lost_groups_in_a_fork() {
+    return last_creating_generation_ >= 0 && last_creating_generation_ != fork_generation();
+  }
   std::vector<std::string> names_of(const Group& group) const;
   std::vector<GroupTrace> traces() const;
   void dump_after_failure(int global_rank) const;
@@ -74,6 +85,8 @@ class Frontend : public std::enable_shared_from_this<Frontend> {
   static inline std::atomic<int64_t> last_creating_generation_ = -1;
 
   static inline void (*name_observer_)(const std::string&) = nullptr;
+
+  const std::function<void()> check_wait_;
 
   mutable QuickMutex mutex_;
   std::unordered_map<std::string, std::shared_ptr<Group>> groups_ GUARDED_BY(mutex_);

@@ -22,6 +22,7 @@ bool serves_store(const Group& group) {
 Deadline Frontend::deadline_in(Duration timeout, std::function<void()> check) const {
   return Deadline(timeout, [this, check = std::move(check)] {
     check();
+    check_wait_();
     const MutexLock lock(mutex_);
     if (abort_reason_) throw Aborted(*abort_reason_);
   });

@@ -16,7 +16,7 @@ std::shared_ptr<Group> live(const ProcessGroup& handle) { return Frontend::curre
 /// The live group's answer or, with no live group, the expected one.
 int live_or_expected(const ProcessGroup& handle, int expected, int (Group::*question)() const) {
   if (handle.is_inert()) return -1;
-  if (expected >= 0 && !Frontend::current().resolve(handle.name())) return expected;
+  if (expected >= 0 && !Frontend::current().resolve_or_create(handle)) return expected;
   return (*live(handle).*question)();
 }
 
@@ -41,15 +41,29 @@ std::string to_string(const ProcessGroup& handle) {
   if (handle.is_inert()) return quote(handle.name()) + ": no member";
   const int rank = handle.expected_rank();
   const int size = handle.expected_size();
-  return c10::str(quote(handle.name()), ": ", rank < 0 ? "any rank" : c10::str("rank ", rank),
-                  " of ", size < 0 ? "any size" : std::to_string(size),
-                  handle.shard_set() == 0 ? "" : c10::str(", shard set ", handle.shard_set()));
+  return c10::str(
+      quote(handle.name()), ": ", rank < 0 ? "any rank" : c10::str("rank ", rank), " of ",
+      size < 0 ? "any size" : std::to_string(size),
+      handle.members() ? c10::str(", among ranks ", describe_ranks(*handle.members())) : "",
+      handle.shard_set() == 0 ? "" : c10::str(", shard set ", handle.shard_set()));
 }
 
 ProcessGroup ProcessGroup::inert(std::string name) {
   ProcessGroup handle(std::move(name));
   handle.inert_ = true;
   return handle;
+}
+
+ProcessGroup ProcessGroup::with_members(std::vector<int> global_ranks) const {
+  const std::set distinct(global_ranks.begin(), global_ranks.end());
+  if (std::ssize(global_ranks) != expected_size_ || distinct.size() != global_ranks.size() ||
+      *distinct.begin() < 0 || *distinct.rbegin() >= kMaxWorldSize) {
+    throw InvalidArgument("a handle to ", to_string(*this), " cannot have the members [",
+                          describe_ranks(global_ranks), "]");
+  }
+  ProcessGroup copy = *this;
+  copy.members_ = std::make_shared<std::vector<int>>(std::move(global_ranks));
+  return copy;
 }
 
 int ProcessGroup::rank() const { return live_or_expected(*this, expected_rank_, &Group::rank); }
@@ -92,7 +106,7 @@ void destroy_process_group() {
   frontend.destroy(groups, kLongestTimeout);
 }
 
-bool is_initialized() { return Frontend::current().resolve(kWorld) != nullptr; }
+bool is_initialized() { return Frontend::current().resolve_or_create({}) != nullptr; }
 
 ProcessGroup get_process_group_by_name(const std::string& name) {
   return Frontend::current().get(name)->name();

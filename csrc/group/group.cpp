@@ -95,10 +95,14 @@ void Group::check_expected(const ProcessGroup& handle) const {
   if (is_expected_by(handle)) return;
   const int rank_expected = handle.expected_rank();
   const int size_expected = handle.expected_size();
+  const auto among = [](const std::vector<int>* ranks) {
+    return ranks ? " among ranks " + describe_ranks(*ranks) : "";
+  };
   throw WrongShard("the handle to ", quote(handle.name()), " expects ",
                    rank_expected < 0 ? "any rank" : c10::str("rank ", rank_expected),
                    size_expected < 0 ? "" : c10::str(" of ", size_expected),
-                   ", but this process is its rank ", rank(), " of ", size());
+                   among(handle.members()), ", but this process is its rank ", rank(), " of ",
+                   size(), among(handle.members() ? &spec_.global_ranks : nullptr));
 }
 
 void Group::check_member(int64_t group_rank, int64_t global_rank) const {
@@ -227,6 +231,8 @@ void Group::close(bool is_rejoining) {
   const auto has_stopped = [&] { return poll() && is_idle(); };
   if (!is_exiting()) wait_uninterruptibly(has_stopped, timing::kTimeToStop);
   if (!is_exiting() || (is_idle() && has_stopped())) tell_backends(&Backend::close);
+  // Otherwise the helper might be the one to close the store, and be cut off in it by an exit.
+  if (progress_ && !is_exiting()) progress_->dismiss_helper();
 }
 
 GroupStats Group::stats() const {

@@ -46,7 +46,9 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   std::optional<int> find(Rank member) const;
   bool is_expected_by(const ProcessGroup& handle) const {
     return (handle.expected_rank() < 0 || handle.expected_rank() == rank()) &&
-           (handle.expected_size() < 0 || handle.expected_size() == size());
+           (handle.expected_size() < 0 || handle.expected_size() == size()) &&
+           (!handle.members() || handle.expected_rank() < 0 ||
+            *handle.members() == spec_.global_ranks);
   }
   /// Throws `WrongShard` unless it is.
   void check_expected(const ProcessGroup& handle) const;

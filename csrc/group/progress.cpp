@@ -5,8 +5,6 @@
 #include <system_error>
 #include <utility>
 
-#include "base/background.h"
-
 namespace dist_c10d {
 namespace {
 
@@ -14,6 +12,8 @@ constexpr int kSpinsPerRound = 64;
 // These are quicker, and so take about as long as one round of the others.
 constexpr int kShortPathSpins = 128;
 constexpr int kNapsBetweenExits = 20;
+
+thread_local bool is_helper = false;
 
 void relax() {
 #if defined(__x86_64__)
@@ -86,9 +86,17 @@ int Progress::first_attempts(bool is_blocking) {
 }
 
 [[gnu::noinline]] void Progress::start_helper() {
+  helpers_->add(1);
   try {
-    run_in_background([this, alive = owner_.keep_alive()] { help(); });
+    run_in_background([this, alive = owner_.keep_alive(), helpers = helpers_]() mutable {
+      is_helper = true;
+      help();
+      alive.reset();
+      is_helper = false;
+      helpers->done();
+    });
   } catch (const std::system_error& error) {
+    helpers_->done();
     // The others would be left waiting for work that nobody drives.
     watch_.fail(watch_.own_failure(error));
     mutex_.lock();
@@ -262,6 +270,11 @@ bool Progress::has_passed(int64_t number) {
 void Progress::hurry() {
   is_hurried_ = true;
   helper_doorbell_.ring();
+}
+
+void Progress::dismiss_helper() {
+  hurry();
+  if (!is_helper) helpers_->wait_for(timing::kTimeToStop);
 }
 
 void Progress::help() {

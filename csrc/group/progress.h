@@ -3,6 +3,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include "backend/backend.h"
+#include "base/background.h"
 #include "group/recorder.h"
 #include "membership/watch.h"
 
@@ -107,6 +108,8 @@ class Progress {
   bool has_passed(int64_t number);
   /// Has the helper take over at once, for a call that is awaited in a way that drives nothing.
   void hurry();
+  /// Once the group has ended, waits until the helper no longer keeps the owner alive.
+  void dismiss_helper();
   /// For a change that the backend knows nothing of.
   void wake() { backend_.doorbell().ring(); }
 
@@ -154,6 +157,7 @@ class Progress {
   std::atomic<uint64_t> attention_ = 0;
   std::atomic<bool> is_hurried_ = false;
   Doorbell helper_doorbell_;
+  const std::shared_ptr<WaitGroup> helpers_ = std::make_shared<WaitGroup>();
 };
 
 }  // namespace dist_c10d

@@ -4,6 +4,9 @@
 #include "dist_c10d/collectives.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/setup.h"
+#include "dist_c10d/sharded.h"
+
+struct dist_c10d_sharded : dist_c10d::ShardedModel {};
 
 namespace {
 
@@ -37,6 +40,20 @@ T* required(T* pointer, const char* name) {
 
 ProcessGroup named(const char* group) { return group == nullptr ? ProcessGroup() : group; }
 std::string or_auto(const char* backend) { return backend == nullptr ? "auto" : backend; }
+
+void collect_tensors(const c10::IValue& value, Tensors& tensors) {
+  if (value.isTensor()) {
+    tensors.push_back(value.toTensor());
+  } else if (value.isTuple()) {
+    for (const c10::IValue& item : value.toTupleRef().elements()) collect_tensors(item, tensors);
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) collect_tensors(item, tensors);
+  } else if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) collect_tensors(entry.value(), tensors);
+  } else if (!value.isNone()) {
+    throw InvalidArgument("the result has a ", value.tagKind(), ", and C takes only tensors");
+  }
+}
 
 }  // namespace
 
@@ -83,6 +100,39 @@ int dist_c10d_barrier(const char* group) {
 int dist_c10d_abort(const char* group) {
   return status_of([&] { named(group).abort(); });
 }
+
+int dist_c10d_load_sharded(const char* folder, dist_c10d_sharded** model) {
+  return status_of([&] {
+    required(model, "model");
+    *model = new dist_c10d_sharded{load_sharded(required(folder, "folder"))};
+  });
+}
+
+int dist_c10d_run_sharded(dist_c10d_sharded* model, const char* method, void* const* inputs,
+                          size_t input_count, void** outputs, size_t* output_count) {
+  return status_of([&] {
+    const size_t room = *required(output_count, "output_count");
+    if (room != 0) required(outputs, "outputs");
+    std::vector<c10::IValue> arguments(input_count);
+    for (size_t i = 0; i < input_count; ++i)
+      arguments[i] = *static_cast<at::Tensor*>(required(required(inputs, "inputs")[i], "an input"));
+    Tensors results;
+    collect_tensors(
+        required(model, "model")->run_method(method ? method : "forward", std::move(arguments)),
+        results);
+    *output_count = results.size();
+    if (results.size() > room)
+      throw InvalidArgument("the result has ", results.size(), " tensors, and there is room for ",
+                            room);
+    for (size_t i = 0; i < results.size(); ++i) outputs[i] = new at::Tensor(results[i]);
+  });
+}
+
+int dist_c10d_reset_sharded(dist_c10d_sharded* model) {
+  return status_of([&] { required(model, "model")->reset(); });
+}
+
+void dist_c10d_free_sharded(dist_c10d_sharded* model) { delete model; }
 
 int dist_c10d_last_error_kind() { return last_kind; }
 const char* dist_c10d_last_error_text() { return last_text.c_str(); }

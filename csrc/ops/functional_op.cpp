@@ -64,17 +64,21 @@ Tensor with_graph_derivatives(const FunctionalCall& call, const Tensor& x,
   return with_derivatives(call, x, group, move_or_record);
 }
 
-/// The last two, if given, must be one member's.
+/// The two ranks, if given, must be one member's. `members` are as in `with_members`.
 void expect(std::string_view name, int64_t rank, int64_t size, MaybeInt group_rank,
-            MaybeInt global_rank) {
+            MaybeInt global_rank, at::OptionalIntArrayRef members) {
   with_handle(name, rank, size, /*shard_set=*/0, [&](const ProcessGroup& handle) {
-    const auto group = Frontend::current().get(handle);
+    const bool has_members = members && handle.name() == name;  // Unless it has been renamed.
+    const auto group = Frontend::current().get(
+        has_members ? handle.with_members({members->begin(), members->end()}) : handle);
     if (group_rank && global_rank) group->check_member(*group_rank, *global_rank);
   });
 }
 
 TORCH_LIBRARY_FRAGMENT(dist_c10d_graph, library) {
-  define_op<expect>(library, "expect", {"group", "rank", "size", "group_rank", "global_rank"});
+  define_op<expect>(library, "expect",
+                    {"group", "rank", "size", "group_rank", "global_rank", "members"},
+                    {c10::IValue()});
   define_op<kernel<move_now>>(
       library, "functional",
       {"group", "rank", "size", "name", "x", "op", "src", "group_src", "dst", "group_dst",

@@ -136,18 +136,6 @@ bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
   return bytes(a).equal(bytes(b));
 }
 
-/// An error from one of torch's own ops, on a group of ours, arrives as text.
-void rethrow_if_ours(const std::string& text) {
-  for (uint8_t i = 0; i <= static_cast<uint8_t>(ErrorKind::StoreError); ++i) {
-    const auto kind = static_cast<ErrorKind>(i);
-    const std::string mark = c10::str("[dist_c10d:", to_string(kind), "] ");
-    if (const size_t at = text.find(mark); at != std::string::npos) {
-      const std::string detail = text.substr(at + mark.size());
-      throw_error(kind, detail.substr(0, detail.find('\n')));
-    }
-  }
-}
-
 Tensors run_checked(AOTIModelPackageLoader& loader, const Texts& renames, const Tensors& inputs) {
   PackageRun run{renames};
   const auto restore = c10::make_scope_exit(
@@ -156,7 +144,8 @@ Tensors run_checked(AOTIModelPackageLoader& loader, const Texts& renames, const 
     return loader.run(inputs);
   } catch (const std::exception& error) {
     if (run.error) std::rethrow_exception(run.error);
-    rethrow_if_ours(error.what());
+    // An error from one of torch's own ops, on a group of ours, arrives as text.
+    if (const auto ours = find_error_in(error.what())) throw_error(ours->kind(), ours->detail());
     throw;
   }
 }
@@ -170,7 +159,7 @@ Package load_package(const std::string& path, const PackageOptions& options) {
     check_is_package(saved.kind);
     const auto& [model, source, has_ptx] = saved.compiled;
     if (model.empty()) throw InvalidArgument("it holds several models; give model_name");
-    for (const ProcessGroup& handle : saved.groups) bind_to_live_group(handle, options.groups);
+    bind_to_live_groups(saved.groups, options.groups, options.create_groups);
     const std::string file = expand_home(path);
     // libtorch parses every package's JSON into one static object, so threads get each other's.
     static Mutex loading;

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "dist_c10d/setup.h"
+#include "frontend/recorded_groups.h"
 #include "ops/archive.h"
 
 namespace dist_c10d {
@@ -71,6 +72,8 @@ void collect_handles(const nlohmann::json& value, std::vector<ProcessGroup>& han
   if (argument("group").is_null()) return;
   handles.emplace_back(argument("group"), argument("rank"), argument("size"),
                        argument("shard_set", 0));
+  if (const nlohmann::json members = argument("members"); members.is_array())
+    handles.back() = handles.back().with_members(members);
 }
 
 }  // namespace
@@ -117,13 +120,24 @@ SavedFile examine(const std::string& source, std::optional<std::string_view> con
   return saved;
 }
 
-ProcessGroup bind_to_live_group(const ProcessGroup& handle,
-                                const std::map<std::string, std::string>& renames) {
-  std::vector<std::string> state = handle.state();
-  if (renames.contains(handle.name())) state[0] = renames.at(handle.name());
-  ProcessGroup renamed = ProcessGroup::from_state(state);
-  if (!renamed.is_inert()) get_name_of_process_group(renamed);
-  return renamed;
+std::vector<ProcessGroup> bind_to_live_groups(std::vector<ProcessGroup> handles,
+                                              const std::map<std::string, std::string>& renames,
+                                              bool creates) {
+  std::vector<ProcessGroup> recorded;
+  for (ProcessGroup& handle : handles) {
+    const auto renamed = renames.find(handle.name());
+    std::vector<std::string> state = handle.state();
+    if (renamed != renames.end()) state[0] = renamed->second;
+    recorded.push_back(handle = ProcessGroup::from_state(state));
+    // The new name may be that of a replica, on other ranks.
+    if (renamed != renames.end() && handle.members())
+      handle = {handle.name(), handle.expected_rank(), handle.expected_size(), handle.shard_set()};
+  }
+  if (creates || (!handles.empty() && wants_auto_init())) create_groups(std::move(recorded));
+  for (const ProcessGroup& handle : handles) {
+    if (!handle.is_inert()) get_name_of_process_group(handle);
+  }
+  return handles;
 }
 
 void while_loading(const std::string& source, const std::function<void()>& load) {

@@ -21,6 +21,7 @@ from .observe import *
 from .porting import *
 from .ranks import *
 from .saving import *
+from .serving import *
 from .sharding import merge as merge
 from .sharding import plan as plan
 from .sharding import shard as shard

@@ -17,7 +17,8 @@ from ._torch_compat.export import keep_in_order
 
 ops = torch.ops.dist_c10d_graph
 
-for _op in (ops.functional, ops.in_place, ops.expect, ops.check_inputs, ops.check_gradients):
+_CHECKS = (ops.expect, ops.check_inputs, ops.check_gradients, ops.refuse_backward)
+for _op in (ops.functional, ops.in_place, *_CHECKS):
     keep_in_order(_op.default)
 torch.library.register_fake(ops.expect.default, lambda *_arguments: None)
 
@@ -67,9 +68,15 @@ def _functional(call: _Call, group: Expected, given: Given) -> Any:
     # Graphs hold None for an empty list. torch 2.11 cannot trace bool() of run-time sizes.
     sent, received = given.get("split_sizes") or None, given.get("join_sizes") or None
     group = _baked.placed(group, rank=(sent is None) != (received is None), size=call.is_cut)
-    return ops.functional(
-        *(group.name, group.rank, group.size, call.name, given["input"], *_op_and_peers(given)),
-        *(given.get("split_dim", 0), sent, given.get("join_dim", 0), received),
+    sizes = {"split_sizes": sent, "join_sizes": received}
+    return ops.functional(*functional_arguments(call.name, group, {**given, **sizes}))
+
+
+def functional_arguments(name: str, group: Expected, given: Given) -> tuple[Any, ...]:
+    return (
+        *(group.name, group.rank, group.size, name, given["input"], *_op_and_peers(given)),
+        *(given.get("split_dim", 0), given.get("split_sizes")),
+        *(given.get("join_dim", 0), given.get("join_sizes")),
         *(0, "", group.shard_set),
     )
 
@@ -141,18 +148,23 @@ def _in_place(call: _Call, group: Expected, given: Given) -> Any:
     return values[-1].item() if asks_sender else sender
 
 
+def call_first(graph: torch.fx.Graph, op: Any, *arguments: Any) -> torch.fx.Node:
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(first):
+        call = graph.call_function(op, arguments)
+    call.meta["val"] = None
+    return call
+
+
 @contextlib.contextmanager
 def beginning_with(
     program: torch.export.ExportedProgram, op: Any, *arguments: Any
 ) -> Iterator[None]:
     """Meanwhile the program calls the op first."""
-    graph = program.graph
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        call = graph.call_function(op, arguments)
-    call.meta["val"] = None
+    call = call_first(program.graph, op, *arguments)
     program.graph_module.recompile()
     try:
         yield
     finally:
-        graph.erase_node(call)
+        program.graph.erase_node(call)
         program.graph_module.recompile()

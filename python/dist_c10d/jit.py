@@ -1,15 +1,18 @@
 """TorchScript's entry points, on every version of torch.
 
-torch 2.16 took these names out of `torch.jit`, and kept the functions. On earlier versions, each is
-the very function that `torch.jit` has. Where torch has no TorchScript, each raises `Unavailable`.
+torch 2.16 took these names out of `torch.jit`, and kept the functions. `script` and `trace` also
+take a model that calls torch.distributed, and the others are the very functions that torch has.
+Where torch has no TorchScript, each raises `Unavailable`.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ._torch_compat import torchscript
+from .saving import intake
 
-__all__ = ["fork", "freeze", "load", "optimize_for_inference", "save", "script", "trace", "wait"]  # noqa: F405
+__all__ = ["fork", "freeze", "load", "optimize_for_inference", "save", "script", "trace", "wait"]
 
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
@@ -17,6 +20,26 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
 
 
 if torchscript.IS_AVAILABLE:
-    from ._torch_compat.torchscript import *  # noqa: F403
+    from ._torch_compat.torchscript import fork, freeze, load, optimize_for_inference, save, wait
+
+    @functools.wraps(torchscript.script)
+    def script(
+        obj: Any,
+        *args: Any,
+        groups: intake.GroupNames = None,
+        any_rank: bool = False,
+        **options: Any,
+    ) -> Any:
+        return intake.script(obj, *args, groups=groups, any_rank=any_rank, **options)
+
+    @functools.wraps(torchscript.trace)
+    def trace(
+        func: Any,
+        *args: Any,
+        groups: intake.GroupNames = None,
+        any_rank: bool = False,
+        **options: Any,
+    ) -> Any:
+        return intake.trace(func, *args, groups=groups, any_rank=any_rank, **options)
 else:
     globals().update({name: _refusing(name) for name in __all__})

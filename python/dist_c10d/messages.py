@@ -82,6 +82,22 @@ def send_recv(
     )
 
 
+@core_call
+def send_recv_batch(
+    send_tensors: list[Tensor],
+    dsts: Optional[list[int]],
+    recv_tensors: list[Tensor],
+    srcs: Optional[list[int]],
+    group: Group = None,
+    tag: int = 0,
+    timeout_ms: int = 0,
+) -> None:
+    """`send_recv` for any number of messages, with a global rank for each."""
+    torch.ops.dist_c10d.send_recv_batch(
+        send_tensors, dsts, recv_tensors, srcs, group, tag, timeout_ms
+    )
+
+
 class P2POp(NamedTuple):
     """One message of a batch. `op` is "isend" or "irecv" or, outside script, that function."""
 

@@ -1,5 +1,6 @@
 """Rendezvous is safe to repeat, and neither it nor a store outstays its timeout."""
 
+import os
 import signal
 import socket
 import time
@@ -106,12 +107,13 @@ def test_initialising_again_outwaits_a_server_that_has_dropped_its_clients_but_s
         assert ranks.run(total) == [11, 11]
 
 
-def test_initialising_again_outwaits_the_thread_that_still_holds_the_last_store():
+def test_no_thread_holds_the_store_after_destroying():
     def start_again():
         # This starts the group's helper thread, which lingers for some milliseconds.
         time.sleep(0.005 * dist.get_rank())
         dist.all_reduce(torch.ones(1), async_op=True).wait()
         dist.destroy_process_group()
+        assert not proc_files.listeners(os.getpid())
         join("shm")
         return total()
 

@@ -96,9 +96,9 @@ def judge(name, backend):
     if backend != "gloo" and heading != "passed":
         heading += f", and {run(name, 'gloo', world_size).verdict} on Gloo"
     if heading == "failed, and passed on Gloo":
-        outcome = run(name, backend, world_size, any_wording=True)
-        if outcome.verdict == "passed":
-            heading = "failed only on the wording of an error"
+        is_worded_otherwise = "does not match" in outcome.detail
+        if is_worded_otherwise and run(name, backend, world_size, True).verdict == "passed":
+            heading, outcome = "failed only on the wording of an error", Outcome("failed")
     print(f"{name} ({world_size} ranks): {heading}. {outcome.detail}", flush=True)
     return heading
 

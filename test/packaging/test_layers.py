@@ -21,6 +21,7 @@ LAYERS = [
     "calls",
     "bindings",
     "ops",
+    "serving",
     "interop",
 ]
 CORE = ROOT / "csrc"

@@ -8,6 +8,7 @@ import re
 import sys
 
 import pytest
+
 from programs import ROOT, output_of
 
 
@@ -76,6 +77,7 @@ def at_1_mib(**times):
         ("waiting", [{"percent of a core": 1.5}], [False]),
         ("package", [{"package": 3.5, "C++": 1}], [False]),
         ("inputs", [{"unchecked": 1, "our loader": 2, "torch's loader": 4}], [True, False]),
+        ("set", [{"script": 19, "package": 16}, {"script": 10, "package": 5}], [True, False]),
         ("exchange", [{"ours 8": 3, "MPI 8": 4}, {"MPI 8": 2}], [False]),
     ],
 )

@@ -15,6 +15,7 @@ OF_PYTHON = {"_asdict", "_fields", "_replace", "_getframe"}
 # What the sharder needs of transformers, which has no public names for them.
 OF_TRANSFORMERS = {
     "_attn_implementation",
+    "_experts_implementation",
     "_from_config",
     "_get_dtype_plan",
     "_init_weights",

@@ -18,7 +18,10 @@ from pathlib import Path
 Figures = dict[str, float]
 
 HERE = Path(__file__).parent
-DEMO, STRIPPED_DEMO = HERE.parents[1] / "examples/demo.py", HERE / "strip_collectives.py"
+SHARDERS: dict[str, list[object]] = {
+    "whole": ["dist-c10d", "shard"],
+    "stripped": [sys.executable, HERE / "strip_collectives.py"],
+}
 LLAMA = "HuggingFaceTB/SmolLM2-135M"
 DEADLINE_SECONDS = 1800
 WAIT_SECONDS = 10
@@ -87,21 +90,16 @@ def fastest_forms(report: str) -> Figures:
     return figures
 
 
-def save_shards(demo: Path, parent: Path, *options: str) -> Path:
-    """The folder of the shards that this form of the demo saves, unless it has already."""
-    folder = parent / demo.stem
-    if len(list(folder.glob("shard*"))) != 2:
-        output_of(sys.executable, demo, *options, "--shards", folder, "--tokens", 1)
-    return folder
-
-
 def time_per_token(replies: str) -> Figures:
     _warm_up, *times = re.findall(r"([\d.]+) ms per token", replies)
     return {"ms per token": statistics.median(map(float, times))}
 
 
-def decode(server: str, shards: Path) -> Figures:
-    return time_per_token(output_of(*launcher(), server, shards, prompts=PROMPT * 6))
+def decode(form: str, parent: Path, *options: str) -> Figures:
+    """Shards the model into a folder of this form's, unless that has been done, and serves it."""
+    if not ((folder := parent / form) / "manifest.json").exists():
+        output_of(*SHARDERS[form], *options, "-n", 2, "-o", folder, "--dtype", "float32")
+    return time_per_token(output_of("text_server", folder, prompts=PROMPT * 6))
 
 
 @dataclass
@@ -125,6 +123,8 @@ class Contenders:
             "package checks": lambda: json.loads(
                 output_of(*launcher(1), "package_checks_bench", *self.checked_and_not)
             ),
+            "launched shards": lambda: self.small_sets_under(launcher()),
+            "shard set": lambda: self.small_sets_under(launcher(1, pinned=False)),
             "growth": lambda: json.loads(
                 output_of(*launcher(), sys.executable, HERE / "growth.py")
             ),
@@ -135,11 +135,11 @@ class Contenders:
             "gloo": lambda: self.ours("gloo", *all_reduce, "--seconds", str(gloo_seconds)),
             "crowded shm": lambda: self.ours("shm", *crowded, ranks=4),
             "crowded openmpi": lambda: self.mpi("openmpi", *crowded, ranks=4),
-            "demo": lambda: self.gpt2(DEMO),
-            "demo without collectives": lambda: self.gpt2(STRIPPED_DEMO),
+            "demo": lambda: self.gpt2("whole"),
+            "demo without collectives": lambda: self.gpt2("stripped"),
             "transformers": self.transformers,
-            "smollm": lambda: self.llama(DEMO),
-            "smollm without collectives": lambda: self.llama(STRIPPED_DEMO),
+            "smollm": lambda: self.llama("whole"),
+            "smollm without collectives": lambda: self.llama("stripped"),
             "ddp": lambda: self.python("ddp", 20 * self.seconds, torch_backend="dist_c10d"),
             "ddp on stock gloo": lambda: self.python(
                 "ddp", 20 * self.seconds, torch_backend="gloo"
@@ -185,12 +185,11 @@ class Contenders:
         figures: Figures = json.loads(report)
         return figures
 
-    def gpt2(self, demo: Path) -> Figures:
-        return decode("gpt2_server", save_shards(demo, self.scratch, "--model", self.model))
+    def gpt2(self, form: str) -> Figures:
+        return decode(form, self.scratch, self.model, "--trace")
 
-    def llama(self, demo: Path) -> Figures:
-        folder = self.packages or self.scratch / "packages"
-        return decode("llama_server", save_shards(demo, folder, "--package", "--model", LLAMA))
+    def llama(self, form: str) -> Figures:
+        return decode(form, self.packages or self.scratch / "packages", LLAMA)
 
     def transformers(self) -> Figures:
         if not importlib.util.find_spec("accelerate"):
@@ -208,6 +207,18 @@ class Contenders:
         paths = [self.scratch / "checked.pt2", self.scratch / "unchecked.pt2"]
         output_of(sys.executable, HERE / "package_checks.py", *paths)
         return paths
+
+    @cached_property
+    def small_sets(self) -> list[Path]:
+        folders = [self.scratch / "script", self.scratch / "package"]
+        output_of(sys.executable, HERE / "small_set.py", *folders)
+        return folders
+
+    def small_sets_under(self, launch: list[object]) -> Figures:
+        return {
+            folder.name: json.loads(output_of(*launch, "shard_set_bench", folder))["call"]
+            for folder in self.small_sets
+        }
 
     def new_store(self) -> str:
         return f"file://{self.scratch / uuid.uuid4().hex}"

@@ -1,22 +1,18 @@
-"""Runs the demo, with its arguments, on shards that have each collective replaced by its input.
+"""`dist-c10d shard`, with each collective replaced by its input.
 
-They do the same arithmetic and give nonsense, so their time is what sharding would cost if
+The shards do the same arithmetic and give nonsense, so their time is what sharding would cost if
 communication were free.
 """
 
-import runpy
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from torch import Tensor
 
 import dist_c10d as dist
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from dist_c10d import sharding
+from dist_c10d.serving import command
 
 
 def keep(x: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -39,11 +35,6 @@ STAND_INS: dict[str, Any] = {
 }
 
 
-def collectives_left_out() -> AbstractContextManager[object]:
-    """For whatever is exported meanwhile, or scripted for the first time."""
-    return mock.patch.multiple(dist.functional, **STAND_INS)
-
-
 def with_collectives(function: Callable[..., Any]) -> Callable[..., Any]:
     """A plan is proved with real calls."""
     real = {name: getattr(dist.functional, name) for name in STAND_INS}
@@ -51,6 +42,8 @@ def with_collectives(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 if __name__ == "__main__":
-    sys.path.append(str(EXAMPLES))
-    with mock.patch.object(dist, "plan", with_collectives(dist.plan)), collectives_left_out():
-        runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    with (
+        mock.patch.object(sharding, "plan", with_collectives(sharding.plan)),
+        mock.patch.multiple(dist.functional, **STAND_INS),
+    ):
+        command.main()

@@ -199,6 +199,17 @@ def growth(rounds: Rounds) -> Iterator[Row]:
         )
 
 
+def shard_set(led: Rounds, launched: Rounds) -> Iterator[Row]:
+    for kind in ("script", "package"):
+        ours, base = median_figures(led)[kind], median_figures(launched)[kind]
+        yield Row(
+            f"a call of a {kind} through `load_sharded`, less the same under `dist-c10d launch`",
+            f"{ours - base:.1f} µs ({ours:.1f} and {base:.1f})",
+            "at most 10 µs",
+            ours - base <= 10,
+        )
+
+
 def gloo_against_stock(ours: Rounds, stock: Rounds) -> Iterator[Row]:
     measure = "time of an all-reduce on our `gloo` over stock Gloo's"
     yield from worst_ratio(f"{measure}, any size", ratios(ours, stock), 1.5)
@@ -258,6 +269,7 @@ MEASURES = {
     "overhead": Measure(["script", "float32"], script_overhead),
     "package": Measure(["package"], package_overhead),
     "inputs": Measure(["package checks"], package_checks),
+    "set": Measure(["shard set", "launched shards"], shard_set),
     "growth": Measure(["growth"], growth),
     "gloo": Measure(["gloo", "stock gloo"], gloo_against_stock),
     "demo": Measure(["demo", "demo without collectives"], demo),

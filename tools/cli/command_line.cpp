@@ -26,11 +26,16 @@ std::vector<char*> to_argv(const Arguments& arguments) {
   return argv;
 }
 
+void exec_program(const Arguments& command) {
+  ::execvp(command.front().c_str(), to_argv(command).data());
+  throw std::system_error(errno, std::generic_category(),
+                          "cannot run " + printable(command.front()));
+}
+
 void exec_sibling(const std::string& program, Arguments arguments) {
   const auto path = std::filesystem::read_symlink("/proc/self/exe").replace_filename(program);
   arguments.insert(arguments.begin(), path);
-  ::execv(path.c_str(), to_argv(arguments).data());
-  throw std::system_error(errno, std::generic_category(), "cannot run " + path.string());
+  exec_program(arguments);
 }
 
 int run_command(const std::string& name, std::span<char*> arguments,

@@ -23,6 +23,8 @@ std::string printable(std::string_view text);
 /// Pointers into `arguments` and then a null one, as `exec` takes them.
 std::vector<char*> to_argv(const Arguments& arguments);
 
+/// Becomes the command's program, which is looked for on the path.
+[[noreturn]] void exec_program(const Arguments& command);
 /// Becomes `program`, which lies beside the running one.
 [[noreturn]] void exec_sibling(const std::string& program, Arguments arguments);
 

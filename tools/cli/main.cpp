@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "cli/launch/launch.h"
+#include "cli/launch/python.h"
 #include "cli/options.h"
 #include "cli/status.h"
 
@@ -12,6 +13,8 @@ namespace {
 constexpr const char* kDescription = R"(usage: dist-c10d COMMAND [ARGUMENTS...]
 
 commands, each with a --help of its own:
+  shard    split a transformers model into a shard set
+  follow   run a rank of a shard set for a leader on another host
   launch   run a program as several ranks
   status   show where the ranks of a live job are, and whom they wait for
   info     show the versions, and which backends can run here
@@ -22,10 +25,15 @@ int dispatch(const Arguments& arguments) {
   Options options(kDescription);
   options.set_version_flag("--version", "dist-c10d " DIST_C10D_VERSION, "show the version");
   const Arguments rest = options.parse_leading(arguments);
-  const std::string commands = "launch, status, info, inspect or bench";
+  const std::string commands = "shard, follow, launch, status, info, inspect or bench";
   if (rest.empty()) throw UsageError("expected a command: " + commands);
   const std::string& command = rest.front();
-  if (command != "info" && command != "inspect" && command != "bench") {
+  if (command == "shard") {
+    Arguments python{find_python(), "-m", "dist_c10d.serving.command"};
+    python.insert(python.end(), rest.begin() + 1, rest.end());
+    exec_program(python);
+  }
+  if (command != "follow" && command != "info" && command != "inspect" && command != "bench") {
     throw UsageError("unknown command \"" + command + "\"; expected " + commands);
   }
   exec_sibling("dist-c10d-" + command, {rest.begin() + 1, rest.end()});

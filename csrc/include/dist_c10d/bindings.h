@@ -94,9 +94,8 @@ DIST_C10D_API ProcessGroup to_handle(const c10::IValue& value);
 
 /// Runs `load`, and returns the handles that it unpickles.
 DIST_C10D_API std::vector<ProcessGroup> handles_loaded_by(const std::function<void()>& load);
-/// Runs `load`, then renames the handles that it has unpickled and checks them against the live
-/// groups.
+/// Runs `load`, then does `bind_to_live_groups` to the handles that it has unpickled.
 DIST_C10D_API void load_with_live_groups(const std::map<std::string, std::string>& renames,
-                                         const std::function<void()>& load);
+                                         bool creates, const std::function<void()>& load);
 
 }  // namespace dist_c10d::bindings

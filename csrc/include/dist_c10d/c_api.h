@@ -53,6 +53,19 @@ DIST_C10D_API int dist_c10d_barrier(const char* group);
 /* Fails the group on every member. Any thread may call it. */
 DIST_C10D_API int dist_c10d_abort(const char* group);
 
+/* A set of shards as one model; see sharded.h. A tensor is an `at::Tensor*`, which is what torch's
+ * C shim calls an `AtenTensorHandle`. */
+typedef struct dist_c10d_sharded dist_c10d_sharded;
+
+DIST_C10D_API int dist_c10d_load_sharded(const char* folder, dist_c10d_sharded** model);
+/* A NULL method is "forward". `output_count` gives the room in `outputs`, and gets the number of
+ * tensors in the result. The caller deletes those, as with `aoti_torch_delete_tensor_object`. */
+DIST_C10D_API int dist_c10d_run_sharded(dist_c10d_sharded* model, const char* method,
+                                        void* const* inputs, size_t input_count, void** outputs,
+                                        size_t* output_count);
+DIST_C10D_API int dist_c10d_reset_sharded(dist_c10d_sharded* model);
+DIST_C10D_API void dist_c10d_free_sharded(dist_c10d_sharded* model);
+
 /* Of this thread's last call that failed. The text lasts until the next one that does. */
 DIST_C10D_API int dist_c10d_last_error_kind(void);
 DIST_C10D_API const char* dist_c10d_last_error_text(void);

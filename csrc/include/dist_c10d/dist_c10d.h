@@ -13,6 +13,7 @@
 #include "dist_c10d/process_group.h"
 #include "dist_c10d/run_local.h"
 #include "dist_c10d/setup.h"
+#include "dist_c10d/sharded.h"
 #include "dist_c10d/store.h"
 #include "dist_c10d/training.h"
 #include "dist_c10d/types.h"

@@ -29,7 +29,8 @@ struct DIST_C10D_API Interrupt {
 DIST_C10D_API void prepare_for_exit();
 
 /// For a tracer. In `calls`, a handle that expects a rank and a size needs no peers: if its group
-/// is not live, a blocking call does nothing, or gives meaningless values in the right shape.
+/// is not live, a blocking call does nothing, or gives meaningless values in the right shape. A
+/// handle that records its members does so even if the group is live.
 DIST_C10D_API void dry_run(const std::function<void()>& calls);
 
 /// Runs `attempt`, which is to make a collective on `group`. If it throws before that has a place

@@ -14,6 +14,8 @@ struct LoadOptions {
   /// Renames the model's groups: `{{"tp", "tp.1"}}`.
   std::map<std::string, std::string> groups;
   std::optional<c10::Device> device;
+  /// Joins the job, and creates the groups that the file records.
+  bool create_groups = false;
 };
 
 /// `torch::jit::load`, which also verifies the file's checksums, and checks every handle in the

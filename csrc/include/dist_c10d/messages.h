@@ -27,6 +27,12 @@ DIST_C10D_API Work irecv(const at::Tensor& tensor, std::optional<Rank> src = {},
 DIST_C10D_API void send_recv(const at::Tensor& send_tensor, Rank dst, const at::Tensor& recv_tensor,
                              Rank src, const MessageOptions& options = {});
 
+/// The same for any number of messages, with a global rank for each. Unlike a batch it blocks, so a
+/// graph can hold it.
+DIST_C10D_API void send_recv_batch(const Tensors& send_tensors, const std::vector<int64_t>& dsts,
+                                   const Tensors& recv_tensors, const std::vector<int64_t>& srcs,
+                                   const MessageOptions& options = {});
+
 /// One message of a batch.
 struct P2POp {
   enum class Kind : uint8_t { Send, Receive };

@@ -21,6 +21,8 @@ struct PackageOptions {
   c10::DeviceIndex device_index = -1;
   /// Which model to open, in a package that holds several.
   std::string model_name;
+  /// Joins the job, and creates the groups that the file records.
+  bool create_groups = false;
 };
 
 /// Copies share the model, which runs one request at a time.

@@ -34,6 +34,10 @@ class DIST_C10D_API ProcessGroup {
   /// What a process gets for a group that it is no member of.
   static ProcessGroup inert(std::string name);
 
+  /// A copy that records the members' global ranks, by group rank, so that a loader can create the
+  /// group. If it expects a rank, it expects these members too.
+  ProcessGroup with_members(std::vector<int> global_ranks) const;
+
   /// The pickled form: a list of strings, the name first.
   std::vector<std::string> state() const;
   static ProcessGroup from_state(const std::vector<std::string>& state);
@@ -42,6 +46,8 @@ class DIST_C10D_API ProcessGroup {
   int expected_rank() const { return expected_rank_; }
   int expected_size() const { return expected_size_; }
   int64_t shard_set() const { return shard_set_; }
+  /// Null unless it records them.
+  const std::vector<int>* members() const { return members_.get(); }
   bool is_inert() const { return inert_; }
 
   /// This process's group rank. With no live group, the expected one.
@@ -98,6 +104,7 @@ class DIST_C10D_API ProcessGroup {
   int expected_rank_ = -1;
   int expected_size_ = -1;
   int64_t shard_set_ = 0;
+  std::shared_ptr<const std::vector<int>> members_;
   bool inert_ = false;
 };
 

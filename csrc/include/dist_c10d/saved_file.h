@@ -37,10 +37,12 @@ DIST_C10D_API SavedFile examine(const std::string& source,
                                 std::optional<std::string_view> contents = {},
                                 const std::string& model_name = {});
 
-/// The handle under its new name, if it has one. Throws `GroupNotFound` or `WrongShard` unless the
-/// live group of that name is what it expects.
-DIST_C10D_API ProcessGroup bind_to_live_group(const ProcessGroup& handle,
-                                              const std::map<std::string, std::string>& renames);
+/// The handles under their new names, if they have any. Throws `GroupNotFound` or `WrongShard`
+/// unless the live groups of those names are what they expect. With `creates`, or under
+/// DIST_C10D_AUTO_INIT, it first calls `create_groups`.
+DIST_C10D_API std::vector<ProcessGroup> bind_to_live_groups(
+    std::vector<ProcessGroup> handles, const std::map<std::string, std::string>& renames,
+    bool creates);
 
 /// Runs `load`, and names the file in its errors. One that is not ours becomes `InvalidArgument`.
 DIST_C10D_API void while_loading(const std::string& source, const std::function<void()>& load);

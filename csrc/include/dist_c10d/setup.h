@@ -43,6 +43,10 @@ struct GroupOptions {
 /// inert handle.
 DIST_C10D_API ProcessGroup new_group(std::vector<int> ranks, const GroupOptions& options = {});
 
+/// Joins the job, unless there is a default group, and creates the groups that these handles name
+/// and that are missing. A handle must record its members, or expect the world's size.
+DIST_C10D_API void create_groups(std::vector<ProcessGroup> handles);
+
 /// Lays the world out row-major, and creates this process's group along each axis, named after it.
 DIST_C10D_API std::map<std::string, ProcessGroup> new_mesh(
     const std::vector<std::pair<std::string, int64_t>>& axes);

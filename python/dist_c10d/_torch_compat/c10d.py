@@ -1,9 +1,11 @@
-"""torch.distributed's own tables of groups, and the variables with which it makes one.
+"""torch.distributed's own tables of groups, its functional collectives, and how it makes a group.
 
 Needed by torch 2.10 to 2.16.
 """
 
+import importlib
 import sys
+from types import ModuleType
 from typing import Any
 
 import torch.distributed
@@ -11,6 +13,37 @@ import torch.distributed
 from .._native import extension
 
 _c10d: Any = torch.distributed.distributed_c10d
+
+_FUNCTIONAL = "torch.distributed._functional_collectives"
+_NN = "torch.distributed.nn.functional"
+PUBLIC_MODULES = ("torch.distributed", "torch.distributed.nn", _NN, _FUNCTIONAL)
+"""Those from which models take their calls."""
+OP_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+IDENTITY_OPS = ("wait_tensor", "_wrap_tensor_autograd")
+
+
+def functional_collectives() -> ModuleType:
+    return importlib.import_module(_FUNCTIONAL)
+
+
+def nn_functions() -> ModuleType:
+    return importlib.import_module(_NN)
+
+
+def resolve(group: Any) -> Any:
+    """The group that a functional collective would find."""
+    if group is None or isinstance(group, torch.distributed.ProcessGroup):
+        return torch.distributed.group.WORLD if group is None else group
+    return _c10d._resolve_process_group(functional_collectives()._resolve_group_name(group))
+
+
+def own_rank() -> int:
+    return _c10d.get_rank()
+
+
+def is_our_view(group: torch.distributed.ProcessGroup) -> bool:
+    """Whether it is one that `to_torch` gives. torch has made all others, each with a store."""
+    return _c10d._world.pg_map.get(group, (None, None))[1] is None
 
 
 def ranks_if_known(group: torch.distributed.ProcessGroup) -> list[int]:

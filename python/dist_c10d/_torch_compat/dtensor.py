@@ -59,6 +59,12 @@ def _checking_placements(program: ExportedProgram) -> Iterator[None]:
         program.graph_module.recompile()
 
 
+def has_dtensors(modules: list[torch.nn.Module]) -> bool:
+    tensors = sys.modules.get("torch.distributed.tensor")
+    weights = (weight for module in modules for weight in module.parameters(recurse=False))
+    return tensors is not None and any(isinstance(weight, tensors.DTensor) for weight in weights)
+
+
 def without_dtensors(program: ExportedProgram) -> ExportedProgram:
     if not program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.flat_apply):
         return program

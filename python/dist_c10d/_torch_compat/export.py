@@ -25,6 +25,21 @@ def parameters_of(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def written_by(node: Any) -> list[Any]:
+    """The arguments that the node's op may write to."""
+    schema = getattr(node.target, "_schema", None)
+    if schema is None:
+        return []
+    given = dict(zip(parameters_of(node.target), node.args, strict=False), **node.kwargs)
+    if given.get("training") or given.get("use_input_stats"):  # No schema says so.
+        return [given.get("running_mean")]
+    return [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def assert_in_graph(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def is_asked_to_lift_constants() -> bool:
     """Whether the caller was called by the pass that takes equal hashes for one object."""
     return sys._getframe(2).f_globals.get("__name__") == "torch._export.passes.lift_constants_pass"

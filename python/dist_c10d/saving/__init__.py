@@ -1,4 +1,4 @@
-"""Loading saved models of each kind, and making AOTInductor packages."""
+"""Loading saved models of each kind, and making exported programs and packages."""
 
 import contextlib
 import io
@@ -10,29 +10,33 @@ from typing import IO, Any
 
 import torch
 
-from .. import jit
 from .._native import extension
-from .._torch_compat import dtensor, export, torchscript
+from .._torch_compat import dtensor, torchscript
+from .._torch_compat import export as compat
 from .._torch_compat.export import pytree
-from . import package_inputs, released
+from . import intake, package_inputs, released, state
 
-__all__ = ["Package", "load", "package"]
+__all__ = ["Package", "export", "load", "package"]
 
 
 class Package:
     """A compiled model, called as the module that it was made from."""
 
-    def __init__(
-        self, path: str, groups: Mapping[str, str], device_index: int, model_name: str
-    ) -> None:
-        self._package = extension.Package(path, groups, device_index, model_name)
+    def __init__(self, loaded: Any) -> None:
+        self._package = loaded
         self._inputs, self._outputs = map(pytree.treespec_loads, self._package.call_spec())
         self.metadata: dict[str, str] = self._package.metadata()
         constants = json.loads(self.metadata.get(package_inputs.CONSTANTS, "[]"))
         self._constants = {i: text for i, text in enumerate(constants) if text is not None}
+        # Where every argument is one tensor, each can also be given by its name.
+        names = [x["name"] for x in json.loads(self.metadata.get(package_inputs.INPUTS, "[]"))]
+        is_flat = self._inputs == pytree.tree_structure((tuple(names), {}))
+        self._names = names if is_flat else []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = export.flatten_call(self._inputs, args, kwargs)
+        if kwargs and kwargs.keys() == set(rest := self._names[len(args) :]):
+            args, kwargs = (*args, *map(kwargs.get, rest)), {}
+        leaves = compat.flatten_call(self._inputs, args, kwargs)
         for position, built_in in self._constants.items():
             if repr(leaves[position]) != built_in:
                 raise torch.distributed.DistError(
@@ -41,6 +45,23 @@ class Package:
                 )
         outputs = self._package.run([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
         return pytree.tree_unflatten(outputs, self._outputs)
+
+
+def export(
+    module: torch.nn.Module,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    groups: intake.GroupNames = None,
+    any_rank: bool = False,
+) -> torch.export.ExportedProgram:
+    """torch.export.export, which also takes a module that calls torch.distributed.
+
+    `groups` names such a module's process groups. The program is then tied to this rank, unless
+    `any_rank` says that it is the same on all.
+    """
+    return intake.export(module, args, kwargs, dynamic_shapes, intake.Groups(groups, any_rank))
 
 
 def package(
@@ -52,17 +73,20 @@ def package(
     dynamic_shapes: Any = None,
     metadata: Mapping[str, str] | None = None,
     inductor_configs: Mapping[str, Any] | None = None,
+    groups: intake.GroupNames = None,
+    any_rank: bool = False,
 ) -> str:
     """Exports the module, compiles it with AOTInductor, and returns the path of the .pt2.
 
-    It needs no live group where the module's handles know their rank and size. `kwargs` and
-    `dynamic_shapes` are torch.export's. The loaders give `metadata` back.
+    It needs no live group where the module's handles know their rank and size. `kwargs`,
+    `dynamic_shapes`, `groups` and `any_rank` are `export`'s. The loaders give `metadata` back.
     """
+    used = intake.Groups(groups, any_rank)
     if not isinstance(module, torch.export.ExportedProgram):
         with torch.no_grad():
-            module = torch.export.export(
-                module, example_inputs or (), kwargs, dynamic_shapes=dynamic_shapes
-            )
+            module = intake.export(module, example_inputs or (), kwargs, dynamic_shapes, used)
+    elif torch.distributed.is_initialized():
+        module = intake.rewriting.with_our_ops(module, used)
     module = dtensor.without_dtensors(module)
     configs = {**package_inputs.KEEPING_THE_CHECK_FIRST, **(inductor_configs or {})}
     inputs = package_inputs.describe_inputs(module, dynamic_shapes)
@@ -73,9 +97,11 @@ def package(
         package_inputs.INPUTS: inputs,
         package_inputs.CONSTANTS: package_inputs.describe_constants(module),
         package_inputs.CPU_FEATURES: package_inputs.cpu_features() if is_native else "",
+        package_inputs.OUTPUTS: pytree.treespec_dumps(module.call_spec.out_spec),
+        package_inputs.HAS_STATE: json.dumps(state.is_kept_by_program(module)),
     }
     with package_inputs.checking(module, inputs):
-        return export.compile_and_package(module, os.path.expanduser(path), configs)
+        return compat.compile_and_package(module, os.path.expanduser(path), configs)
 
 
 def load(
@@ -84,11 +110,13 @@ def load(
     map_location: str | torch.device | None = None,
     *,
     model_name: str = "",
+    create_groups: bool = False,
 ) -> Any:
     """Verifies a saved model, checks its handles against the live groups, and returns it.
 
     It may be TorchScript, an exported program or a package. `groups` renames the handles:
-    {"tp": "tp.1"}. `model_name` chooses among several models in one package.
+    {"tp": "tp.1"}. `model_name` chooses among several models in one package. With
+    `create_groups`, it joins the job and creates the groups that the file records.
     """
     if isinstance(path, (str, os.PathLike)):
         name, contents = os.path.expanduser(path), None
@@ -96,14 +124,16 @@ def load(
         name, contents = str(path), path.read()
     renames = dict(groups or {})
     source = name if contents is None else io.BytesIO(contents)
-    kind = extension.examine(name, contents, renames)
+    kind = extension.examine(name, contents, renames, create_groups)
     if kind == extension.FileKind.ExportedProgram:
         return _load_program(source, renames, map_location)
     if kind == extension.FileKind.Package:
-        return _load_package(source, renames, map_location, model_name)
+        return _load_package(source, renames, map_location, model_name, create_groups)
     if not torchscript.IS_AVAILABLE:
         torchscript.refuse("dist_c10d.load of a .pt")
-    model = extension.load_with_live_groups(name, renames, lambda: jit.load(source, map_location))
+    model = extension.load_with_live_groups(
+        name, renames, create_groups, lambda: torchscript.load(source, map_location)
+    )
     torchscript.rename_bare_groups(model, renames)
     return model
 
@@ -127,14 +157,18 @@ def _load_program(
 
 def _rename(node: torch.fx.Node, renames: Mapping[str, str]) -> None:
     op: Any = node.target
-    first = 0
+    first, is_renamed = 0, False
     if op is torch.ops.higher_order.with_effects:
         op, first = node.args[1], 2
     if getattr(op, "namespace", None) not in ("dist_c10d_graph", released.NAMESPACE):
         return
-    for position, parameter in enumerate(export.parameters_of(op), first):
+    for position, parameter in enumerate(compat.parameters_of(op), first):
         if parameter == "group" and node.args[position] in renames:
             node.update_arg(position, renames[str(node.args[position])])
+            is_renamed = True
+        # The new name may be that of a replica, on other ranks.
+        if parameter == "members" and is_renamed and position < len(node.args):
+            node.update_arg(position, None)
 
 
 def _load_package(
@@ -142,15 +176,12 @@ def _load_package(
     renames: Mapping[str, str],
     device: str | torch.device | None,
     model_name: str,
+    create_groups: bool,
 ) -> Package:
     device = None if device is None else torch.device(device)
+    index = -1 if device is None or device.index is None else device.index
     with _as_path(source) as path:
-        loaded = Package(
-            path,
-            renames,
-            -1 if device is None or device.index is None else device.index,
-            model_name,
-        )
+        loaded = Package(extension.Package(path, renames, index, model_name, create_groups))
     if device is not None and device.type != (built_for := loaded.metadata["AOTI_DEVICE_KEY"]):
         raise torch.distributed.DistError(
             f"[dist_c10d:InvalidArgument] the package was compiled for {built_for}, not {device}"

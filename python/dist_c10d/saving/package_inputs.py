@@ -16,6 +16,8 @@ from .._torch_compat.export import pytree
 
 INPUTS = "dist_c10d.inputs"
 CONSTANTS = "dist_c10d.constants"
+OUTPUTS = "dist_c10d.outputs"
+HAS_STATE = "dist_c10d.has_state"
 CPU_FEATURES = "dist_c10d.cpu_features"
 
 # Otherwise a kernel might read an input before it has been checked.

@@ -17,6 +17,13 @@ from .files import Files
 from .tensors import cannot_split, copy_with, like, parent_of
 
 
+def _read_generation_config(model: Any, folder: Path) -> None:
+    from transformers import GenerationConfig
+
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+
+
 def empty_model(folder: Path) -> nn.Module:
     """On the meta device, of the class and the dtype that the folder's config names."""
     import transformers
@@ -34,6 +41,7 @@ def empty_model(folder: Path) -> nn.Module:
         for key, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern, key) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(dtype)
+    _read_generation_config(model, folder)
     return model.eval()
 
 
@@ -115,10 +123,7 @@ class Checkpoint:
         return unused
 
     def _read_configs(self, folder: Path) -> None:
-        from transformers import GenerationConfig
-
-        if self.model.can_generate() and (folder / "generation_config.json").is_file():
-            self.model.generation_config = GenerationConfig.from_pretrained(folder)
+        _read_generation_config(self.model, folder)
         vars(self.model.config).pop("quantization_config", None)  # The scales are applied.
 
     def _untie(self) -> None:

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 
 #include "cli/launch/cores.h"
 #include "cli/launch/settings.h"
@@ -62,6 +63,17 @@ std::map<std::string, std::string> torchrun_variables(const LaunchSettings& sett
   };
 }
 
+/// For a host that neither links the library nor creates groups.
+std::map<std::string, std::string> preloading_variables() {
+  const auto commands = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  const std::string library = commands.parent_path() / "lib/libdist_c10d.so";
+  if (library.find_first_of(" :") != library.npos)
+    throw UsageError("--preload cannot name " + library + ", since LD_PRELOAD splits it");
+  const char* others = std::getenv("LD_PRELOAD");
+  return {{"LD_PRELOAD", others ? others + (':' + library) : library},
+          {"DIST_C10D_AUTO_INIT", "1"}};
+}
+
 void assign_cores(std::vector<RankPlan>& plans) {
   const char* chosen = std::getenv("OMP_NUM_THREADS");
   const long chosen_threads = chosen ? std::strtol(chosen, nullptr, 10) : 0;
@@ -82,6 +94,7 @@ std::vector<RankPlan> plan_ranks(const LaunchSettings& settings, Streams& stream
     plan.rank = rank++;
     plan.command = settings.command;
     plan.variables = torchrun_variables(settings, plan.rank, port);
+    if (settings.preload) plan.variables.merge(preloading_variables());
     plan.reads_input = plan.rank == 0;
     if (settings.label) {
       const std::string label = '[' + std::to_string(plan.rank) + "] ";

@@ -23,11 +23,8 @@ void redirect(int stream, const Descriptor& to) {
     redirect(STDERR_FILENO, plan.error);
     for (const auto& [name, value] : plan.variables) ::setenv(name.c_str(), value.c_str(), 1);
     pin_to(plan.cpus);
-    const std::string purpose = "cannot run " + printable(plan.command.front());
-    const std::vector<char*> argv = to_argv(plan.command);
     ::sigprocmask(SIG_SETMASK, &signal_mask, nullptr);
-    ::execvp(argv.front(), argv.data());
-    throw std::system_error(errno, std::generic_category(), purpose);
+    exec_program(plan.command);
   } catch (const std::system_error& error) {
     std::cerr << std::string(error.what()) + '\n';
     ::_exit(error.code() == std::errc::no_such_file_or_directory ? 127 : 126);

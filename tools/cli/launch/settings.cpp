@@ -211,6 +211,9 @@ LaunchSettings parse_launch_settings(const Arguments& arguments) {
   options.add_flag_callback(
       "--no-label", [&] { settings.label = false; },
       "let the ranks write directly, without \"[rank] \" before each line");
+  options.add_flag(
+      "--preload", settings.preload,
+      "load dist_c10d into a program that only loads a model, and join at its first call");
 
   Arguments words = arguments;
   if (!words.empty() && words.back() == "\r") words.pop_back();

@@ -20,6 +20,7 @@ struct LaunchSettings {
   double grace = 3;
   bool divide_cores = true;
   bool label = true;
+  bool preload = false;
 };
 
 /// Throws `UsageError`.
