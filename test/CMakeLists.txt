@@ -4,7 +4,7 @@ add_subdirectory(fuzz)
 add_subdirectory(gpu)
 add_subdirectory(guest)
 add_subdirectory(interop)
-add_subdirectory(programs)
+add_subdirectory(serving)
 
 # The tests build this against an installed package. Here it only gives clang-tidy a command.
 add_library(downstream_for_lint OBJECT EXCLUDE_FROM_ALL packaging/downstream/only_load.cpp)

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+import weakref
 from functools import partial
 
 import pytest
@@ -406,3 +407,25 @@ def test_sharding_imports_nothing_slow():
     slow = {"transformers", "safetensors", "torch._dynamo", "torch.distributed.tensor"}
     with processes.Job(1) as job:
         assert not job.start(0, modules_after_sharding).result() & slow
+
+
+def test_the_proof_keeps_the_activations_of_only_a_few_blocks():
+    made, alive = [], []
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8)
+
+        def forward(self, x):
+            y = self.up(x).tanh()
+            if type(self.up) is not nn.Linear:  # Only in a shard.
+                made.append(weakref.ref(y.untyped_storage()))
+                alive.append(sum(each() is not None for each in made))
+            return x + self.down(y)
+
+    model = nn.Sequential(*(Block() for _ in range(20)))
+    dist.plan(
+        model, 2, {"*.up": "colwise_gather_output", "*.down": "replicate"}, example=torch.ones(3, 8)
+    )
+    assert 0 < max(alive) < 20

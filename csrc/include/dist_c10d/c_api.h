@@ -55,7 +55,7 @@ DIST_C10D_API int dist_c10d_abort(const char* group);
 
 /* A set of shards as one model; see sharded.h. A tensor is an `at::Tensor*`, which is what torch's
  * C shim calls an `AtenTensorHandle`. */
-typedef struct dist_c10d_sharded dist_c10d_sharded;
+typedef struct dist_c10d_sharded dist_c10d_sharded; /* NOLINT(readability-identifier-naming) */
 
 DIST_C10D_API int dist_c10d_load_sharded(const char* folder, dist_c10d_sharded** model);
 /* A NULL method is "forward". `output_count` gives the room in `outputs`, and gets the number of

@@ -5,6 +5,7 @@ each split is compared, and so are the model's outputs, a step from its cache, a
 """
 
 import contextlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import DistError
 
+from .._torch_compat.sharding import tree_map_only
 from ..local import run_local
 from ..nn.cuts import Place
 from . import layers
@@ -106,13 +108,21 @@ class _Run:
         self._open = [proof.splits[0]]
         """The last is blamed for a fault."""
         modules, repeats = python_modules(self.twin), Counter[object]()
+        blocks: dict[str, bool] = defaultdict(bool)
         for split in proof.splits:
             repeats[split.kind] += 1
             # Gradients through more blocks of one kind would take memory, and tell nothing new.
-            leave = partial(self._leave, split, repeats[split.kind] < 3)
-            modules[split.name].register_forward_hook(leave)
+            has_gradient = repeats[split.kind] < 3
+            modules[split.name].register_forward_hook(partial(self._leave, split, has_gradient))
+            if numbered := re.match(r"(.*\.)?\d+(?=\.|$)", split.name):
+                blocks[numbered[0]] |= has_gradient
             for name in {split.block, *split.styles} & modules.keys():
                 modules[name].register_forward_pre_hook(partial(self._enter, split), prepend=True)
+        # The parts of such a block that stay whole would otherwise keep its graph alive.
+        for name in (name for name, has_gradient in blocks.items() if not has_gradient):
+            modules[name].register_forward_hook(
+                lambda _block, _args, y: tree_map_only(Tensor, Tensor.detach, y)
+            )
         for name in () if whole else modules:
             modules[name].register_forward_pre_hook(partial(self._note, name))
 
