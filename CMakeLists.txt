@@ -22,6 +22,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 # Designated initialisers leave fields out on purpose.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+  # It warns of any function that takes a temporary and returns a reference, as `declare` does.
+  add_compile_options(-Wno-dangling-reference)
+endif()
 if(DIST_C10D_DEVELOPER)
   add_compile_options(-Werror)
 endif()

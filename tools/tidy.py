@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 # Flags that only GCC knows, or that would differ from those of the precompiled header.
-DROPPED = re.compile(r" -Winvalid-pch| -Wno-tsan| -Werror| -O\w| -flto")
+DROPPED = re.compile(r" -Winvalid-pch| -Wno-tsan| -Wno-dangling-reference| -Werror| -O\w| -flto")
 PRECOMPILED = re.compile(r" -include (\S*cmake_pch\.hxx)")
 
 

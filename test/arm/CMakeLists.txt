@@ -3,6 +3,18 @@
 cmake_minimum_required(VERSION 3.22)
 project(dist_c10d_on_arm LANGUAGES CXX)
 
+# libtorch crashes on the host's /proc/cpuinfo, so qemu is given a root that describes a Neoverse N1.
+set(root ${PROJECT_BINARY_DIR}/root)
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+foreach(count RANGE 1 ${cores})
+  math(EXPR core "${count} - 1")
+  string(APPEND cpuinfo "processor : ${core}\nFeatures : fp asimd\nCPU implementer : 0x41\n"
+         "CPU architecture: 8\nCPU variant : 0x3\nCPU part : 0xd0c\nCPU revision : 1\n\n")
+endforeach()
+file(WRITE ${root}/proc/cpuinfo "${cpuinfo}")
+file(CREATE_LINK /usr/aarch64-linux-gnu/lib ${root}/lib SYMBOLIC)
+set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -cpu neoverse-n1 -L ${root})
+
 foreach(plugin NCCL MPI UCX)
   set(DIST_C10D_${plugin} OFF CACHE BOOL "")
 endforeach()
@@ -10,6 +22,8 @@ add_subdirectory(../.. product EXCLUDE_FROM_ALL)
 add_subdirectory(/usr/src/googletest/googletest googletest EXCLUDE_FROM_ALL)
 
 set(CMAKE_CXX_STANDARD 20)
+# A cross linker does not look where libtorch says that its CUDA libraries are.
+add_link_options(LINKER:--allow-shlib-undefined)
 add_library(plumbing STATIC)
 target_link_libraries(plumbing PUBLIC dist_c10d_kernels dist_c10d_plumbing)
 

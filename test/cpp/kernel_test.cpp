@@ -4,7 +4,6 @@
 #include <ATen/ATen.h>
 
 #include "backend/cpu/reduce.h"
-#include "calls/stage.h"
 #include "support.h"
 
 namespace dist_c10d::testing {
@@ -20,8 +19,8 @@ at::Tensor every_bit_pattern(at::ScalarType dtype) {
 template <class Reduce>
 void expect_rounding_once(at::ScalarType dtype, Reduce reduce) {
   at::manual_seed(7);
-  const Tensors operands = {every_bit_pattern(dtype), every_bit_pattern(dtype),
-                            every_bit_pattern(dtype)};
+  const std::vector operands = {every_bit_pattern(dtype), every_bit_pattern(dtype),
+                                every_bit_pattern(dtype)};
   const at::Tensor a = operands[0].to(at::kFloat);
   const at::Tensor b = operands[1].to(at::kFloat);
   const at::Tensor c = operands[2].to(at::kFloat);
@@ -31,12 +30,15 @@ void expect_rounding_once(at::ScalarType dtype, Reduce reduce) {
       {ReduceOp::Product, a * b * c},
       {ReduceOp::Min, a.minimum(b).minimum(c)},
       {ReduceOp::Max, a.maximum(b).maximum(c)}};
-  Staging staging(/*on_cpu=*/true);
+  const auto bytes_of = [](const at::Tensor& dense) {
+    return Bytes(static_cast<std::byte*>(dense.data_ptr()), dense.nbytes());
+  };
   std::vector<const std::byte*> data;
-  for (const Block& block : staging.read(operands)) data.push_back(block.bytes.data());
+  data.reserve(operands.size());
+  for (const at::Tensor& operand : operands) data.push_back(bytes_of(operand).data());
   for (const auto& [op, wide] : expected) {
     const at::Tensor result = at::empty({wide.numel() - 3}, dtype);  // It ends inside a stride.
-    reduce(data, staging.write(result).bytes, op);
+    reduce(data, bytes_of(result), op);
     const at::Tensor rounded = wide.narrow(0, 0, result.numel()).to(dtype);
     EXPECT_TRUE(at::allclose(result, rounded, 0, 0, /*equal_nan=*/true))
         << to_string(op) << " of " << dtype;
