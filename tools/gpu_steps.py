@@ -16,6 +16,8 @@ from typing import TypedDict
 SECONDS_FOR_A_STEP = 450
 SECONDS_TO_STOP = 20
 BENCH = "bench"
+# The double's GPUs are threads, which would take hours over the whole benchmark.
+BENCH_ON_THE_DOUBLE = ["--ranks", "2", "--sizes", "8", "4096"]
 STEPS = {
     "values": "gpu/test_gpu_values.py",
     "checks": "faults/test_gpu_mismatch.py",
@@ -46,12 +48,12 @@ class Result(TypedDict):
     table: str
 
 
-def run_step(step: str, pytest_arguments: list[str], earlier: Result | None) -> Result:
+def run_step(step: str, arguments: list[str], earlier: Result | None) -> Result:
     tests = earlier["tests"] if earlier and earlier["is_cut_short"] else {}
     if step == BENCH:
-        command = ["tools/bench/nccl.py"]
+        command = ["tools/bench/nccl.py", *arguments]
     else:
-        command = ["-m", "pytest", "-m", "gpu", "--tb=short", "-v", *pytest_arguments]
+        command = ["-m", "pytest", "-m", "gpu", "--tb=short", "-v", *arguments]
         command += [f"test/{file}" for file in STEPS[step].split()]
         command += [f"--deselect={test}" for test in tests]
     # An interrupt lets pytest end its processes.
@@ -107,8 +109,12 @@ def main(build: str, *arguments: str) -> int:
         sys.exit(f"{asked.stderr}NCCL cannot run here")
     saved = Path(build, "gpu-steps.json")
     results: dict[str, Result] = json.loads(saved.read_text()) if saved.exists() else {}
+    for_pytest = list(arguments[len(steps) :])
+    for_bench = BENCH_ON_THE_DOUBLE if "CUDA double" in asked.stdout else []
     for step in steps or STEPS:
-        results[step] = run_step(step, list(arguments[len(steps) :]), results.get(step))
+        results[step] = run_step(
+            step, for_bench if step == BENCH else for_pytest, results.get(step)
+        )
         saved.write_text(json.dumps(results))
     text = report(asked.stdout.strip(), results)
     Path(build, "gpu-report.txt").write_text(text + "\n")

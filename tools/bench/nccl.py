@@ -148,7 +148,8 @@ def main() -> None:
     if arguments.ranks < 1 or torch.cuda.device_count() == 0:
         parser.error("it needs a GPU, and --ranks must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (arguments, folder), nprocs=arguments.ranks)
+        # As daemons, the ranks end when this process is interrupted.
+        torch.multiprocessing.spawn(run_rank, (arguments, folder), arguments.ranks, daemon=True)
 
 
 if __name__ == "__main__":
