@@ -15,6 +15,8 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/timing.h"
+
 #if defined(__clang__)
 #define THREAD_ANNOTATION(annotation) __attribute__((annotation))
 #else
@@ -53,7 +55,8 @@ class THREAD_ANNOTATION(capability("mutex")) BasicMutex {
   Standard mutex_;
 };
 
-/// While it is free, it takes a few instructions, where glibc's takes fifty.
+/// While it is free, it takes a few instructions, where glibc's takes fifty. Only one of them is an
+/// atomic exchange, since those are two fifths of a small call's own time.
 class Futex {
  public:
   bool try_lock() {
@@ -63,11 +66,15 @@ class Futex {
   void lock() {
     if (try_lock()) [[likely]]
       return;
+    constexpr timespec kLongest{.tv_nsec = std::chrono::nanoseconds(timing::kMissedUnlock).count()};
     while (state_.exchange(Awaited, std::memory_order_acquire) != Free)
-      syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, Awaited, nullptr);
+      syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, Awaited, &kLongest);
   }
+  /// It misses a thread that falls asleep between the load and the store, which wakes by itself.
   void unlock() {
-    if (state_.exchange(Free, std::memory_order_release) == Awaited) [[unlikely]]
+    const bool is_awaited = state_.load(std::memory_order_relaxed) == Awaited;
+    state_.store(Free, std::memory_order_release);
+    if (is_awaited) [[unlikely]]
       syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, 1);
   }
 

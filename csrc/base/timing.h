@@ -21,6 +21,8 @@ using std::chrono::milliseconds;
 
 /// A poll's first pause: about what the kernel takes to put a thread to sleep and wake it.
 inline constexpr microseconds kShortestPoll{50};
+/// A thread that waits for a `QuickMutex` looks again this often, in case its waking was missed.
+inline constexpr milliseconds kMissedUnlock{1};
 /// Waits read the clock much more often, so in a longer gap the process was suspended.
 inline constexpr milliseconds kLongestClockGap{250};
 /// An idle thread stays for the next task: requests to a store come in bursts.
