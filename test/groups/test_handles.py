@@ -121,8 +121,8 @@ def test_a_malformed_state_is_refused(state):
 
 
 def test_a_state_from_a_newer_format_says_so():
-    with raises("InvalidArgument", "format 3", "newer"):
-        handle_from_state("ProcessGroup", ["tp", "v3", "rank=0"])
+    with raises("InvalidArgument", "format 4", "newer"):
+        handle_from_state("ProcessGroup", ["tp", "v4", "rank=0"])
 
 
 def assert_is_inert(handle):

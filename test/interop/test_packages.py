@@ -80,7 +80,8 @@ def make_files(_rank, folder):
     torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "package1.pt2"))
     dist.jit.script(RowParallel(1)).save(folder / "script.pt")
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    dist.package(OnNames(), (input_of(0),), folder / "names.pt2")
+    program = torch.export.export(OnNames(), (input_of(0),))
+    torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "names.pt2"))
 
 
 @pytest.fixture(scope="module")
