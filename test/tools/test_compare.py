@@ -8,7 +8,6 @@ import re
 import sys
 
 import pytest
-
 from programs import ROOT, output_of
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from programs import ROOT, Lines, is_running, output_of, process_stat, run, started, wait_until
 
 import dist_c10d as dist
-from programs import ROOT, Lines, is_running, output_of, process_stat, run, started, wait_until
 
 transformers = pytest.importorskip("transformers", reason="the demo needs transformers")
 
