@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import BuiltinMethodType, MethodType
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -130,14 +130,9 @@ class _Calls:
             return
         self.pending = []
         sends, receives = ([op for op in batch if op.op == kind] for kind in ("isend", "irecv"))
-        lists: list[Any] = [
-            [getattr(op, field) for op in ops]
-            for ops in (sends, receives)
-            for field in ("tensor", "peer")
-        ]
-        messages.send_recv_batch(
-            lists[0], lists[1], lists[2], lists[3], batch[0].group, batch[0].tag
-        )
+        dsts, srcs = ([cast(int, op.peer) for op in ops] for ops in (sends, receives))
+        sent, received = ([op.tensor for op in ops] for ops in (sends, receives))
+        messages.send_recv_batch(sent, dsts, received, srcs, batch[0].group, batch[0].tag)
 
     def query(self, note: Call, original: Call, *args: Any, **kwargs: Any) -> Any:
         """Its answer is a constant, which the file's handle checks. torch asks for its logs."""
@@ -157,11 +152,6 @@ def calls_taken(model: Any, used: Groups, leaves_ops: bool = False) -> Iterator[
     calls, partial = _Calls(used), functools.partial
     collectives = pairs(torch.distributed, stand_ins.IN_PLACE)
     collectives += pairs(c10d.nn_functions(), stand_ins.OF_NN)
-    if not leaves_ops:
-        functional = {
-            names: f for names, f in stand_ins.FUNCTIONAL.items() if names != "wait_tensor"
-        }
-        collectives += pairs(c10d.functional_collectives(), functional)
     others = {
         "send isend": partial(calls.message, "isend"),
         "recv irecv": partial(calls.message, "irecv"),
@@ -173,14 +163,15 @@ def calls_taken(model: Any, used: Groups, leaves_ops: bool = False) -> Iterator[
             calls.query, used.handle
         ),
     }
-    replacements = [(theirs, partial(calls.collective, ours)) for theirs, ours in collectives]
-    replacements += pairs(torch.distributed, others)
+    replacements = pairs(torch.distributed, others)
     if not leaves_ops:
         theirs = c10d.functional_collectives()
+        collectives += pairs(theirs, stand_ins.FUNCTIONAL)
         lacking = " ".join(
             name for name in vars(theirs) if name.endswith(("_coalesced", "_inplace"))
         )
         replacements += pairs(theirs, {"wait_tensor": lambda _, x: x, lacking: calls.refuse})
+    replacements += [(theirs, partial(calls.collective, ours)) for theirs, ours in collectives]
     with _Meanwhile() as meanwhile:
         diverted = [(theirs, meanwhile.diverting(theirs, ours)) for theirs, ours in replacements]
         meanwhile.enter_context(replaced(namespaces_of(model), by_identity(diverted)))

@@ -36,6 +36,7 @@ def _replacements() -> list[tuple[Any, Any]]:
         *pairs(torch.distributed, names),
         *pairs(c10d.nn_functions(), stand_ins.OF_NN),
         *pairs(c10d.functional_collectives(), stand_ins.FUNCTIONAL),
+        *pairs(c10d.functional_collectives(), {"wait_tensor": stand_ins.wait_tensor}),
     ]
 
 

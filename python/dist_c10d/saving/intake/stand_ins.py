@@ -211,5 +211,4 @@ FUNCTIONAL = {
     "reduce_scatter_tensor reduce_scatter_tensor_autograd": functional_reduce_scatter,
     "reduce_scatter_single reduce_scatter_single_autograd": functional_reduce_scatter,
     "all_to_all_single all_to_all_single_autograd": functional_all_to_all_single,
-    "wait_tensor": wait_tensor,
 }
