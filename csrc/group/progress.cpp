@@ -165,7 +165,8 @@ void Progress::take_messages(Messages& messages, Requests& ended) {
 }
 
 [[gnu::noinline]] void Progress::abandon(Requests& ended) {
-  if (!std::exchange(is_abandoned_, true)) {
+  // With nothing pending, the backend is left to deliver the last bytes of calls that have ended.
+  if (!std::exchange(is_abandoned_, true) && pending_ != 0) {
     Messages messages;
     backend_.abandon(messages);
     take_messages(messages, ended);

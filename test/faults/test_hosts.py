@@ -100,3 +100,27 @@ def test_packets_that_vanish_one_way_give_a_timeout_that_names_both_ends(first_t
                 total(timeout_ms=1500 if me.rank == first_to_time_out else 3000)
 
         ranks.start(work).fail_with("Timeout", ranks[1].label, "cannot reach", ranks[2].label)
+
+
+@pytest.mark.parametrize("network", ["gloo", "ucx"])
+@pytest.mark.parametrize("call", ["send", "broadcast"])
+def test_what_a_member_has_sent_crosses_a_slow_link_after_it_leaves(network, call):
+    if network not in dist.available_backends():
+        pytest.skip(f"needs {network}")
+
+    def send_and_leave(count):
+        group = dist.new_group(name=f"last {count}")
+        x = torch.arange(count) if me.rank == 1 else torch.zeros(count, dtype=torch.int64)
+        if call == "broadcast":
+            dist.broadcast(x, 1, group)
+        else:
+            [dist.recv, dist.send][me.rank](x, 1 - me.rank, group)
+        group.shutdown()
+        return torch.equal(x, torch.arange(count))
+
+    with processes_of(2, placement=[0, 1]) as ranks:
+        # The socket is then full when the call ends, and a network library keeps the rest.
+        ranks[1].job.hosts[1].run("tc qdisc add dev wire root tbf rate 100mbit burst 32k limit 4m")
+        ranks.run(join, network)
+        for count in 20_000, 130_000, 160_000, 290_000:
+            assert ranks.run(send_and_leave, count) == [True, True]
