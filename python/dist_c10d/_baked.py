@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.distributed import DistError
 
 from . import _eager
+from ._errors import invalid
 from ._handles import Expected, with_place
 from ._torch_compat import dynamo
 
@@ -78,8 +78,8 @@ def is_being_saved() -> bool:
 
 
 def refuse_to_save(what: str) -> NoReturn:
-    raise DistError(
-        f"[dist_c10d:InvalidArgument] a graph cannot check what {what} gives, and would keep it as "
+    raise invalid(
+        f"a graph cannot check what {what} gives, and would keep it as "
         "a constant; use dist_c10d.get_rank and its kin, or pass the number in as a tensor"
     )
 

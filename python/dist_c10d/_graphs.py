@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.distributed import DistError
 
 from . import _baked, _eager
+from ._errors import invalid
 from ._handles import Expected, with_place
 from ._torch_compat.export import keep_in_order
 
@@ -54,7 +54,7 @@ def _op_and_peers(given: Given) -> list[Any]:
 
 def _check_is_member(group: Expected) -> None:
     if group.is_inert:
-        raise DistError(f"[dist_c10d:InvalidArgument] this process is no member of {group.name!r}")
+        raise invalid(f"this process is no member of {group.name!r}")
 
 
 def _functional(call: _Call, group: Expected, given: Given) -> Any:
@@ -64,7 +64,7 @@ def _functional(call: _Call, group: Expected, given: Given) -> Any:
         and "src" in given
         and (given["src"] is None) == (given["group_src"] is None)
     ):
-        raise DistError("[dist_c10d:InvalidArgument] give either src or group_src")
+        raise invalid("give either src or group_src")
     # Graphs hold None for an empty list. torch 2.11 cannot trace bool() of run-time sizes.
     sent, received = given.get("split_sizes") or None, given.get("join_sizes") or None
     group = _baked.placed(group, rank=(sent is None) != (received is None), size=call.is_cut)
@@ -168,3 +168,17 @@ def beginning_with(
     finally:
         program.graph.erase_node(call)
         program.graph_module.recompile()
+
+
+def _parts_of(module: torch.nn.Module) -> list[torch.fx.GraphModule]:
+    return [part for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+
+
+def nodes_of(module: torch.nn.Module) -> list[torch.fx.Node]:
+    """With those of its branches and loops, which are modules within it."""
+    return [node for part in _parts_of(module) for node in part.graph.nodes]
+
+
+def recompile(module: torch.nn.Module) -> None:
+    for part in _parts_of(module):
+        part.recompile()

@@ -9,6 +9,7 @@ import torch
 
 from . import _baked
 from ._classes import AnyStore, Group, ProcessGroup, eager_frontend
+from ._errors import invalid
 from ._native import extension
 
 __all__ = [
@@ -36,9 +37,7 @@ def to_milliseconds(timeout: timedelta | None) -> int:
     if timeout is None:
         return 0
     if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
-        raise torch.distributed.DistError(
-            f"[dist_c10d:InvalidArgument] timeout must be a positive timedelta, not {timeout!r}"
-        )
+        raise invalid(f"timeout must be a positive timedelta, not {timeout!r}")
     return math.ceil(timeout / timedelta(milliseconds=1))
 
 

@@ -7,7 +7,7 @@ Where torch has no TorchScript, each raises `Unavailable`.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ._torch_compat import torchscript
 from .saving import intake
@@ -22,24 +22,7 @@ def _refusing(name: str) -> Callable[..., NoReturn]:
 if torchscript.IS_AVAILABLE:
     from ._torch_compat.torchscript import fork, freeze, load, optimize_for_inference, save, wait
 
-    @functools.wraps(torchscript.script)
-    def script(
-        obj: Any,
-        *args: Any,
-        groups: intake.GroupNames = None,
-        any_rank: bool = False,
-        **options: Any,
-    ) -> Any:
-        return intake.script(obj, *args, groups=groups, any_rank=any_rank, **options)
-
-    @functools.wraps(torchscript.trace)
-    def trace(
-        func: Any,
-        *args: Any,
-        groups: intake.GroupNames = None,
-        any_rank: bool = False,
-        **options: Any,
-    ) -> Any:
-        return intake.trace(func, *args, groups=groups, any_rank=any_rank, **options)
+    script = functools.wraps(torchscript.script)(intake.script)
+    trace = functools.wraps(torchscript.trace)(intake.trace)
 else:
     globals().update({name: _refusing(name) for name in __all__})

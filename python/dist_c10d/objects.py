@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed import DistBackendError, DistError
+from torch.distributed import DistBackendError
 
 from ._classes import Group
+from ._errors import invalid
 from ._native import extension
 from .collectives import all_gather, all_gather_into_tensor, gather, scatter, share
 from .messages import recv, send
@@ -81,7 +82,18 @@ def _is_root(group: Group, root: int | None, group_root: int | None) -> bool:
 def _expect_length(what: str, items: Sequence[object] | None, length: int) -> None:
     if items is None or len(items) != length:
         given = "is None" if items is None else f"has {len(items)} items"
-        raise DistError(f"[dist_c10d:InvalidArgument] {what} {given}, but needs {length}")
+        raise invalid(f"{what} {given}, but needs {length}")
+
+
+def _encode_and_make_room(
+    call: str, obj: object, codec: _Codec, is_receiver: bool, group: Group, timeout_ms: int
+) -> tuple[Tensor, list[Tensor]]:
+    """The members exchange their payloads' sizes."""
+    with _keeping_place(call, group):
+        payload, sizes = codec.encode(obj), codec.sizes([0] * get_world_size(group))
+    all_gather_into_tensor(sizes, codec.sizes([len(payload)]), group, timeout_ms=timeout_ms)
+    with _keeping_place(call, group):
+        return payload, codec.room(sizes) if is_receiver else []
 
 
 def all_gather_object(
@@ -97,12 +109,9 @@ def all_gather_object(
             return
         _expect_length("object_list", object_list, get_world_size(group))
         codec = _Codec(group, weights_only)
-        payload, sizes = codec.encode(obj), codec.sizes([0] * len(object_list))
-    all_gather_into_tensor(sizes, codec.sizes([len(payload)]), group, timeout_ms=timeout_ms)
-    with _keeping_place("all_gather_object", group):
-        payloads = codec.room(sizes)
-    all_gather(payloads, payload, group, timeout_ms=timeout_ms)
-    object_list[:] = map(codec.decode, payloads)
+    payload, room = _encode_and_make_room("all_gather_object", obj, codec, True, group, timeout_ms)
+    all_gather(room, payload, group, timeout_ms=timeout_ms)
+    object_list[:] = map(codec.decode, room)
 
 
 def gather_object(
@@ -118,17 +127,13 @@ def gather_object(
     with _keeping_place("gather_object", group):
         if get_rank(group) < 0:
             return
-        is_root, size = _is_root(group, dst, group_dst), get_world_size(group)
-        if is_root:
-            _expect_length("object_gather_list", object_gather_list, size)
+        if is_root := _is_root(group, dst, group_dst):
+            _expect_length("object_gather_list", object_gather_list, get_world_size(group))
         codec = _Codec(group, weights_only)
-        payload, sizes = codec.encode(obj), codec.sizes([0] * size)
-    all_gather_into_tensor(sizes, codec.sizes([len(payload)]), group, timeout_ms=timeout_ms)
-    with _keeping_place("gather_object", group):
-        payloads = codec.room(sizes) if is_root else None
-    gather(payload, payloads, dst, group, group_dst=group_dst, timeout_ms=timeout_ms)
-    if payloads and object_gather_list:
-        object_gather_list[:] = map(codec.decode, payloads)
+    payload, room = _encode_and_make_room("gather_object", obj, codec, is_root, group, timeout_ms)
+    gather(payload, room or None, dst, group, group_dst=group_dst, timeout_ms=timeout_ms)
+    if room and object_gather_list:
+        object_gather_list[:] = map(codec.decode, room)
 
 
 def broadcast_object_list(
@@ -163,8 +168,6 @@ def scatter_object_list(
     timeout_ms: int = 0,
 ) -> None:
     """Makes the source's item `r` the first of group rank `r`'s output. By default it is rank 0."""
-    if src is None and group_src is None:
-        src = 0
     with _keeping_place("scatter_object_list", group):
         if get_rank(group) < 0:
             return

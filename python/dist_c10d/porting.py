@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Optional
 
 from torch.distributed import (
@@ -16,6 +17,7 @@ from torch.distributed import (
 
 from . import _baked
 from ._classes import Group, ProcessGroup
+from ._errors import invalid
 from ._native import extension
 from .groups import available_backends, new_group, world_info
 from .ranks import get_process_group_ranks, get_rank
@@ -62,25 +64,11 @@ def is_backend_available(backend: str) -> bool:
     return names <= set(available_backends())
 
 
-def is_gloo_available() -> bool:
-    return is_backend_available("gloo")
-
-
-def is_mpi_available() -> bool:
-    return is_backend_available("mpi")
-
-
-def is_nccl_available() -> bool:
-    """Unlike torch.distributed's, it is False without a GPU."""
-    return is_backend_available("nccl")
-
-
-def is_ucc_available() -> bool:
-    return is_backend_available("ucc")
-
-
-def is_xccl_available() -> bool:
-    return is_backend_available("xccl")
+is_gloo_available = partial(is_backend_available, "gloo")
+is_mpi_available = partial(is_backend_available, "mpi")
+is_nccl_available = partial(is_backend_available, "nccl")
+is_ucc_available = partial(is_backend_available, "ucc")
+is_xccl_available = partial(is_backend_available, "xccl")
 
 
 def get_node_local_rank(fallback_rank: int | None = None) -> int:
@@ -92,7 +80,7 @@ def get_node_local_rank(fallback_rank: int | None = None) -> int:
     if fallback_rank is not None:
         return fallback_rank
     if (local_rank := world_info().local_rank) < 0:
-        raise DistError("[dist_c10d:InvalidArgument] LOCAL_RANK is not set; pass fallback_rank")
+        raise invalid("LOCAL_RANK is not set; pass fallback_rank")
     return local_rank
 
 
@@ -104,7 +92,7 @@ def new_subgroups_by_enumeration(
     """Creates disjoint groups. Returns the one that this process is in, if any, and all of them."""
     listed = [rank for ranks in ranks_per_subgroup_list for rank in ranks]
     if len(set(listed)) != len(listed):
-        raise DistError(f"[dist_c10d:InvalidArgument] the groups {ranks_per_subgroup_list} overlap")
+        raise invalid(f"the groups {ranks_per_subgroup_list} overlap")
     groups = [new_group(ranks, timeout, backend) for ranks in ranks_per_subgroup_list]
     return next((group for group in groups if get_rank(group) >= 0), None), groups
 
@@ -119,8 +107,6 @@ def new_subgroups(
     ranks = get_process_group_ranks(group)
     size = world_info().local_size if group_size is None else group_size
     if size < 1 or len(ranks) % size:
-        raise DistError(
-            f"[dist_c10d:InvalidArgument] {len(ranks)} ranks do not divide into groups of {size}"
-        )
+        raise invalid(f"{len(ranks)} ranks do not divide into groups of {size}")
     runs = [ranks[first : first + size] for first in range(0, len(ranks), size)]
     return new_subgroups_by_enumeration(runs, timeout, backend)

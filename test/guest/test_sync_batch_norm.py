@@ -10,8 +10,15 @@ from torch.testing import assert_close
 import dist_c10d as dist
 from support.models import reloaded
 
+
+def frozen(layer):
+    layer.track_running_stats = False
+    return layer
+
+
 LAYERS = {
     "1d": (lambda: nn.BatchNorm1d(3), (3,)),
+    "1d, frozen": (lambda: frozen(nn.BatchNorm1d(3)), (3,)),
     "2d, cumulative": (lambda: nn.BatchNorm2d(3, momentum=None), (3, 2, 2)),
     "3d, bare": (lambda: nn.BatchNorm3d(3, affine=False, track_running_stats=False), (3, 1, 2, 2)),
 }

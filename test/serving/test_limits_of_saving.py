@@ -238,6 +238,41 @@ def test_what_cannot_be_saved_is_refused_with_its_line(way):
     saving(refuse_all, way)
 
 
+RANK_QUERIES = {
+    "group.rank": lambda mesh: td.group.WORLD.rank(),
+    "get_rank": lambda mesh: mesh.get_rank(),
+    "get_local_rank": lambda mesh: mesh.get_local_rank("tp"),
+    "get_coordinate": lambda mesh: mesh.get_coordinate()[0],
+}
+SIZE_QUERIES = [lambda mesh: td.group.WORLD.size(), lambda mesh: mesh.size(mesh_dim=0)]
+
+
+def save_queries(way):
+    mesh = td.device_mesh.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+
+    def save(query, **options):
+        return to_bytes(way, Calling(lambda x: x.add_(query(mesh))), torch.ones(2), **options)
+
+    for name, query in RANK_QUERIES.items():
+        with raises("InvalidArgument", "any_rank", name):
+            save(query, any_rank=True)
+    return [save(query) for query in RANK_QUERIES.values()], [
+        save(query, any_rank=True) for query in SIZE_QUERIES
+    ]
+
+
+def outcomes(_rank, files):
+    return [sum_of_ranks(0, [file] * 3, {}) for file in files]
+
+
+@ways_that_run
+def test_the_numbers_that_a_group_or_a_mesh_gives_are_checked(way):
+    by_rank, by_size = saving(save_queries, way, rank=1)
+    assert processes.run(outcomes, 2, None, by_size) == [[[3, 3]] * 2] * 2
+    assert processes.run(outcomes, 3, None, by_size[:1]) == [["WrongShard"]] * 3
+    assert processes.run(outcomes, 2, None, by_rank) == [["WrongShard"] * 4, [[2, 2]] * 4]
+
+
 def script_objects():
     with pytest.raises(Exception, match=r"td\.all_gather_object"):
         dist.jit.script(objects)

@@ -328,6 +328,21 @@ class ByACall(Writing):
         dist.all_reduce(self.kept)
 
 
+class ByAMethod(Writing):
+    def __init__(self):
+        super().__init__()
+        self.group = dist.ProcessGroup("world")
+
+    def forward(self, x):
+        self.group.allreduce([self.kept]).wait()
+
+
+class ThroughAList(Writing):
+    def forward(self, x):
+        copies = [self.kept for _ in range(x.size(0))]
+        copies[0].add_(1)
+
+
 class ToACopy(Writing):
     def forward(self, x):
         y = x @ self.kept.t()
@@ -335,14 +350,14 @@ class ToACopy(Writing):
         return self.norm(y)
 
 
-@pytest.mark.parametrize("kind", [ToAView, ThroughALoop, ToAList, ToANumber, ByACall, ToACopy])
+@pytest.mark.parametrize("kind", Writing.__subclasses__())
 def test_state_is_found_in_a_graph(kind, tmp_path):
     from dist_c10d.saving import state
 
     for is_training in (False, True):
         model, expected = kind().train(is_training), kind is not ToACopy or is_training
         assert state.is_kept_by_script(dist.jit.script(model)) == expected
-        if kind not in (ToAList, ToANumber):
+        if kind not in (ToAList, ToANumber, ByAMethod):
             program = dist.export(model, (torch.ones(2, 2),))
             assert state.is_kept_by_program(program) == expected
             assert state.is_kept_by_program(program.run_decompositions({})) == expected

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch._export import wrappers
 from torch._higher_order_ops.flat_apply import to_graphable
-from torch.distributed import DistError
 from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from .. import _graphs
+from .._errors import unavailable
 from ..ranks import get_rank, get_world_size, is_initialized
 
 
@@ -35,8 +35,8 @@ class _Constant:
 
 def _check_placements(x: Any, recorded: str) -> None:
     if str(x.placements) != recorded:
-        raise DistError(
-            f"[dist_c10d:Unavailable] a DTensor that was exported as {recorded} becomes "
+        raise unavailable(
+            f"a DTensor that was exported as {recorded} becomes "
             f"{x.placements} when the program is decomposed, so it cannot be saved"
         )
 

@@ -36,8 +36,7 @@ def written_by(node: Any) -> list[Any]:
     return [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
-def assert_in_graph(condition: torch.Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
+assert_in_graph = torch._assert_async
 
 
 def is_asked_to_lift_constants() -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.distributed import DistError
+
+from .._errors import unavailable
 
 # By the module that implements each. None of them passes on the order of the ops inside.
 _CONSTRUCTS = {
@@ -40,8 +41,8 @@ def _refuse_in_constructs() -> None:
     frame = inspect.currentframe()
     while frame is not None:
         if construct := _CONSTRUCTS.get(frame.f_globals.get("__name__", "")):
-            raise DistError(
-                f"[dist_c10d:Unavailable] torch cannot keep calls in order inside {construct}, so "
+            raise unavailable(
+                f"torch cannot keep calls in order inside {construct}, so "
                 "a model that makes one there cannot be compiled or packaged; move the call out"
             )
         frame = frame.f_back

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from .._errors import unavailable
 from .._native import extension
 
 subclasses: Any = None
@@ -113,8 +114,8 @@ def follows_from_a_call(tensor: torch.Tensor) -> bool:
 
 def refuse(name: str) -> NoReturn:
     """Says why the function of this name cannot run."""
-    raise torch.distributed.DistError(
-        f"[dist_c10d:Unavailable] {name} needs TorchScript, which does not work in torch "
+    raise unavailable(
+        f"{name} needs TorchScript, which does not work in torch "
         f"{torch.__version__} ({_why_not}). Eager calls, torch.compile and torch.export do not "
         "need it."
     ) from _why_not

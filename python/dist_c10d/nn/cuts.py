@@ -6,19 +6,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import DistError
 
 from .._classes import ProcessGroup
+from .._errors import invalid
 
 Runs = tuple[tuple[int, int], ...]
-
-
-def invalid(reason: str) -> DistError:
-    return DistError(f"[dist_c10d:InvalidArgument] {reason}")
-
-
-def wrong_shard(reason: str) -> DistError:
-    return DistError(f"[dist_c10d:WrongShard] {reason}")
 
 
 def split_evenly(whole: int, parts: int) -> list[int]:

@@ -15,8 +15,9 @@ from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import collectives
+from .._errors import invalid, wrong_shard
 from .._torch_compat import sharding as compat
-from .cuts import Cut, Place, invalid, wrong_shard
+from .cuts import Cut, Place
 
 placements = WeakIdKeyDictionary()
 """The cut and the place of each split parameter."""

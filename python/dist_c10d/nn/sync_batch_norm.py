@@ -48,7 +48,7 @@ class SyncBatchNorm(BatchNorm):
         # With the channels last, they broadcast.
         x = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
         count, mean, squares = self._moments(x.flatten(0, -2))
-        if self.training:
+        if self.training and self.track_running_stats:
             self._track(count, mean.detach(), squares.detach())
         y = (x - mean) * (squares / count.clamp(min=1) + self.eps).rsqrt()
         weight, bias = self.weight, self.bias

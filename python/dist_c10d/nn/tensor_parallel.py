@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from .. import functional
 from .._classes import ProcessGroup
-from .cuts import Cut, Place, invalid, split_evenly
+from .._errors import invalid
+from .cuts import Cut, Place, split_evenly
 from .parts import Parts, watch
 
 
@@ -146,6 +147,12 @@ def padding_row(embedding: Any, cut: Cut, rank: int) -> int | None:
     return padding - start if padding is not None and start <= padding < stop else None
 
 
+def obstacle_in(embedding: nn.Embedding) -> str | None:
+    if embedding.max_norm is not None or embedding.scale_grad_by_freq:
+        return "an embedding with max_norm or scale_grad_by_freq cannot be split"
+    return None
+
+
 class VocabParallelEmbedding(SplitLayer):
     """Holds some tokens' vectors, and gives those of any tokens."""
 
@@ -157,8 +164,8 @@ class VocabParallelEmbedding(SplitLayer):
         group: str = "tp",
         sizes: Sequence[int] | None = None,
     ) -> None:
-        if embedding.max_norm is not None or embedding.scale_grad_by_freq:
-            raise invalid("an embedding with max_norm or scale_grad_by_freq cannot be split")
+        if obstacle := obstacle_in(embedding):
+            raise invalid(obstacle)
         super().__init__(embedding, rank, size, group, sizes)
 
     def hold(self, layer: nn.Module, cut: Cut, rank: int, group: ProcessGroup) -> None:

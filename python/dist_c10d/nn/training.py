@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import functional
 from .._classes import ProcessGroup
-from .cuts import invalid
+from .._errors import invalid
 from .parts import Part, placements, plain
 
 

@@ -10,6 +10,8 @@ from typing import IO, Any
 
 import torch
 
+from .. import _graphs
+from .._errors import invalid
 from .._native import extension
 from .._torch_compat import dtensor, torchscript
 from .._torch_compat import export as compat
@@ -39,8 +41,8 @@ class Package:
         leaves = compat.flatten_call(self._inputs, args, kwargs)
         for position, built_in in self._constants.items():
             if repr(leaves[position]) != built_in:
-                raise torch.distributed.DistError(
-                    f"[dist_c10d:InvalidArgument] the package was compiled with {built_in} as its "
+                raise invalid(
+                    f"the package was compiled with {built_in} as its "
                     f"input {position}, and cannot take {leaves[position]!r}"
                 )
         outputs = self._package.run([leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
@@ -147,11 +149,9 @@ def _load_program(
     with open(source, "rb") if isinstance(source, str) else source as file:
         program = torch.export.load(file)
     module = (program if device is None else move_to_device_pass(program, device)).module()
-    for part in module.modules():
-        if isinstance(part, torch.fx.GraphModule):
-            for node in part.graph.nodes:
-                _rename(node, renames)
-            part.recompile()
+    for node in _graphs.nodes_of(module):
+        _rename(node, renames)
+    _graphs.recompile(module)
     return module
 
 
@@ -183,9 +183,7 @@ def _load_package(
     with _as_path(source) as path:
         loaded = Package(extension.Package(path, renames, index, model_name, create_groups))
     if device is not None and device.type != (built_for := loaded.metadata["AOTI_DEVICE_KEY"]):
-        raise torch.distributed.DistError(
-            f"[dist_c10d:InvalidArgument] the package was compiled for {built_for}, not {device}"
-        )
+        raise invalid(f"the package was compiled for {built_for}, not {device}")
     return loaded
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed import DistError
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from .. import _graphs
+from .._errors import invalid
 from .._torch_compat.export import pytree
 
 INPUTS = "dist_c10d.inputs"
@@ -64,8 +64,8 @@ def _formula(number: int | torch.SymInt, name: str) -> str:
         lambda part: part.args[1],
     ).expand()
     if not expression.is_polynomial():
-        raise DistError(
-            f"[dist_c10d:InvalidArgument] a package cannot check that a size or stride of {name} "
+        raise invalid(
+            f"a package cannot check that a size or stride of {name} "
             f"is {expression}; give a contiguous example, and a Dim for each dynamic size"
         )
     return " + ".join(

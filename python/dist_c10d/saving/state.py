@@ -8,7 +8,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .. import _eager
+from .. import _eager, _graphs
 from .._torch_compat import export, torchscript
 
 
@@ -26,10 +26,8 @@ def is_kept_by_program(program: ExportedProgram) -> bool:
         return True
     inputs = zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
     held = _memory_of([node for node, spec in inputs if spec.kind != InputKind.USER_INPUT])
-    graphs = [part.graph for part in program.graph_module.modules() if hasattr(part, "graph")]
-    return any(
-        held & _memory_of(export.written_by(node)) for graph in graphs for node in graph.nodes
-    )
+    nodes = _graphs.nodes_of(program.graph_module)
+    return any(held & _memory_of(export.written_by(node)) for node in nodes)
 
 
 def _nodes_in(block: Any) -> Iterator[Any]:
@@ -45,6 +43,9 @@ def _changes(node: Any, held: set[int]) -> bool:
     is_held = [value.unique() in held for value in inputs]
     namespace, _, name = node.kind().partition("::")
     if name == "SetAttr" or (name in ("CallMethod", "fork") and any(is_held) and _is_opaque(node)):
+        return True
+    # A handle's method may write to its arguments, and what enters a container is not followed.
+    if name in ("CallMethod", "append", "extend", "insert", "_set_item") and any(is_held[1:]):
         return True
     if namespace == "dist_c10d":
         roles = _eager.definitions["", name].roles if ("", name) in _eager.definitions else []

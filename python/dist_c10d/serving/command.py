@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .. import jit, sharding
+from .._errors import invalid
 from .._native import extension
-from ..nn.cuts import invalid
 from ..sharding.checkpoints import empty_model
 from ..sharding.files import locate
 from .folders import save_sharded

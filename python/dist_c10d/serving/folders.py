@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import jit
+from .._errors import invalid
 from .._native import extension
 from .._torch_compat import torchscript
-from ..nn.cuts import invalid
 from ..saving import package, package_inputs, state
 from . import one_file
 

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 
 from .. import jit
+from .._errors import invalid
 from .._torch_compat.export import assert_in_graph
-from ..nn.cuts import invalid
 from ..sharding.examples import guesses
 from ..sharding.sketch import sketched
 

@@ -14,7 +14,8 @@ from torch import nn
 from typing_extensions import TypeVar
 
 from .._classes import ProcessGroup
-from ..nn.cuts import Place, invalid
+from .._errors import invalid
+from ..nn.cuts import Place
 from . import pretrained
 from .checkpoints import Checkpoint, empty_model
 from .files import locate

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.cuts import invalid
+from .._errors import invalid
 from .files import Files
 from .tensors import cannot_split, copy_with, like, parent_of
 

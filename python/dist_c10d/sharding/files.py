@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..nn.cuts import invalid
+from .._errors import invalid
 from .tensors import cannot_split, parent_of
 
 CHUNK_ELEMENTS = 1 << 21
@@ -104,7 +104,8 @@ class Files:
             for suffix in SCALES
             if name + suffix in self.shapes and self._read(name, slice(0)).element_size() == 1
         }
-        self.names = [name for name in self.shapes if name not in {*self._scales.values()}]
+        scales = {*self._scales.values()}
+        self.names = [name for name in self.shapes if name not in scales]
 
     def _read(self, name: str, rows: slice = slice(None)) -> Tensor:
         # The file is mapped, and the pages that were read stay resident until it is closed.

@@ -11,13 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
+from .._errors import wrong_shard
 from .._torch_compat.sharding import is_script, script_tensors
-from ..nn.cuts import Cut, Place, wrong_shard
+from ..nn.cuts import Cut, Place
 from ..nn.parts import bare_name, watch
 from ..nn.tensor_parallel import watch_script
 
 KEY = "dist_c10d_shard"
 ORIGIN_BYTES = 8
+
+
+def is_label(name: str) -> bool:
+    return name.rpartition(".")[2] == KEY
 
 
 class Label(NamedTuple):
@@ -69,7 +74,7 @@ def _watch_parameters(buffer: Tensor, parameters: dict[str, Any]) -> None:
 
 def _check_replicas(model: nn.Module, group: Any) -> None:
     """Before the wrapper has overwritten anything."""
-    labels = [each for name, each in model.named_buffers() if name.rpartition(".")[2] == KEY]
+    labels = [each for name, each in model.named_buffers() if is_label(name)]
     if not labels:
         return
     # A label's length tells its rank.

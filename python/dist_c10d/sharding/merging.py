@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import functional
-from ..nn.cuts import Cut, invalid, wrong_shard
+from .._errors import invalid, wrong_shard
+from ..nn.cuts import Cut
 from ..nn.parts import plain
-from .labels import KEY, Label
+from .labels import KEY, Label, is_label
 from .state import ShardState
 from .tensors import join
 
@@ -19,7 +20,7 @@ def merge(shards: Iterable[nn.Module | Mapping[str, Any]]) -> dict[str, Any]:
     states = [each.state_dict() if isinstance(each, nn.Module) else each for each in shards]
     if not states or not all(isinstance(state, Mapping) for state in states):
         raise invalid("merge takes a list of all shards, or of their state_dicts")
-    keys = [key for key in states[0] if key.rpartition(".")[2] == KEY]
+    keys = [key for key in states[0] if is_label(key)]
     if not keys or any(state.keys() != states[0].keys() for state in states):
         raise invalid(
             f'merge needs state_dicts with the same keys, "{KEY}" among them. Load one that lacks '
@@ -58,7 +59,7 @@ def gather_state(shard: ShardState, path: str, state: Mapping[str, Any]) -> dict
 
 def _made_whole(state: Mapping[str, Any], whole: Callable[[str, Tensor], Tensor]) -> dict[str, Any]:
     """It has no labels, and tensors that were tied still are."""
-    result = {name: value for name, value in state.items() if name.rpartition(".")[2] != KEY}
+    result = {name: value for name, value in state.items() if not is_label(name)}
     first_names: dict[object, str] = {}
     for name, x in result.items():
         if isinstance(x, Tensor):

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from .._errors import invalid
 from .._torch_compat.sharding import call_hooks, uncompiled
 from ..local import run_local
-from ..nn.cuts import invalid
 from .randomness import Draws
 from .search import Search
 from .splits import Split, cuts_of, styles_of

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ..nn.cuts import invalid
+from .._errors import invalid
 from ..objects import broadcast_object_list
 from .merging import gather_state
 from .state import ShardState

@@ -126,7 +126,7 @@ def together(group: ProcessGroup, rank: int, device: torch.device) -> Iterator[N
     if getattr(_thread, "generators", None):
         yield
         return
-    defaults = generators = _default_generators(device)
+    defaults = _default_generators(device)
     with _lock:
         own = [each.get_state() for each in defaults]
     process = torch.tensor([_this_import + os.getpid()], device="cpu").view(torch.uint8)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ..nn.cuts import invalid
+from .._errors import invalid
 from ..nn.tensor_parallel import SplitLayer
 from .layers import SharedRows, SummedGradient
 from .tensors import aliases, python_modules

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn.cuts import Cut, Place, invalid, wrong_shard
+from .._errors import invalid, wrong_shard
+from ..nn.cuts import Cut, Place
 from ..nn.parts import Part, bare_name
 from . import layers, randomness
 from .labels import KEY, ORIGIN_BYTES, Label
@@ -24,8 +25,7 @@ class ShardState:
         self.label = Label(origin, place.rank, place.size, dict(sorted(plan.cuts.items())))
         self.styles, self.draws = sorted(plan.items()), plan.draws
         self.has_split_heads = any(split.has_heads for split in plan.splits)
-        self.place = place._replace(shard_set=digest(self.styles, self.label.cuts, origin))
-        self.group = self.place.handle()
+        self._take(place)
         self.parts = layers.apply(shard, plan.splits, self.place, self.group)
         self.hooks = self.draws.apply(shard, plan.splits, place.rank, self.group)
         """Those that a script must do without."""
@@ -121,10 +121,14 @@ class ShardState:
             self._set_origin(shard, 0)
         state[prefix + KEY] = self.label.tensor()
 
+    def _take(self, place: Place) -> None:
+        shard_set = digest(self.styles, self.label.cuts, self.label.origin)
+        self.place = place._replace(shard_set=shard_set)
+        self.group = self.place.handle()
+
     def _set_origin(self, shard: nn.Module, origin: int) -> None:
-        self.label = self.label._replace(origin=origin)
-        self.place = self.place._replace(shard_set=digest(self.styles, self.label.cuts, origin))
-        old, self.group = self.group, self.place.handle()
+        self.label, old = self.label._replace(origin=origin), self.group
+        self._take(self.place)
         for module in shard.modules():
             vars(module).update({k: self.group for k, v in vars(module).items() if v is old})
 

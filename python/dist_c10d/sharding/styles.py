@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import DistError
 
-from ..nn.cuts import invalid
+from .._errors import invalid
 from .tensors import cannot_split, own_tensors, parent_of
 
 COLUMNS, ROWS = "colwise", "rowwise"

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed import DistError
 
+from .._errors import invalid
 from .._torch_compat.sharding import is_script
-from ..nn.cuts import invalid
 
 
 def cannot_split(name: str, reason: str) -> DistError:

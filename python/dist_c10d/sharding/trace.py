@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from .._errors import invalid
 from .._torch_compat.sharding import call_hooks
-from ..nn.cuts import invalid
+from ..nn.tensor_parallel import obstacle_in
 from .examples import Example, guesses
 from .inspection import weights_handed_on
 from .randomness import PrivateGenerators
@@ -81,10 +82,8 @@ class Trace:
         parent, _, child = layer.rpartition(".")
         if weight in self.stray or child in weights_handed_on(self.modules[parent].__class__):
             return "other modules use its weight"
-        if isinstance(module, nn.Embedding) and (
-            module.max_norm is not None or module.scale_grad_by_freq
-        ):
-            return "an embedding with max_norm or scale_grad_by_freq cannot be split"
+        if isinstance(module, nn.Embedding) and (obstacle := obstacle_in(module)):
+            return obstacle
         if type(module) in (nn.Linear, nn.Embedding):
             return None
         users = self.axes.get(weight, {})

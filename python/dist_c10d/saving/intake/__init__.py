@@ -29,15 +29,17 @@ class _Tripwire(Groups):
         raise _UsesTorchDistributed
 
 
-def script(model: Any, *args: Any, groups: GroupNames, any_rank: bool, **options: Any) -> Any:
-    options["_frames_up"] = options.get("_frames_up", 0) + 2  # A class's names are its caller's.
+def script(
+    obj: Any, *args: Any, groups: GroupNames = None, any_rank: bool = False, **options: Any
+) -> Any:
+    options["_frames_up"] = options.get("_frames_up", 0) + 1  # A class's names are its caller's.
     try:
-        return torchscript.script(model, *args, **options)
+        return torchscript.script(obj, *args, **options)
     except Exception:
-        if not torch.distributed.is_initialized() or isinstance(model, type):
+        if not torch.distributed.is_initialized() or isinstance(obj, type):
             raise
     used = Groups(groups, any_rank)
-    return _tied(scripting.script(model, used, *args, **options), used)
+    return _tied(scripting.script(obj, used, *args, **options), used)
 
 
 def _trace(*args: Any, **options: Any) -> Any:
@@ -45,21 +47,23 @@ def _trace(*args: Any, **options: Any) -> Any:
     return extension.dry_run(lambda: torchscript.trace(*args, **options))
 
 
-def trace(model: Any, *args: Any, groups: GroupNames, any_rank: bool, **options: Any) -> Any:
+def trace(
+    func: Any, *args: Any, groups: GroupNames = None, any_rank: bool = False, **options: Any
+) -> Any:
     if not torch.distributed.is_initialized():
-        return _trace(model, *args, **options)
+        return _trace(func, *args, **options)
     used = Groups(groups, any_rank)
-    if dtensor.has_dtensors(modules_of(model)):
-        return _tied(_trace_dtensors(model, used, *args, **options), used)
+    if dtensor.has_dtensors(modules_of(func)):
+        return _tied(_trace_dtensors(func, used, *args, **options), used)
     buffers = [
-        (each, each.clone()) for module in modules_of(model) for each in module.buffers(False)
+        (each, each.clone()) for module in modules_of(func) for each in module.buffers(False)
     ]
     # A model that makes no such call is traced exactly as torch would.
-    with contextlib.suppress(_UsesTorchDistributed), running.calls_taken(model, _Tripwire()):
-        return _trace(model, *args, **options)
+    with contextlib.suppress(_UsesTorchDistributed), running.calls_taken(func, _Tripwire()):
+        return _trace(func, *args, **options)
     try:
-        with running.calls_taken(model, used), running.functions_inlined(model), running.tracing():
-            return _tied(_trace(model, *args, **options | {"check_trace": False}), used)
+        with running.calls_taken(func, used), running.functions_inlined(func), running.tracing():
+            return _tied(_trace(func, *args, **options | {"check_trace": False}), used)
     finally:
         # With no peers, what the run left in them means nothing.
         for buffer, before in buffers:

@@ -10,6 +10,7 @@ from torch.distributed import DistError
 
 from ... import ranks
 from ..._classes import ProcessGroup
+from ..._errors import invalid
 from ..._handles import from_state
 from ..._torch_compat import c10d
 
@@ -27,7 +28,7 @@ def refusal(reason: str, where: str = "") -> DistError:
     if not where:
         line = next(f for f in reversed(traceback.extract_stack()) if not is_library(f.filename))
         where = f'File "{line.filename}", line {line.lineno}: {line.line}'
-    return DistError(f"[dist_c10d:InvalidArgument] the model cannot be saved: {reason}\n  {where}")
+    return invalid(f"the model cannot be saved: {reason}\n  {where}")
 
 
 class Groups:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ... import _graphs, _handles
 from ..._torch_compat import c10d, dtensor, export
@@ -24,10 +24,7 @@ _CALLS = {
 
 
 def _torchs_nodes(program: ExportedProgram) -> list[Node]:
-    graphs = [
-        part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)
-    ]
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes = _graphs.nodes_of(program.graph_module)
     return [node for node in nodes if getattr(node.target, "namespace", "") in c10d.OP_NAMESPACES]
 
 
@@ -71,7 +68,5 @@ def with_our_ops(program: ExportedProgram, used: Groups) -> ExportedProgram:
                     _graphs.ops.refuse_backward.default, (result, "a DTensor")
                 )
             mark.meta["val"] = None
-    for part in plain.graph_module.modules():
-        if isinstance(part, GraphModule):
-            part.recompile()
+    _graphs.recompile(plain.graph_module)
     return plain

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, FunctionCtx
+from torch.distributed.device_mesh import DeviceMesh
 
 from ... import messages, reduce_op
 from ..._eager import name_of_op
@@ -36,6 +37,12 @@ _COMMUNICATING = (
     "scatter",
     "send",
 )
+_RANK_METHODS: list[tuple[type, str]] = [
+    (torch.distributed.ProcessGroup, "rank"),
+    (DeviceMesh, "get_rank"),
+    (DeviceMesh, "get_local_rank"),
+    (DeviceMesh, "get_coordinate"),
+]
 _OPS = {value for name, value in vars(reduce_op).items() if name.isupper()}
 
 
@@ -72,6 +79,14 @@ class _Work:
 
     def __getattr__(self, name: str) -> Any:
         raise refusal(f"a graph can wait for a call, but cannot ask for its `{name}`")
+
+
+def _groups_of(owner: Any, mesh_dim: int | str | None = None) -> list[Any]:
+    if not isinstance(owner, DeviceMesh):
+        return [owner]
+    if owner.get_coordinate() is None:  # This rank is no part of it.
+        return [None]
+    return owner.get_all_groups() if mesh_dim is None else [owner.get_group(mesh_dim)]
 
 
 class _Calls:
@@ -142,6 +157,15 @@ class _Calls:
             note(group)
         return original(*args, **kwargs)
 
+    def query_method(
+        self, note: Call, original: Call, owner: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The same, for a method of a group or a mesh."""
+        if not is_library(sys._getframe(2).f_code.co_filename):
+            for group in _groups_of(owner, *args, **kwargs):
+                note(group)
+        return original(owner, *args, **kwargs)
+
     def refuse(self, original: Call, *_args: Any, **_kwargs: Any) -> None:
         raise refusal(f"a graph has nothing for this use of {original.__name__}")
 
@@ -178,6 +202,10 @@ def calls_taken(model: Any, used: Groups, leaves_ops: bool = False) -> Iterator[
         for name in list(vars(torch.distributed.ProcessGroup)):
             if name.lstrip("_").startswith(_COMMUNICATING):
                 meanwhile.divert_method(torch.distributed.ProcessGroup, name, calls.refuse)
+        for owner, name in _RANK_METHODS:
+            meanwhile.divert_method(owner, name, partial(calls.query_method, used.note_use_of_rank))
+        for owner in torch.distributed.ProcessGroup, DeviceMesh:
+            meanwhile.divert_method(owner, "size", partial(calls.query_method, used.handle))
         yield
     if calls.pending:
         raise refusal("it does not wait for all of its messages")
