@@ -64,6 +64,16 @@ endif()
 set(DIST_C10D_LIBRARY_LINK_OPTIONS LINKER:--no-undefined LINKER:-z,nodelete LINKER:-Bsymbolic-functions
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
+# libtorch's headers are most of what a file compiles, so targets share the core's precompiled ones.
+function(share_torch_headers)
+  foreach(target IN LISTS ARGN)
+    target_precompile_headers(${target} REUSE_FROM dist_c10d_tensors)
+    # As they were built, and in a program too.
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_compile_options(${target} PRIVATE -fPIC)
+  endforeach()
+endfunction()
+
 if(DIST_C10D_DEVELOPER)
   include(cmake/DeveloperPrograms.cmake)
 endif()

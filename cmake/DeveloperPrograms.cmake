@@ -1,12 +1,8 @@
-# add_tensor_program(NAME SOURCE LIBRARY...): an example, test or benchmark that uses libtorch. It
-# shares the library's precompiled header, which is most of what it would compile.
+# add_tensor_program(NAME SOURCE LIBRARY...): an example, test or benchmark that uses libtorch.
 function(add_tensor_program name source)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE ${ARGN})
-  target_precompile_headers(${name} REUSE_FROM dist_c10d_tensors)
-  # As that header was built.
-  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_compile_options(${name} PRIVATE -fPIC)
+  share_torch_headers(${name})
 endfunction()
 
 # Defines mpi::openmpi and mpi::mpich where they are installed, and lists them in MPI_FLAVORS.

@@ -4,7 +4,7 @@ find_library(DIST_C10D_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
 Python_add_library(python_extension MODULE WITH_SOABI extension/files.cpp extension/function.cpp
                    extension/interop.cpp extension/module.cpp extension/values.cpp)
 target_link_libraries(python_extension PRIVATE dist_c10d_core ${DIST_C10D_TORCH_PYTHON})
-# Most of a file's time goes to libtorch's headers, so they are read once for all.
+share_torch_headers(python_extension)
 set_target_properties(python_extension PROPERTIES UNITY_BUILD ON
                       OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${PACKAGE_DIR}
                       INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")

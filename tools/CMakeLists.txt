@@ -29,7 +29,9 @@ target_link_libraries(dist-c10d-follow PRIVATE tools_common dist_c10d_core)
 add_executable(dist-c10d-bench bench/bench.cpp)
 target_link_libraries(dist-c10d-bench PRIVATE tools_common dist_c10d_core ${CMAKE_DL_LIBS})
 
-set(commands dist-c10d dist-c10d-info dist-c10d-inspect dist-c10d-follow dist-c10d-bench)
+set(commands dist-c10d-info dist-c10d-inspect dist-c10d-follow dist-c10d-bench)
+share_torch_headers(${commands})
+list(APPEND commands dist-c10d)
 add_dependencies(product ${commands})
 install(TARGETS ${commands} DESTINATION bin)
 

@@ -2,7 +2,7 @@ add_library(dist_c10d_torchbind OBJECT library.cpp load.cpp shard_set.cpp tracin
 set_target_properties(dist_c10d_torchbind PROPERTIES UNITY_BUILD ON)
 target_link_libraries(dist_c10d_torchbind PUBLIC dist_c10d_includes)
 target_include_directories(dist_c10d_torchbind PUBLIC ${PROJECT_SOURCE_DIR})
-target_precompile_headers(dist_c10d_torchbind REUSE_FROM dist_c10d_tensors)
+share_torch_headers(dist_c10d_torchbind)
 
 add_library(dist_c10d SHARED)
 add_library(dist_c10d::dist_c10d ALIAS dist_c10d)

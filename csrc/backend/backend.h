@@ -15,6 +15,7 @@
 #include "base/bytes.h"
 #include "base/doorbell.h"
 #include "base/intrusive_queue.h"
+#include "base/limits.h"
 #include "dist_c10d/errors.h"
 #include "dist_c10d/types.h"
 #include "transport/polling.h"
@@ -80,14 +81,15 @@ struct Collective {
   Duration timeout{};
   /// The thread that is blocked in the call, if one is.
   std::thread::id waiter;
-};
 
-inline constexpr int kAnySource = -1;
+  /// What goes to the root or, failing that, what comes from it.
+  const Block& any_block() const { return sends[root].tensor ? sends[root] : receives[root]; }
+};
 
 struct Message {
   bool is_send = false;
   /// A group rank. When a receive from any source ends, this says which it was.
-  int peer = kAnySource;
+  int peer = kAnyPeer;
   int64_t tag = 0;
   c10::ScalarType dtype = c10::ScalarType::Byte;
   Block block;

@@ -1,5 +1,7 @@
 #include "backend/header.h"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -14,9 +16,8 @@ constexpr std::string_view kRefused = "refused ";
 constexpr std::string_view kCalled = "called ";
 
 std::vector<size_t> counts(const Blocks& blocks, c10::ScalarType dtype) {
-  std::vector<size_t> elements;
-  for (const Block& block : blocks) elements.push_back(block.size() / c10::elementSize(dtype));
-  return elements;
+  return c10::fmap(blocks,
+                   [&](const Block& block) { return block.size() / c10::elementSize(dtype); });
 }
 
 std::string describe_sizes(const Collective& call) {
@@ -28,10 +29,10 @@ std::string describe_sizes(const Collective& call) {
     case Primitive::Broadcast:
     case Primitive::AllReduce:
     case Primitive::Reduce:
-      return c10::str("of ", std::max(most_sent, most_received), " ", call.dtype, " elements");
+      return concat("of ", std::max(most_sent, most_received), " ", call.dtype, " elements");
     default:
-      return c10::str("of ", call.dtype, ", sending [", join(sends), "] and expecting [",
-                      join(receives), "] elements");
+      return concat("of ", call.dtype, ", sending [", join(sends), "] and expecting [",
+                    join(receives), "] elements");
   }
 }
 
@@ -44,7 +45,7 @@ std::vector<std::string> describe_tensors(const Collective& call) {
       extents.push_back(value);
     } else {
       const auto dtype = static_cast<c10::ScalarType>(~value);
-      tensors.push_back(c10::str(dtype, "[", join(std::exchange(extents, {})), "]"));
+      tensors.push_back(concat(dtype, "[", join(std::exchange(extents, {})), "]"));
     }
   }
   return tensors;
@@ -52,16 +53,16 @@ std::vector<std::string> describe_tensors(const Collective& call) {
 
 std::string describe_in_full(const Collective& call, const Members& members) {
   std::string text(call.name);
-  if (call.primitive == Primitive::Refusal) return c10::str(kRefused, text);
-  text = c10::str(call.shard_set == 0 ? "" : c10::str("with shard set ", call.shard_set, " "),
-                  kCalled, text);
+  if (call.primitive == Primitive::Refusal) return concat(kRefused, text);
+  text = concat(call.shard_set == 0 ? "" : concat("with shard set ", call.shard_set, " "), kCalled,
+                text);
   if (call.primitive == Primitive::Barrier) return text;
-  if (is_reduction(call.primitive)) text += c10::str(" ", to_string(call.op));
+  if (is_reduction(call.primitive)) text += concat(" ", to_string(call.op));
   const int root = members[call.root].global_rank;
   if (call.primitive == Primitive::Broadcast || call.primitive == Primitive::Scatter) {
-    text += c10::str(" from rank ", root);
+    text += concat(" from rank ", root);
   } else if (call.primitive == Primitive::Reduce || call.primitive == Primitive::Gather) {
-    text += c10::str(" to rank ", root);
+    text += concat(" to rank ", root);
   }
   text += " " + describe_sizes(call);
   const auto tensors = describe_tensors(call);
@@ -101,9 +102,9 @@ void throw_mismatch(std::string_view descriptions, const Members& members) {
     constexpr size_t kMostNames = 4;
     if (const size_t count = names.size(); count > kMostNames + 1) {
       names.resize(kMostNames);
-      names.back() += c10::str(" and ", count - kMostNames, " more");
+      names.back() += concat(" and ", count - kMostNames, " more");
     }
-    statements.push_back(c10::str(join(names), " ", description));
+    statements.push_back(concat(join(names), " ", description));
   }
   if (shard_sets.size() > 1) {
     throw WrongShard("the ranks hold shards of different models or plans: ",

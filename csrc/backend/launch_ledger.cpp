@@ -81,9 +81,8 @@ uint64_t LaunchLedger::number_for(const Sequence& sequence, const Entry& entry) 
 std::string LaunchLedger::describe(const Sequence& sequence, const Entry& entry) const {
   const Collective& call = entry.call;
   if (!sequence.is_of_messages()) return dist_c10d::describe(call, members_);
-  return c10::str("called ", sequence.is_root() ? "a receive" : "a send", " of ",
-                  call.sends[0].size() / c10::elementSize(call.dtype), " ", call.dtype,
-                  " elements");
+  return concat("called ", sequence.is_root() ? "a receive" : "a send", " of ",
+                call.sends[0].size() / c10::elementSize(call.dtype), " ", call.dtype, " elements");
 }
 
 std::vector<uint64_t> LaunchLedger::take_sums(Sequence& sequence) {

@@ -5,8 +5,6 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <functional>
-
 namespace dist_c10d {
 
 inline c10::Stream current_stream(c10::Device device) {

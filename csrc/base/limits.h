@@ -7,6 +7,9 @@
 
 namespace dist_c10d {
 
+/// In place of a member's rank.
+inline constexpr int kAnyPeer = -1;
+
 inline constexpr int64_t kMaxWorldSize = 65536;
 inline constexpr int kMaxShmSize = 512;
 inline constexpr size_t kMaxNameBytes = 255;

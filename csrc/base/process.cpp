@@ -91,7 +91,7 @@ void* load_plugin(const char* name, std::string_view left_out_because, int scope
   if (!left_out_because.empty()) {
     throw Unavailable("this build of dist_c10d has no ", name, ": ", left_out_because);
   }
-  const auto path = library_folder() / c10::str("libdist_c10d_", name, ".so");
+  const auto path = library_folder() / concat("libdist_c10d_", name, ".so");
   void* library = dlopen(path.c_str(), RTLD_NOW | scope);
   if (library == nullptr) throw Unavailable("cannot load ", name, ": ", dlerror());
   return library;

@@ -243,4 +243,10 @@ std::optional<std::string> outward_address(const std::vector<Address>& store) {
   return address_of_only_interface();
 }
 
+std::string require_outward_address(const std::vector<Address>& store) {
+  if (const auto address = outward_address(store)) return *address;
+  throw StoreError("it is not clear how other hosts reach ", host_name(), "; set ",
+                   kInterfaceVariable);
+}
+
 }  // namespace dist_c10d

@@ -42,6 +42,8 @@ bool names_outward_interface();
 /// GLOO_SOCKET_IFNAME, else of the route to `store`, else of the host's name, else of its only
 /// interface. Throws `StoreError` if GLOO_SOCKET_IFNAME is wrong.
 std::optional<std::string> outward_address(const std::vector<Address>& store);
+/// The same, but it throws `StoreError` if there is none.
+std::string require_outward_address(const std::vector<Address>& store);
 
 /// Why no name service could ever resolve it, or an empty string.
 std::string why_not_a_host(const std::string& text);

@@ -89,19 +89,35 @@ std::optional<int64_t> parse_integer(std::string_view text) {
 }
 
 std::optional<Error> find_error_in(std::string_view text) {
+  std::optional<Error> outermost;
+  size_t first = text.npos;
   for (uint8_t i = 0; i <= static_cast<uint8_t>(ErrorKind::StoreError); ++i) {
     const auto kind = static_cast<ErrorKind>(i);
-    const std::string mark = c10::str("[dist_c10d:", to_string(kind), "] ");
-    if (const size_t at = text.find(mark); at != text.npos)
-      return Error(kind, std::string(split(text.substr(at + mark.size()), '\n').front()));
+    const std::string mark = concat("[dist_c10d:", to_string(kind), "] ");
+    if (text.find(mark) >= first) continue;
+    first = text.find(mark);
+    outermost.emplace(kind, std::string(split(text.substr(first + mark.size()), '\n').front()));
   }
-  return std::nullopt;
+  return outermost;
 }
 
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || trim(value).empty()) return std::nullopt;
   return std::string(trim(value));
+}
+
+std::optional<bool> environment_switch(const char* name) {
+  const auto value = environment(name);
+  if (value && value != "0" && value != "1")
+    throw InvalidArgument(name, " must be 0 or 1, not ", quote(*value));
+  return value ? std::optional(value == "1") : std::nullopt;
+}
+
+void check_format(const std::string& what, int64_t format, int64_t newest) {
+  if (format <= newest) return;
+  throw InvalidArgument(what, " was saved in format ", format, " by a newer dist_c10d; version ",
+                        version(), " reads up to format ", newest, ", so upgrade it");
 }
 
 std::string message_of(const std::exception& error) {

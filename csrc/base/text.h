@@ -30,10 +30,17 @@ std::optional<Error> find_error_in(std::string_view text);
 
 /// An environment variable, trimmed. An empty one counts as unset.
 std::optional<std::string> environment(const char* name);
+/// One that must be 0 or 1, if it is set.
+std::optional<bool> environment_switch(const char* name);
+
+/// Refuses what a later release has saved.
+void check_format(const std::string& what, int64_t format, int64_t newest);
 
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
-  return c10::Join(std::string(separator), items);
+  std::string text;
+  for (const auto& item : items) text += concat(separator, item);
+  return text.erase(0, separator.size());
 }
 
 }  // namespace dist_c10d

@@ -21,7 +21,7 @@ std::string_view to_string(ErrorKind kind) {
 }
 
 Error::Error(ErrorKind kind, std::string detail)
-    : c10::DistError(c10::str("[dist_c10d:", to_string(kind), "] ", printable(detail, "\n\t")),
+    : c10::DistError(concat("[dist_c10d:", to_string(kind), "] ", printable(detail, "\n\t")),
                      nullptr),
       kind_(kind),
       detail_(std::move(detail)) {}

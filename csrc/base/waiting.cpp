@@ -52,7 +52,7 @@ Duration resolve_timeout(Duration timeout, Duration fallback) {
 
 std::string describe(Duration duration) {
   const int64_t ms = duration.count();
-  return ms % 1000 == 0 ? c10::str(ms / 1000, " s") : c10::str(ms, " ms");
+  return ms % 1000 == 0 ? concat(ms / 1000, " s") : concat(ms, " ms");
 }
 
 bool is_embedded() { return interrupt_check.load() != nullptr; }

@@ -8,17 +8,14 @@ namespace dist_c10d::bindings {
 namespace {
 
 void define_call(Definitions& table, const DeclaredCall& call) {
-  std::vector<std::string> declarations;
-  std::vector<Arg> roles;
-  for (const Parameter& parameter : call.parameters) {
-    declarations.push_back(parameter.declaration);
-    roles.push_back(parameter.role);
-  }
+  const auto declarations =
+      c10::fmap(call.parameters, [](const Parameter& p) { return p.declaration; });
+  const auto roles = c10::fmap(call.parameters, [](const Parameter& p) { return p.role; });
   const char* prefix = call.kind == Kind::Functional ? "functional_" : "";
   for (const char* op : {call.name, call.alias}) {
     if (op == nullptr || call.kind == Kind::Step) continue;
     table.push_back({.kind = call.kind,
-                     .schema = c10::str(prefix, op, "(", join(declarations), ") -> ", call.result),
+                     .schema = concat(prefix, op, "(", join(declarations), ") -> ", call.result),
                      .run = call.run,
                      .is_collective = call.is_collective,
                      .call = call.name,

@@ -178,6 +178,10 @@ void define_nccl_classes(Definitions& table) {
       });
 }
 
+std::vector<ProcessGroup> handles_in(const std::vector<Unpickled>& found) {
+  return c10::fmap(found, [](const Unpickled& each) { return *each.handle; });
+}
+
 }  // namespace
 
 void define_handles(Definitions& table) {
@@ -187,16 +191,13 @@ void define_handles(Definitions& table) {
 }
 
 std::vector<ProcessGroup> handles_loaded_by(const std::function<void()>& load) {
-  std::vector<ProcessGroup> handles;
-  for (const Unpickled& found : unpickled_by(load)) handles.push_back(*found.handle);
-  return handles;
+  return handles_in(unpickled_by(load));
 }
 
 void load_with_live_groups(const std::map<std::string, std::string>& renames, bool creates,
                            const std::function<void()>& load) {
   const std::vector<Unpickled> found = unpickled_by(load);
-  const auto bound = bind_to_live_groups(
-      c10::fmap(found, [](const Unpickled& each) { return *each.handle; }), renames, creates);
+  const auto bound = bind_to_live_groups(handles_in(found), renames, creates);
   for (size_t i = 0; i < found.size(); ++i) {
     *found[i].handle = bound[i];
     if (found[i].is_nccl && !bound[i].is_inert()) checked_nccl(bound[i]);

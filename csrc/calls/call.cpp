@@ -211,21 +211,6 @@ void Call::expect_whole(const at::Tensor& whole, const at::Tensor& part) const {
                         ", concatenated or stacked along dimension 0");
 }
 
-c10::SmallVector<int64_t, 8> Call::parts_of(int64_t total, at::IntArrayRef given,
-                                            const char* what) const {
-  if (given.empty()) {
-    if (total % size() != 0)
-      throw InvalidArgument(total, " does not divide among ", size(), " ranks; give ", what);
-    return c10::SmallVector<int64_t, 8>(size(), total / size());
-  }
-  expect_count(what, given.size(), size());
-  int64_t left = total;
-  for (const int64_t part : given) left = part < 0 || left < 0 ? -1 : left - part;
-  if (left != 0)
-    throw InvalidArgument(what, " ", given, " must not be negative, and must add up to ", total);
-  return {given.begin(), given.end()};
-}
-
 void Call::accept(bool is_on_stream) {
   const bool is_plain =
       written_.empty() || (written_.size() == 1 && !allows_sparse_ && written_[0]->is_contiguous());

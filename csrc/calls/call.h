@@ -71,9 +71,6 @@ class Call {
   void expect_elements(const char* what, const at::Tensor& tensor, int64_t expected) const;
   /// `whole` must be one `part` for each member, concatenated, stacked or flattened.
   void expect_whole(const at::Tensor& whole, const at::Tensor& part) const;
-  /// The members' extents along a dimension of `total`: those given, or else equal ones.
-  c10::SmallVector<int64_t, 8> parts_of(int64_t total, at::IntArrayRef given,
-                                        const char* what) const;
 
   /// Runs `job(stage, args...)` in the group's order. The arguments are copied only if the job
   /// outlives the call, so `job` must capture nothing.
@@ -174,5 +171,8 @@ at::Tensor largest_of_all(at::ArrayRef<uint8_t> own, const ProcessGroup& handle,
 
 /// The body of `all_reduce` for a sparse COO tensor. The result is coalesced.
 Work all_reduce_sparse(Call& call, const at::Tensor& tensor, ReduceOp op);
+
+/// The tensor in a list, where c10d's interface takes a list of one.
+const at::Tensor& only(const Tensors& tensors);
 
 }  // namespace dist_c10d

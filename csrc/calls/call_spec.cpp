@@ -76,7 +76,7 @@ Parameter reads(const char* name, Form form) {
                      : form == Form::List      ? "Tensor[] "
                      : form == Form::RootsList ? "Tensor[]? "
                                                : "Tensor[][] ";
-  return {Arg::Input, c10::str(type, name, form == Form::RootsList ? "=None" : ""), form};
+  return {Arg::Input, concat(type, name, form == Form::RootsList ? "=None" : ""), form};
 }
 
 Parameter writes(const char* name, Form form) {
@@ -98,8 +98,7 @@ std::list<DeclaredCall>& declared_calls() {
   return *calls;
 }
 
-std::optional<Rank> either_rank(std::string_view name, std::optional<int64_t> global,
-                                std::optional<int64_t> in_group) {
+std::optional<Rank> either_rank(std::string_view name, MaybeInt global, MaybeInt in_group) {
   if (global && in_group) throw InvalidArgument("give ", name, " or group_", name, ", not both");
   if (in_group) return group_rank(*in_group);
   return global;
@@ -112,7 +111,6 @@ ReduceOp Arguments::op() const try {
 }
 
 std::optional<Rank> Arguments::peer(Arg global, Arg in_group) const try {
-  using MaybeInt = std::optional<int64_t>;
   return either_rank(to_string(global), get<MaybeInt>(global), get<MaybeInt>(in_group));
 } catch (const Error& error) {
   refuse(error);

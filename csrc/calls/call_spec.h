@@ -12,6 +12,8 @@
 
 namespace dist_c10d {
 
+using MaybeInt = std::optional<int64_t>;
+
 using CallKind = bindings::Kind;
 using bindings::Arg;
 
@@ -117,8 +119,7 @@ class Arguments {
 using Given = const Arguments&;
 
 /// The member that `src` or `group_src` names, if either does; likewise with another `name`.
-std::optional<Rank> either_rank(std::string_view name, std::optional<int64_t> global,
-                                std::optional<int64_t> in_group);
+std::optional<Rank> either_rank(std::string_view name, MaybeInt global, MaybeInt in_group);
 
 /// All that have been declared, which is done as the library loads.
 std::list<DeclaredCall>& declared_calls();

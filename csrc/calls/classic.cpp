@@ -7,13 +7,13 @@ namespace {
 
 CallOptions async_on(const ProcessGroup& group) { return {.group = group, .async_op = true}; }
 
+}  // namespace
+
 const at::Tensor& only(const Tensors& tensors) {
   if (tensors.size() != 1)
-    throw InvalidArgument("a message takes a list of one tensor, not of ", tensors.size());
+    throw InvalidArgument("expected a list of one item, not of ", tensors.size());
   return tensors[0];
 }
-
-}  // namespace
 
 Work ProcessGroup::broadcast(const at::Tensor& tensor, int64_t root) const {
   return dist_c10d::broadcast(tensor, group_rank(root), async_on(*this));

@@ -30,8 +30,7 @@ Tensors only(at::ScalarType dtype, Tensors tensors) {
 template <class Primitive>
 void run_pairs(Stage& stage, const Tensors& outputs, const Tensors& inputs, Primitive primitive) {
   for (const at::Tensor& input : inputs) stage.agree_on(input);
-  std::vector<const at::Tensor*> all;
-  for (const at::Tensor& output : outputs) all.push_back(&output);
+  const auto all = c10::fmap(outputs, [](const at::Tensor& output) { return &output; });
   const Spans written(all);
   stage.together([&] {
     for (size_t i = 0; i < inputs.size(); ++i) {

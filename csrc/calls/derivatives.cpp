@@ -31,7 +31,7 @@ struct LinearMap : torch::CustomClassHolder {
   LinearMap batched(const char* what, int64_t level, int64_t dims = 1) const {
     LinearMap map = *this;
     map.call.batch_dims += dims;
-    map.call.add_label(c10::str(what, " at level ", level));
+    map.call.add_label(concat(what, " at level ", level));
     return map;
   }
 
@@ -55,7 +55,7 @@ class Backward final : public torch::autograd::Node {
       : Node(torch::autograd::collect_next_edges(x)), forward_(std::move(forward)) {}
 
   std::string name() const override {
-    return c10::str("dist_c10d::", forward_.call.spec->name, "_backward");
+    return concat("dist_c10d::", forward_.call.spec->name, "_backward");
   }
 
  private:
@@ -94,9 +94,13 @@ Tensor dispatch(const LinearMap& map, const Tensor& x) {
   return std::move(stack[0]).toTensor();
 }
 
+Tensor untransformed(const LinearMap& map, const Tensor& x) {
+  return map.move(map.call, x, map.group);
+}
+
 Tensor below_autograd(const LinearMap& map, const Tensor& x) {
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  return is_transformed(x) ? dispatch(map, x) : map.move(map.call, x, map.group);
+  return is_transformed(x) ? dispatch(map, x) : untransformed(map, x);
 }
 
 Tensor under_autograd(const LinearMap& map, const Tensor& x);
@@ -140,10 +144,6 @@ Tensor under_legacy_vmap(const LinearMap& map, const Tensor& x) {
   const at::VmapPhysicalView batch = at::MultiBatchVmapTransform::logicalToPhysical(x);
   const Tensor results = map.batched("a batch", 0, batch.numBatchDims())(batch.tensor());
   return batch.getPhysicalToLogicalMap().apply(results);
-}
-
-Tensor untransformed(const LinearMap& map, const Tensor& x) {
-  return map.move(map.call, x, map.group);
 }
 
 template <Tensor (*Rule)(const LinearMap&, const Tensor&)>

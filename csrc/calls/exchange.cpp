@@ -40,7 +40,8 @@ Counts checked(const Call& call, const at::Tensor& counts, int64_t rows) {
   Call(call.group(), "exchange", false).reads(counts);
   call.group().wait_for_collectives(counts.device());
   Counts sent = values_of(counts);
-  call.parts_of(rows, sent, "counts");
+  c10::SymInt extent = rows;
+  divide_among({-1, call.size()}, extent, cut(0, sent).sizes, "counts");
   return sent;
 }
 

@@ -135,8 +135,7 @@ Tensor copy_own_part(const FunctionalCall& functional, const Tensor& x,
 Tensor pass_on(const FunctionalCall& functional, const Tensor& x, const ProcessGroup& handle) {
   const auto group = Frontend::current().get(handle);
   const auto is_self = [&](const std::optional<Rank>& peer) {
-    return peer &&
-           peer->value == (peer->is_global ? group->global_rank(group->rank()) : group->rank());
+    return peer && peer->value == (peer->is_global ? group->own_global_rank() : group->rank());
   };
   const auto& [dst, src] = std::tie(functional.dst, functional.src);
   if (is_self(dst) && is_self(src)) return x.clone();  // A ring of one.

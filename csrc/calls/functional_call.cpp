@@ -37,21 +37,7 @@ SymInt check_sizes(c10::SymIntArrayRef sizes, int members, const char* what) {
   return std::accumulate(sizes.begin(), sizes.end(), SymInt(0));
 }
 
-/// Divides `extent` among the members, and leaves this one's part in it.
-Parts divide(SymInt& extent, c10::SymIntArrayRef sizes, Place place, const char* what) {
-  if (sizes.empty()) {
-    if (!holds((extent % place.size).sym_eq(0)))
-      throw InvalidArgument(extent, " does not divide among ", place.size, " ranks; give ", what);
-    extent = extent / place.size;
-    return Parts(place.size, extent);
-  }
-  if (!holds(check_sizes(sizes, place.size, what).sym_eq(extent)))
-    throw InvalidArgument(what, " ", sizes, " must add up to ", extent);
-  if (place.rank >= 0) extent = sizes[place.rank];
-  return {sizes.begin(), sizes.end()};
-}
-
-/// The reverse: `extent` is this member's part, and becomes the whole.
+/// The reverse of `divide_among`: `extent` is this member's part, and becomes the whole.
 Parts combine(SymInt& extent, c10::SymIntArrayRef sizes, Place place, const char* what) {
   if (sizes.empty()) return Parts(place.size, std::exchange(extent, extent * place.size));
   const SymInt own = std::exchange(extent, check_sizes(sizes, place.size, what));
@@ -78,7 +64,7 @@ at::Tensor make_call(const FunctionalSpec& spec, Given a) {
   if (a.has(Arg::Op)) call.op = a.op();
   // A collective needs its root, but a message may lack either end.
   if (a.has(Arg::Src)) call.src = spec.job != nullptr ? a.src() : a.src_if_any();
-  if (a.has(Arg::Dst)) call.dst = spec.job != nullptr ? a.dst() : a.dst_if_any();
+  if (a.has(Arg::Dst)) call.dst = a.dst_if_any();
   if (spec.split != nullptr) read_cut(call.split, a, Arg::SplitDim, Arg::SplitSizes);
   if (spec.join != nullptr) read_cut(call.join, a, Arg::JoinDim, Arg::JoinSizes);
   return with_derivatives(call, a.input(), a.group());
@@ -93,6 +79,19 @@ at::Tensor stand_in(const FunctionalCall& functional, const at::Tensor& x,
 }
 
 }  // namespace
+
+Parts divide_among(Place place, SymInt& extent, c10::SymIntArrayRef sizes, const char* what) {
+  if (sizes.empty()) {
+    if (!holds((extent % place.size).sym_eq(0)))
+      throw InvalidArgument(extent, " does not divide among ", place.size, " ranks; give ", what);
+    extent = extent / place.size;
+    return Parts(place.size, extent);
+  }
+  if (!holds(check_sizes(sizes, place.size, what).sym_eq(extent)))
+    throw InvalidArgument(what, " ", sizes, " must add up to ", extent);
+  if (place.rank >= 0) extent = sizes[place.rank];
+  return {sizes.begin(), sizes.end()};
+}
 
 const FunctionalSpec& declare(FunctionalSpec given) {
   const FunctionalSpec& spec = functional_specs().emplace_back(std::move(given));
@@ -129,7 +128,7 @@ Shapes FunctionalCall::check(const at::Tensor& x, Place place) const {
   shapes.result.append(input.begin(), input.end());
   if (const char* what = spec->split) {
     shapes.split_dim = checked_dim(input, batch_dims, split.dim);
-    shapes.sent = divide(shapes.result[shapes.split_dim], split.sizes, place, what);
+    shapes.sent = divide_among(place, shapes.result[shapes.split_dim], split.sizes, what);
   }
   if (const char* what = spec->join) {
     shapes.join_dim = checked_dim(input, batch_dims, join.dim);

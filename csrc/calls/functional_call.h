@@ -52,6 +52,9 @@ struct Place {
   int size;
 };
 
+/// Divides `extent` among the members, and leaves this one's part in it.
+Parts divide_among(Place place, c10::SymInt& extent, c10::SymIntArrayRef sizes, const char* what);
+
 /// A call's dimensions and parts, checked against its input.
 struct Shapes {
   int64_t split_dim = 0;

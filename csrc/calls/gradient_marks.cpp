@@ -202,10 +202,7 @@ std::vector<at::Tensor> leaves_of(const at::Tensor& tensor) {
 }
 
 std::vector<at::Tensor> listed(TensorRefs tensors) {
-  std::vector<at::Tensor> list;
-  list.reserve(tensors.size());
-  for (const at::Tensor* tensor : tensors) list.push_back(*tensor);
-  return list;
+  return c10::fmap(tensors, [](const at::Tensor* tensor) { return *tensor; });
 }
 
 void check_has_no_derivative(const at::Tensor& written) {

@@ -1,5 +1,5 @@
 // The collectives that map straight onto one primitive.
-#include "calls/call.h"
+#include "calls/functional_call.h"
 
 namespace dist_c10d {
 namespace {
@@ -21,6 +21,17 @@ Work meet(Call& call) {
   call.is_barrier();
   return call.run([](Stage& stage) { stage.barrier(); });
 }
+
+// Jobs for a list of tensors, or a whole one.
+constexpr auto kGathers = [](Stage& stage, const auto& output, const auto& input) {
+  stage.all_gather(stage.write(output), stage.read(input));
+};
+constexpr auto kReducesAndScatters = [](Stage& stage, const auto& output, const auto& input) {
+  stage.reduce_scatter(stage.write(output), stage.read(input));
+};
+constexpr auto kSwaps = [](Stage& stage, const auto& output, const auto& input) {
+  stage.all_to_all(stage.write(output), stage.read(input));
+};
 
 }  // namespace
 
@@ -102,10 +113,7 @@ Work all_gather(const Tensors& outputs, const Tensor& input, const CallOptions& 
     call.writes(outputs);
     call.expect_count("the list of outputs", outputs.size(), call.size());
     call.expect_elements("this rank's own output", outputs[call.rank()], input.numel());
-    const auto job = [](Stage& stage, const Tensors& outputs, const Tensor& input) {
-      stage.all_gather(stage.write(outputs), stage.read(input));
-    };
-    return call.run(job, outputs, input);
+    return call.run(kGathers, outputs, input);
   });
 }
 
@@ -121,10 +129,7 @@ Work all_gather_into_tensor(const Tensor& output, const Tensor& input, const Cal
     call.reads(input);
     call.writes(output);
     call.expect_whole(output, input);
-    const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
-      stage.all_gather(stage.write(output), stage.read(input));
-    };
-    return call.run(job, output, input);
+    return call.run(kGathers, output, input);
   });
 }
 
@@ -185,10 +190,7 @@ Work reduce_scatter(const Tensor& output, const Tensors& inputs, ReduceOp op,
     call.reduces_with(op);
     call.expect_count("the list of inputs", inputs.size(), call.size());
     call.expect_elements("the output", output, inputs[call.rank()].numel());
-    const auto job = [](Stage& stage, const Tensor& output, const Tensors& inputs) {
-      stage.reduce_scatter(stage.write(output), stage.read(inputs));
-    };
-    return call.run(job, output, inputs);
+    return call.run(kReducesAndScatters, output, inputs);
   });
 }
 
@@ -205,10 +207,7 @@ Work reduce_scatter_tensor(const Tensor& output, const Tensor& input, ReduceOp o
     call.reads(input);
     call.reduces_with(op);
     call.expect_whole(input, output);
-    const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
-      stage.reduce_scatter(stage.write(output), stage.read(input));
-    };
-    return call.run(job, output, input);
+    return call.run(kReducesAndScatters, output, input);
   });
 }
 
@@ -226,10 +225,7 @@ Work all_to_all(const Tensors& outputs, const Tensors& inputs, const CallOptions
     call.expect_count("the list of outputs", outputs.size(), call.size());
     call.expect_elements("this rank's own output", outputs[call.rank()],
                          inputs[call.rank()].numel());
-    const auto job = [](Stage& stage, const Tensors& outputs, const Tensors& inputs) {
-      stage.all_to_all(stage.write(outputs), stage.read(inputs));
-    };
-    return call.run(job, outputs, inputs);
+    return call.run(kSwaps, outputs, inputs);
   });
 }
 
@@ -249,15 +245,14 @@ Work all_to_all_single(const Tensor& output, const Tensor& input,
     call.writes(output);
     if (output_splits.empty() && input_splits.empty() && input.dim() > 0 &&
         input.size(0) % call.size() == 0 && output.sizes() == input.sizes()) {
-      const auto job = [](Stage& stage, const Tensor& output, const Tensor& input) {
-        stage.all_to_all(stage.write(output), stage.read(input));
-      };
-      return call.run(job, output, input);
+      return call.run(kSwaps, output, input);
     }
     const auto elements_for_each = [&](const Tensor& tensor, at::IntArrayRef splits,
                                        const char* what) {
       const int64_t rows = tensor.dim() == 0 ? 1 : tensor.size(0);
-      auto counts = call.parts_of(rows, splits, what);
+      c10::SymInt extent = rows;
+      const Parts parts = divide_among({-1, call.size()}, extent, cut(0, splits).sizes, what);
+      c10::SmallVector<int64_t, 8> counts(c10::asIntArrayRefUnchecked(parts));
       const int64_t row = rows == 0 ? 0 : tensor.numel() / rows;
       for (int64_t& count : counts) count *= row;
       return counts;

@@ -195,7 +195,6 @@ class CheckedMessage {
 /// Each row has the fields of Python's `P2POp`.
 std::vector<Work> start_batch(Given a) {
   using bindings::from_value;
-  using MaybeInt = std::optional<int64_t>;
   std::vector<P2POp> ops;
   ProcessGroup group;
   for (const c10::IValue& row : a.get<std::vector<c10::IValue>>(Arg::Other)) {
@@ -245,7 +244,16 @@ const CallSpec& kRecv =
 
 [[gnu::flatten]] int recv(const at::Tensor& tensor, std::optional<Rank> src,
                           const MessageOptions& options) {
-  if (src && src->is_global && is_dry_run(options.group)) return static_cast<int>(src->value);
+  if (is_dry_run(options.group)) [[unlikely]] {
+    if (src && src->is_global) return static_cast<int>(src->value);
+    // Such a handle sends nothing even if its group is live, so nothing would come.
+    if (const auto* members = options.group.members()) {
+      if (src && src->value >= 0 && src->value < std::ssize(*members))
+        return (*members)[src->value];
+      throw InvalidArgument("a traced recv on ", quote(options.group.name()),
+                            " needs one of its members as the source");
+    }
+  }
   if (options.group.is_inert()) return -1;
   const ProfiledScope profiled("recv");
   const ShortPath path("recv", options);

@@ -19,13 +19,17 @@ void expect_alike(Call& call, const Tensors& tensors, int64_t chosen = 0) {
     call.expect_elements("a tensor of the list", tensor, tensors[0].numel());
 }
 
-void divide(const at::Tensor& total, int64_t divisor) {
-  if (at::isIntegralType(total.scalar_type(), /*includeBool=*/false)) {
-    // ATen cannot divide the wider unsigned types.
-    total.copy_(total.to(at::kLong).div(divisor, "trunc"));
-  } else {
+void divide(Stage& stage, const at::Tensor& total, int divisor) {
+  if (!at::isIntegralType(total.scalar_type(), /*includeBool=*/false)) {
     (total.is_complex() ? at::view_as_real(total) : total).div_(divisor);
+    return;
   }
+  // ATen cannot divide the wider unsigned types.
+  stage.synchronize();
+  Staging on_cpu(/*on_cpu=*/true);
+  const Bytes sums = on_cpu.update(total).bytes;
+  conclude(sums, sums, divisor, total.scalar_type(), ReduceOp::Avg);
+  on_cpu.commit();
 }
 
 /// This member's contribution to a reduction over all participants.
@@ -60,10 +64,11 @@ class Partial {
   /// far.
   at::Tensor finish(const at::Tensor& total) const {
     const at::Tensor result = total.scalar_type() == dtype_ ? total : at::empty_like(total, dtype_);
-    stage_.then([total, result, divisor = is_average_ ? count_ * stage_.size() : 1] {
-      if (divisor != 1) divide(total, divisor);
-      result.copy_(total);
-    });
+    stage_.then(
+        [&stage = stage_, total, result, divisor = is_average_ ? count_ * stage_.size() : 1] {
+          if (divisor != 1) divide(stage, total, static_cast<int>(divisor));
+          result.copy_(total);
+        });
     return result;
   }
 
@@ -75,10 +80,8 @@ class Partial {
   const at::Tensor* values_;
 };
 
-Tensors pack_each(Stage& stage, const Tensors& tensors) {
-  Tensors packed;
-  for (const at::Tensor& tensor : tensors) packed.push_back(pack(stage, tensor));
-  return packed;
+Tensors pack_each(Stage& stage, const auto& participants) {
+  return c10::fmap(participants, [&](const auto& each) { return pack(stage, each); });
 }
 
 }  // namespace
@@ -97,6 +100,7 @@ const CallSpec& kBroadcastMultigpu = declare(
 
 Work broadcast_multigpu(const Tensors& tensors, Rank src, int64_t src_tensor,
                         const CallOptions& options) {
+  if (tensors.size() == 1 && src_tensor == 0) return broadcast(tensors[0], src, options);
   return collective(kBroadcastMultigpu, options, [&](Call& call) {
     expect_alike(call, tensors, src_tensor);
     const int root = call.root(src);
@@ -226,9 +230,7 @@ Work reduce_scatter_multigpu(const Tensors& outputs, const std::vector<Tensors>&
     call.reads_on_cpu();
     const auto job = [](Stage& stage, const Tensors& outputs,
                         const std::vector<Tensors>& input_lists) {
-      Tensors packed;
-      for (const Tensors& inputs : input_lists) packed.push_back(pack(stage, inputs));
-      const Partial partial(stage, packed);
+      const Partial partial(stage, pack_each(stage, input_lists));
       const at::Tensor& own =
           stage.scratch(partial.values(), {1, partial.values().numel() / stage.size()});
       stage.reduce_scatter(stage.write(own), stage.read(partial.values()));

@@ -1,5 +1,6 @@
 #include "calls/overlap.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -63,10 +64,8 @@ bool overlap_when_painted(c10::ArrayRef<Extent> extents, intptr_t end) {
 
 int64_t span_in_bytes(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return tensor.numel() * tensor.element_size();
-  int64_t span = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim)
-    span += tensor.stride(dim) * (tensor.size(dim) - 1);
-  return span * tensor.element_size();
+  return static_cast<int64_t>(
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()));
 }
 
 bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {

@@ -150,9 +150,11 @@ bool Stage::advance(Collective& collective) {
   return !is_posted_;
 }
 
-void Stage::cut(const Block& whole, Blocks& parts) const {
-  const size_t part = whole.size() / size_;
-  for (int member = 0; member < size_; ++member) parts[member] = whole.part(member * part, part);
+void Stage::spread(PerMember blocks, Blocks& parts) const {
+  if (blocks.size() != 1) return parts.assign(blocks.begin(), blocks.end());
+  const size_t part = blocks[0].size() / size_;
+  for (int member = 0; member < size_; ++member)
+    parts[member] = blocks[0].part(member * part, part);
 }
 
 void Stage::run(Collective& collective) {
@@ -171,7 +173,7 @@ void Stage::replace_sends(Collective& collective, NeedsCopy needs_copy, Copy cop
   if (collective.primitive == Primitive::ReduceScatter) {
     if (std::ranges::none_of(std::views::iota(0, size_), needs_copy)) return;
     if (const auto whole = joined(collective.sends)) {
-      return cut(read(keep(copy(view_of(*whole)))), collective.sends);
+      return spread(read(keep(copy(view_of(*whole)))), collective.sends);
     }
   }
   Block original;
@@ -235,17 +237,10 @@ void Stage::broadcast(const Block& output, const Block& input, int root) {
   run(collective);
 }
 
-void Stage::all_gather(const Blocks& outputs, const Block& input) {
+void Stage::all_gather(PerMember outputs, const Block& input) {
   Collective& collective = begin(Primitive::AllGather, input);
   std::ranges::fill(collective.sends, input);
-  collective.receives = outputs;
-  run(collective);
-}
-
-void Stage::all_gather(const Block& output, const Block& input) {
-  Collective& collective = begin(Primitive::AllGather, input);
-  std::ranges::fill(collective.sends, input);
-  cut(output, collective.receives);
+  spread(outputs, collective.receives);
   run(collective);
 }
 
@@ -263,17 +258,10 @@ void Stage::scatter(const Block& output, const Blocks& inputs, int root) {
   run(collective);
 }
 
-void Stage::all_to_all(const Blocks& outputs, const Blocks& inputs) {
+void Stage::all_to_all(PerMember outputs, PerMember inputs) {
   Collective& collective = begin(Primitive::AllToAll, inputs[0]);
-  collective.sends = inputs;
-  collective.receives = outputs;
-  run(collective);
-}
-
-void Stage::all_to_all(const Block& output, const Block& input) {
-  Collective& collective = begin(Primitive::AllToAll, input);
-  cut(input, collective.sends);
-  cut(output, collective.receives);
+  spread(inputs, collective.sends);
+  spread(outputs, collective.receives);
   run(collective);
 }
 
@@ -291,16 +279,9 @@ void Stage::reduce(const Block& block, int root) {
   run(collective);
 }
 
-void Stage::reduce_scatter(const Block& output, const Blocks& inputs) {
+void Stage::reduce_scatter(const Block& output, PerMember inputs) {
   Collective& collective = begin(Primitive::ReduceScatter, output);
-  collective.sends = inputs;
-  std::ranges::fill(collective.receives, output);
-  run(collective);
-}
-
-void Stage::reduce_scatter(const Block& output, const Block& input) {
-  Collective& collective = begin(Primitive::ReduceScatter, output);
-  cut(input, collective.sends);
+  spread(inputs, collective.sends);
   std::ranges::fill(collective.receives, output);
   run(collective);
 }

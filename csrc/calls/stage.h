@@ -127,28 +127,27 @@ class Stage : public Staging {
   /// Parts of `counts[i] * unit` bytes.
   static Blocks split(const Block& whole, at::IntArrayRef counts, size_t unit);
 
-  // Lists have a block for each member; a single block in their place is cut into equal parts.
+  /// A block for each member, or a single one, which is cut into equal parts.
+  using PerMember = c10::ArrayRef<Block>;
+
   // Inputs may overlap outputs.
   void barrier();
   void broadcast(const Block& block, int root) { broadcast(block, block, root); }
   /// Only the root's input counts.
   void broadcast(const Block& output, const Block& input, int root);
-  void all_gather(const Blocks& outputs, const Block& input);
-  void all_gather(const Block& output, const Block& input);
+  void all_gather(PerMember outputs, const Block& input);
   void gather(const Blocks& outputs, const Block& input, int root);
   void scatter(const Block& output, const Blocks& inputs, int root);
-  void all_to_all(const Blocks& outputs, const Blocks& inputs);
-  void all_to_all(const Block& output, const Block& input);
+  void all_to_all(PerMember outputs, PerMember inputs);
   void all_reduce(const Block& output, const Block& input);
   void reduce(const Block& block, int root);
-  void reduce_scatter(const Block& output, const Blocks& inputs);
-  void reduce_scatter(const Block& output, const Block& input);
+  void reduce_scatter(const Block& output, PerMember inputs);
 
  private:
   /// With every block empty.
   Collective& begin(Primitive primitive, const Block& typical, int root = 0);
   bool advance(Collective& collective);
-  void cut(const Block& whole, Blocks& parts) const;
+  void spread(PerMember blocks, Blocks& parts) const;
   void run(Collective& collective);
   void copy_sends_that_are_overwritten(Collective& collective);
   void premultiply(Collective& collective);

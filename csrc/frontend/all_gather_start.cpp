@@ -43,13 +43,6 @@ Report take_step(const AllGather& all_gather, int64_t size,
   throw StoreError("rank ", failed - all.begin(), " cannot open the store: ", failed->text.data());
 }
 
-std::string address_to_serve_on(bool is_one_host) {
-  if (is_one_host) return "127.0.0.1";
-  if (const auto address = outward_address({})) return *address;
-  throw StoreError("it is not clear how other hosts reach ", host_name(),
-                   "; set GLOO_SOCKET_IFNAME");
-}
-
 }  // namespace
 
 ProcessGroup init_from_all_gather(int64_t rank, int64_t size, const AllGather& all_gather,
@@ -60,7 +53,8 @@ ProcessGroup init_from_all_gather(int64_t rank, int64_t size, const AllGather& a
   std::optional<Store> store;
   const Report server = take_step(all_gather, size, [&](Report& report) {
     if (rank != 0) return;
-    const std::string address = address_to_serve_on(std::ranges::count(hosts, hosts[0]) == size);
+    const bool is_one_host = std::ranges::count(hosts, hosts[0]) == size;
+    const std::string address = is_one_host ? "127.0.0.1" : require_outward_address({});
     store = TCPStore(address, 0, {.is_master = true, .timeout = options.timeout});
     report.port = TCPStore::port_of(*store);
     report.say(address);

@@ -59,7 +59,7 @@ std::optional<BuiltIn> find_built_in(std::string_view name) {
 }
 
 std::string with_nccl(std::string_view transport) {
-  return c10::str("cpu:", transport, ",cuda:nccl");
+  return concat("cpu:", transport, ",cuda:nccl");
 }
 
 TorchGroup make_registered(const std::string& name, const c10::intrusive_ptr<c10d::Store>& store,

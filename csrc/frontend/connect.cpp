@@ -13,14 +13,6 @@
 namespace dist_c10d {
 namespace {
 
-/// DIST_C10D_CHECK_NCCL: false to compare no launches, and true to compare before launching.
-std::optional<bool> wanted_checks() {
-  const auto value = environment("DIST_C10D_CHECK_NCCL");
-  if (value && value != "0" && value != "1")
-    throw InvalidArgument("DIST_C10D_CHECK_NCCL must be 0 or 1, not ", quote(*value));
-  return value ? std::optional(value == "1") : std::nullopt;
-}
-
 /// A member's parent is on its way to rank 0, so that none depends on a relay, which may leave.
 std::vector<int> parents_in(const Topology& topology, int size) {
   std::vector<int> parents = {-1};
@@ -30,7 +22,8 @@ std::vector<int> parents_in(const Topology& topology, int size) {
 
 Connection connect_built_in(const BuiltIn& choice, const GroupSpec& spec, const Store& meeting,
                             const Deadline& deadline) {
-  const std::optional<bool> checks = choice.has_nccl ? wanted_checks() : std::nullopt;
+  // False to compare no launches, and true to compare before launching.
+  const auto checks = choice.has_nccl ? environment_switch("DIST_C10D_CHECK_NCCL") : std::nullopt;
   const bool check_calls = spec.check_calls || checks == true;
   const bool is_unchecked = checks == false && !check_calls;
   const Store bounded = meeting.with_deadline(deadline.time());
@@ -79,9 +72,7 @@ std::string name_of(const TorchGroup& group, const std::string& if_none) {
 }
 
 Members members_with_ranks(const std::vector<int>& global_ranks) {
-  Members members;
-  for (const int rank : global_ranks) members.push_back({rank});
-  return members;
+  return c10::fmap(global_ranks, [](int rank) { return Member{rank}; });
 }
 
 /// The rank, size and name are what the c10d group says they are.
@@ -107,8 +98,8 @@ Connection connect_registered(const GroupSpec& spec, const Store& meeting) {
   // The members create a group of one size equally often, so this count keeps its incarnations'
   // keys apart, whatever other jobs have used the store.
   const int size = static_cast<int>(spec.global_ranks.size());
-  const PrefixStore of_size(c10::str("of ", size), meeting);
-  const int64_t incarnation = of_size.add(c10::str("incarnations of ", spec.rank), 1);
+  const PrefixStore of_size(concat("of ", size), meeting);
+  const int64_t incarnation = of_size.add(concat("incarnations of ", spec.rank), 1);
   const auto store = c10::make_intrusive<StoreView>(
       PrefixStore(std::to_string(incarnation), of_size), spec.timeout);
 

@@ -128,7 +128,7 @@ std::string Frontend::take_name(const std::vector<int>& global_ranks) {
   const std::string ranks = global_ranks.size() <= kMostRanksSpelledOut ? join(global_ranks, "_")
                                                                         : hex(digest(global_ranks));
   const MutexLock lock(mutex_);
-  return c10::str("ranks_", ranks, ".", unnamed_counts_[global_ranks]++);
+  return concat("ranks_", ranks, ".", unnamed_counts_[global_ranks]++);
 }
 
 std::string Frontend::take_number() {
@@ -156,7 +156,7 @@ void Frontend::dump_after_failure(int global_rank) const {
         try {
           const std::string path = expand_home(folder);
           std::filesystem::create_directories(path);
-          write_trace(c10::str(path, "/rank", global_rank, ".", getpid(), ".json"), traces);
+          write_trace(concat(path, "/rank", global_rank, ".", getpid(), ".json"), traces);
         } catch (const std::exception& error) {
           TORCH_WARN("dist_c10d: no trace was written: ", printable(message_of(error)));
         }

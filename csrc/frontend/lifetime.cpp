@@ -37,7 +37,7 @@ std::shared_ptr<Group> Frontend::open(GroupSpec spec, std::shared_ptr<Hooks> hoo
     deadline.lasts();
     Connection connection = connect(spec, deadline);
     auto group = std::make_shared<Group>(std::move(spec), std::move(connection), std::move(hooks));
-    group->open([weak = weak_from_this(), rank = group->global_rank(group->rank())] {
+    group->open([weak = weak_from_this(), rank = group->own_global_rank()] {
       if (const auto self = weak.lock()) self->dump_after_failure(rank);
     });
     return group;

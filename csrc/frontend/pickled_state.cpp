@@ -24,10 +24,10 @@ std::optional<int64_t> number_after(std::string_view prefix, std::string_view it
 std::vector<std::string> ProcessGroup::state() const {
   // The oldest format that can hold it, which the most releases read.
   std::vector<std::string> state = {name_, members_ ? "v3" : shard_set_ != 0 ? "v2" : "v1"};
-  if (expected_rank_ >= 0) state.push_back(c10::str("rank=", expected_rank_));
-  if (expected_size_ >= 0) state.push_back(c10::str("size=", expected_size_));
-  if (shard_set_ != 0) state.push_back(c10::str("shard_set=", shard_set_));
-  if (members_) state.push_back(c10::str(kMembers, join(*members_, ",")));
+  if (expected_rank_ >= 0) state.push_back(concat("rank=", expected_rank_));
+  if (expected_size_ >= 0) state.push_back(concat("size=", expected_size_));
+  if (shard_set_ != 0) state.push_back(concat("shard_set=", shard_set_));
+  if (members_) state.push_back(concat(kMembers, join(*members_, ",")));
   if (inert_) state.emplace_back("inert");
   if (state.size() == 2) state.pop_back();
   return state;
@@ -44,11 +44,7 @@ ProcessGroup ProcessGroup::from_state(const std::vector<std::string>& state) {
 
   const auto format = number_after("v", state[1]);
   if (!format || *format < 1) throw malformed(state[1]);
-  if (*format > kFormatVersion) {
-    throw InvalidArgument("the group ", quote(name), " was saved in format ", *format,
-                          " by a newer dist_c10d; version ", version(), " reads up to format ",
-                          kFormatVersion, ", so upgrade it");
-  }
+  check_format("the group " + quote(name), *format, kFormatVersion);
   int64_t rank = -1;
   int64_t size = -1;
   int64_t shard_set = 0;

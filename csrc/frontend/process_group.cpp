@@ -41,11 +41,10 @@ std::string to_string(const ProcessGroup& handle) {
   if (handle.is_inert()) return quote(handle.name()) + ": no member";
   const int rank = handle.expected_rank();
   const int size = handle.expected_size();
-  return c10::str(
-      quote(handle.name()), ": ", rank < 0 ? "any rank" : c10::str("rank ", rank), " of ",
-      size < 0 ? "any size" : std::to_string(size),
-      handle.members() ? c10::str(", among ranks ", describe_ranks(*handle.members())) : "",
-      handle.shard_set() == 0 ? "" : c10::str(", shard set ", handle.shard_set()));
+  return concat(quote(handle.name()), ": ", rank < 0 ? "any rank" : concat("rank ", rank), " of ",
+                size < 0 ? "any size" : std::to_string(size),
+                handle.members() ? concat(", among ranks ", describe_ranks(*handle.members())) : "",
+                handle.shard_set() == 0 ? "" : concat(", shard set ", handle.shard_set()));
 }
 
 ProcessGroup ProcessGroup::inert(std::string name) {

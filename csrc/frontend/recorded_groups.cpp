@@ -17,7 +17,7 @@ struct FirstCall {
 /// Those of the handle's group, if it says.
 std::vector<int> members_in(const Group& world, const ProcessGroup& handle) {
   if (const std::vector<int>* members = handle.members()) {
-    const bool is_member = std::ranges::count(*members, world.global_rank(world.rank())) != 0;
+    const bool is_member = std::ranges::count(*members, world.own_global_rank()) != 0;
     const auto exists = [&](int rank) { return world.find(rank).has_value(); };
     if (is_member && std::ranges::all_of(*members, exists)) return *members;
     throw WrongShard("the model expects ", to_string(handle), ", but this process is rank ",
@@ -49,12 +49,7 @@ void create_groups(std::vector<ProcessGroup> handles) {
   }
 }
 
-bool wants_auto_init() {
-  const auto value = environment("DIST_C10D_AUTO_INIT");
-  if (value && value != "0" && value != "1")
-    throw InvalidArgument("DIST_C10D_AUTO_INIT must be 0 or 1, not ", quote(*value));
-  return value == "1";
-}
+bool wants_auto_init() { return environment_switch("DIST_C10D_AUTO_INIT") == true; }
 
 void note_for_first_call(const ProcessGroup& handle) {
   if (wants_auto_init() && !Frontend::of_process().resolve(handle.name()))

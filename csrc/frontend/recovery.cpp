@@ -12,7 +12,7 @@ namespace {
 GroupSpec spec_without(const Group& group, const std::vector<int>& excluded) {
   GroupSpec spec = group.spec();
   spec.store = store_of(spec);
-  const int self = group.global_rank(group.rank());
+  const int self = group.own_global_rank();
   for (const int rank : excluded) {
     group.group_rank(rank);
     if (rank == self) {
@@ -62,7 +62,7 @@ void rebuild_with_members_of(const Group& world, const std::shared_ptr<Group>& g
 /// Adds the ranks that this member knows to have failed to a list in the store, and returns that.
 /// It only grows, so all survivors come to read the same.
 std::vector<int> share_failed_ranks(const Group& group) {
-  const int self = group.global_rank(group.rank());
+  const int self = group.own_global_rank();
   const SignedStore store = signed_store_of(group.spec()).with_timeout(group.spec().timeout);
   return amend_rank_list(store, "failed in " + hex(group.id()), [&](std::vector<int>& listed) {
     std::set<int> all(listed.begin(), listed.end());

@@ -51,7 +51,7 @@ void LocalJob::run_rank(int rank, const std::function<void()>& body) const {
     } catch (...) {
       if (const auto first = state_->first_error.lock(); !first.value)
         first.value = std::current_exception();
-      abort(c10::str("rank ", rank, " of run_local raised an exception"));
+      abort(concat("rank ", rank, " of run_local raised an exception"));
     }
   };
   state_->frontends.at(rank)->run_as_current([&] {

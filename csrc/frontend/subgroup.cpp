@@ -43,7 +43,7 @@ std::vector<int> gather_for_merge(const Group& group, const SignedStore& store, 
     });
     for (const int rank : complete) store.set(std::to_string(rank), encode(complete));
   }
-  const std::string key = std::to_string(group.global_rank(group.rank()));
+  const std::string key = std::to_string(group.own_global_rank());
   std::optional<std::string> merged;
   if (!deadline.poll_until([&] { return (merged = store.peek(key)).has_value(); })) {
     if (group.rank() == 0) amend_rank_list(store, kGathering, remove_ours);
@@ -95,7 +95,7 @@ ProcessGroup create_subgroup(const Group& parent, const std::vector<int>& global
       .credentials = inherited.credentials};
   check_distinct(global_ranks);
   spec.name = options.name ? *options.name : frontend.take_name(global_ranks);
-  const auto self = std::ranges::find(global_ranks, parent.global_rank(parent.rank()));
+  const auto self = std::ranges::find(global_ranks, parent.own_global_rank());
   if (self == global_ranks.end()) return ProcessGroup::inert(spec.name);
   spec.rank = static_cast<int>(self - global_ranks.begin());
   return frontend.create(std::move(spec), connect_in_job);
@@ -153,7 +153,7 @@ ProcessGroup ProcessGroup::merge(const std::string& name, int64_t size) const {
   const Duration timeout = group->spec().timeout;
   const SignedStore meeting = signed_store_of(group->spec())
                                   .with_timeout(timeout)
-                                  .within(c10::str("merge ", size, " ", name));
+                                  .within(concat("merge ", size, " ", name));
   const Deadline deadline = frontend.deadline_in(
       timeout, [&] { group->watch().recovery()->check_alive(group->spec().global_ranks); });
   auto ranks = gather_for_merge(*group, meeting.with_deadline(deadline.time()), size, deadline);

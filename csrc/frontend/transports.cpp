@@ -1,6 +1,7 @@
 #include "frontend/transports.h"
 
 #include "backend/cpu/transport_backend.h"
+#include "base/process.h"
 #include "base/socket.h"
 #include "base/text.h"
 #include "dist_c10d/network.h"
@@ -50,13 +51,12 @@ class TransportChooser {
     for (const NetworkEntry& entry : kNetworks) {
       const std::string own = objection_to(entry);
       try {
-        const std::string first = bootstrap_.vote(own, deadline_);
-        if (!first.empty()) throw Unavailable(first);
+        bootstrap_.require(own, "", deadline_);
         return connect_over(entry);
       } catch (const Unavailable& error) {
         // One that is missing or unwanted here too is no surprise.
         if (own.empty()) warn_of_fallback(entry.name, error);
-        reasons.push_back(c10::str(entry.name, " (", error.detail(), ")"));
+        reasons.push_back(concat(entry.name, " (", error.detail(), ")"));
       }
     }
     throw Unavailable("the hosts cannot be joined by ", join(reasons, " or by "));
@@ -76,6 +76,7 @@ class TransportChooser {
     const Transports chosen{!shm_.empty(), &entry};
     const auto doorbell = chosen.has_shm ? std::shared_ptr<Doorbell>(shm_[0], &shm_[0]->doorbell())
                                          : std::make_shared<Doorbell>();
+    survive_broken_pipes();
     auto network = entry.connect(bootstrap_, doorbell, deadline_);
     std::optional<NetworkTransport::SharedMemory> shared;
     if (chosen.has_shm) shared = {host_.placement, shm_[0], shm_[1]};
@@ -102,7 +103,7 @@ class TransportChooser {
 }  // namespace
 
 std::string Transports::name() const {
-  return network ? c10::str(has_shm ? "shm+" : "", network->name) : "shm";
+  return network ? concat(has_shm ? "shm+" : "", network->name) : "shm";
 }
 
 std::string Transports::probe() const {
@@ -129,10 +130,10 @@ std::string describe_network() {
   for (const NetworkEntry& entry : kNetworks) {
     const std::string objection = objection_to(entry);
     if (objection.empty()) {
-      return c10::str(entry.name,
-                      passed_over.empty() ? ", if it works on every member" : passed_over);
+      return concat(entry.name,
+                    passed_over.empty() ? ", if it works on every member" : passed_over);
     }
-    passed_over += c10::str("; not ", entry.name, ", since ", objection);
+    passed_over += concat("; not ", entry.name, ", since ", objection);
   }
   return "none" + passed_over;
 }

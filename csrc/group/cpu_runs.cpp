@@ -197,7 +197,7 @@ void Group::wait_for_collectives(c10::Device device) {
 
 [[gnu::noinline]] void Group::refuse(const CallInfo& call, const std::string& reason) {
   if (!backends_.cpu && !backends_.gpu) return;
-  const std::string text = c10::str(call.name, " (", reason, ")");
+  const std::string text = concat(call.name, " (", reason, ")");
   const int64_t number = issued_ + 1;
   // The others may have taken the call to their GPUs, where nothing compares calls.
   if (backends_.gpu) watch_->announce_refusal(number, text);
@@ -216,7 +216,6 @@ void Group::run(std::span<MessageRequest* const> requests) {
 }
 
 Work Group::start(std::unique_ptr<MessageRequest> request, Tensors results) {
-  static_assert(kAnySource == kAnyPeer);
   Work work = make_work(*request, request->peer, std::move(results));
   begin(*request, request->is_send ? sends_ : receives_);
   progress_->post(std::array{request.release()});
@@ -257,7 +256,7 @@ bool Group::end(Request& request) {
   }
   std::shared_ptr<CpuCall> work = std::move(request.work);
   std::optional<Cause> error = std::move(request.error);
-  const int source = error || request.source == kAnySource ? -1 : global_rank(request.source);
+  const int source = error || request.source == kAnyPeer ? -1 : global_rank(request.source);
   const Request::Epilogue epilogue = request.epilogue;
   delete &request;
   work->finish(std::move(error), source, epilogue);

@@ -4,7 +4,6 @@
 
 #include "backend/streams.h"
 #include "base/background.h"
-#include "base/limits.h"
 #include "group/group.h"
 #include "group/launched_call.h"
 

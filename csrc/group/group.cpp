@@ -99,15 +99,14 @@ void Group::check_expected(const ProcessGroup& handle) const {
     return ranks ? " among ranks " + describe_ranks(*ranks) : "";
   };
   throw WrongShard("the handle to ", quote(handle.name()), " expects ",
-                   rank_expected < 0 ? "any rank" : c10::str("rank ", rank_expected),
-                   size_expected < 0 ? "" : c10::str(" of ", size_expected),
-                   among(handle.members()), ", but this process is its rank ", rank(), " of ",
-                   size(), among(handle.members() ? &spec_.global_ranks : nullptr));
+                   rank_expected < 0 ? "any rank" : concat("rank ", rank_expected),
+                   size_expected < 0 ? "" : concat(" of ", size_expected), among(handle.members()),
+                   ", but this process is its rank ", rank(), " of ", size(),
+                   among(handle.members() ? &spec_.global_ranks : nullptr));
 }
 
 void Group::check_member(int64_t group_rank, int64_t global_rank) const {
-  const auto found = group_ranks_.find(global_rank);
-  if (found != group_ranks_.end() && found->second == group_rank) return;
+  if (find(global_rank) == group_rank) return;
   throw WrongShard("the model expects rank ", global_rank, " to be group rank ", group_rank, " of ",
                    quote(name()), ", whose ranks are [", describe_ranks(spec_.global_ranks), "]");
 }
@@ -135,7 +134,7 @@ void Group::check_serves(c10::Device device) const {
     return {
         watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
   } catch (const GpuBackend::Fault& fault) {
-    return {watch_->fail_for_fault(symptom_of(fault, *watch_))};
+    return {watch_->fail_for_fault(fault.kind, fault.what())};
   } catch (const Error& ours) {
     const Cause cause{ours.kind(), ours.detail()};
     const bool is_harmless =
@@ -154,9 +153,7 @@ std::optional<CompletedCall> Group::record(Recorder::Ticket ticket, const CallIn
   if (!hooks_->any()) [[likely]]
     return std::nullopt;
   CompletedCall completed{call.name, call.number, call.bytes, TickScale().duration(duration)};
-  if (error) {
-    completed.error = message_of(Error(error->kind, call.error_prefix(name()) + error->detail));
-  }
+  if (error) completed.error = error->text(call.error_prefix(name()));
   return completed;
 }
 
@@ -247,9 +244,8 @@ GroupStats Group::stats() const {
 }
 
 GroupTrace Group::trace() const {
-  GroupTrace trace{name(), id_, global_rank(rank()), spec_.global_ranks, {}, recorder_.recent()};
-  if (const auto cause = watch_->cause())
-    trace.error = message_of(Error(cause->kind, cause->detail));
+  GroupTrace trace{name(), id_, own_global_rank(), spec_.global_ranks, {}, recorder_.recent()};
+  if (const auto cause = watch_->cause()) trace.error = cause->text();
   return trace;
 }
 

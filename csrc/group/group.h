@@ -41,6 +41,7 @@ class Group final : public std::enable_shared_from_this<Group>, Progress::Owner 
   int rank() const { return spec_.rank; }
   int size() const { return static_cast<int>(spec_.global_ranks.size()); }
   int global_rank(int64_t group_rank) const;
+  int own_global_rank() const { return spec_.global_ranks[rank()]; }
   int group_rank(int64_t global_rank) const;
   /// Nothing if it is no member.
   std::optional<int> find(Rank member) const;

@@ -6,7 +6,6 @@
 
 #include "backend/streams.h"
 #include "base/background.h"
-#include "base/limits.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
@@ -86,7 +85,7 @@ void LaunchTracker::poll() {
     if (!watch_->has_failed()) note_passed();
   } catch (const GpuBackend::Fault& fault) {
     ledger_.advance();  // A mismatch may explain it.
-    watch_->fail_for_fault(symptom_of(fault, *watch_));
+    watch_->fail_for_fault(fault.kind, fault.what());
   } catch (const std::exception& error) {
     watch_->fail(watch_->own_failure(error));
   }

@@ -82,9 +82,4 @@ class LaunchTracker : public std::enable_shared_from_this<LaunchTracker> {
   bool is_polled_ GUARDED_BY(mutex_) = false;
 };
 
-/// The cause for a backend's fault, if nothing else explains it.
-inline Cause symptom_of(const GpuBackend::Fault& fault, const Watch& watch) {
-  return {fault.kind, watch.self().name() + " failed: " + fault.what()};
-}
-
 }  // namespace dist_c10d

@@ -43,7 +43,7 @@ struct Request {
   /// It was dropped because the group had failed.
   bool was_abandoned = false;
   /// The group rank that a received message came from.
-  int source = kAnySource;
+  int source = kAnyPeer;
 
   std::optional<Cause> error;
   std::atomic<bool> has_ended = false;

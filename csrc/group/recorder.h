@@ -68,9 +68,10 @@ struct CallInfo {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   std::optional<ReduceOp> op;
 
+  std::string title() const { return number == 0 ? name : concat(name, " #", number); }
   /// How its errors begin: `all_reduce #41 on "tp": `.
   std::string error_prefix(const std::string& group) const {
-    return name + (number == 0 ? "" : " #" + std::to_string(number)) + " on " + quote(group) + ": ";
+    return title() + " on " + quote(group) + ": ";
   }
 };
 

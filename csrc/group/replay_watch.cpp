@@ -5,7 +5,6 @@
 
 #include "backend/streams.h"
 #include "base/background.h"
-#include "base/limits.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
@@ -70,13 +69,13 @@ Cause ReplayWatch::name_the_missing(const Key& key) {
   const MutexLock lock(mutex_);
   std::erase_if(awaited, [&](int peer) REQUIRES(mutex_) { return replaying_.contains(peer); });
   Cause cause{ErrorKind::Timeout,
-              c10::str("after ", describe(key.timeout), ", a call in a CUDA graph ")};
+              concat("after ", describe(key.timeout), ", a call in a CUDA graph ")};
   for (const int peer : awaited) cause.culprits.push_back(members[peer].global_rank);
   if (awaited.empty()) {
     cause.detail += "is not done, though every member is replaying one";
   } else {
     cause.detail += "waits for " + members[awaited[0]].name() + ", which is not replaying it";
-    if (awaited.size() > 1) cause.detail += c10::str(", and for ", awaited.size() - 1, " more");
+    if (awaited.size() > 1) cause.detail += concat(", and for ", awaited.size() - 1, " more");
   }
   return cause;
 }

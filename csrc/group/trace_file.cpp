@@ -30,9 +30,9 @@ std::string microseconds(std::chrono::nanoseconds time) {
 /// What members that agree have in common.
 std::string signature(const CallInfo& call) {
   std::string text = call.name;
-  if (call.op) text += c10::str(" ", to_string(*call.op));
-  if (call.dtype != c10::ScalarType::Undefined) text += c10::str(" ", call.dtype);
-  if (call.root >= 0) text += c10::str(call.number == 0 ? " peer " : " root ", call.root);
+  if (call.op) text += concat(" ", to_string(*call.op));
+  if (call.dtype != c10::ScalarType::Undefined) text += concat(" ", call.dtype);
+  if (call.root >= 0) text += concat(call.number == 0 ? " peer " : " root ", call.root);
   return text;
 }
 
@@ -112,7 +112,7 @@ std::vector<CallState> latest_of(const std::vector<CallRecord>& records) {
   std::vector<CallState> latest;
   const auto add = [&](const CallRecord& record) {
     const auto& [call, start, end, state] = record;
-    const std::string name = call.name + (call.number == 0 ? "" : c10::str(" #", call.number));
+    const std::string name = call.title();
     const double age =
         std::chrono::duration<double>(Clock::now() - (state == Running ? start : end)).count();
     const std::string text =
@@ -139,7 +139,7 @@ void write_trace(const std::string& path, const std::vector<GroupTrace>& groups)
     summaries.push_back(summary(group));
     const size_t thread = summaries.size();
     const int process = group.global_rank;
-    events.push_back(name_event("process_name", process, thread, c10::str("rank ", process)));
+    events.push_back(name_event("process_name", process, thread, concat("rank ", process)));
     events.push_back(name_event("thread_name", process, thread, group.name));
     for (const CallRecord& record : group.calls) {
       events.push_back(call_event(group, thread, record, to_unix_time));

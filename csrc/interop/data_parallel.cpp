@@ -94,9 +94,8 @@ class DataParallel::Averager {
       if (numbers[member][0] != numbers[0][0]) different.push_back(ranks[member]);
     }
     if (different.empty()) return;
-    throw Mismatch("DataParallel on ", quote(options_.group.name()), ": the parameters of rank ",
-                   describe_ranks(different), " differ from those of rank ", ranks[0], " in ",
-                   what);
+    throw Mismatch("DataParallel on ", quote(options_.group.name()), ": the parameters of ",
+                   name_ranks(different), " differ from those of rank ", ranks[0], " in ", what);
   }
 
   void follow(const TrainedParameters& trained) {

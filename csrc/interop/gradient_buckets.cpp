@@ -42,20 +42,21 @@ GradientBuckets::GradientBuckets(Tensors parameters, int64_t bucket_bytes, Proce
 }
 
 void GradientBuckets::add_bucket(std::vector<size_t> members) {
-  for (const size_t i : members) slots_[i].bucket = buckets_.size();
-  buckets_.push_back({std::move(members)});
-}
-
-void GradientBuckets::allocate(Bucket& bucket) {
   int64_t elements = 0;
-  for (const size_t i : bucket.parameters) elements += parameters_[i].numel();
-  bucket.values = at::empty({elements}, parameters_[bucket.parameters[0]].options());
+  for (const size_t i : members) elements += parameters_[i].numel();
+  const auto allocate = [&] { return at::empty({elements}, parameters_[members[0]].options()); };
+  // glibc keeps up to twice the largest block that it has seen freed. Until it has seen this one,
+  // it gives the gradients' memory back to the kernel after each step, and the next faults it in.
+  allocate();
+  const at::Tensor values = allocate();
   int64_t offset = 0;
-  for (const size_t i : bucket.parameters) {
+  for (const size_t i : members) {
     const at::Tensor& parameter = parameters_[i];
-    slots_[i].place = bucket.values.narrow(0, offset, parameter.numel()).view(parameter.sizes());
+    slots_[i].bucket = buckets_.size();
+    slots_[i].place = values.narrow(0, offset, parameter.numel()).view(parameter.sizes());
     offset += parameter.numel();
   }
+  buckets_.push_back({std::move(members), values});
 }
 
 void GradientBuckets::begin_pass() {
@@ -84,9 +85,6 @@ void GradientBuckets::note_ready(size_t parameter) {
 
 void GradientBuckets::send(Bucket& bucket) {
   const c10::NoGradGuard no_grad;
-  // Only now, so that it lies above the gradients in the heap. Otherwise malloc hands their memory
-  // back to the kernel after each step, and the next faults it in again.
-  if (!bucket.values.defined()) allocate(bucket);
   for (const size_t i : bucket.parameters) {
     Slot& slot = slots_[i];
     slot.sent = parameters_[i].grad();

@@ -37,7 +37,6 @@ class GradientBuckets {
   };
 
   void add_bucket(std::vector<size_t> members) REQUIRES(mutex_);
-  void allocate(Bucket& bucket) REQUIRES(mutex_);
   void note_ready(size_t parameter) REQUIRES(mutex_);
   void send(Bucket& bucket) REQUIRES(mutex_);
 

@@ -1,6 +1,7 @@
 #include "dist_c10d/torch_backend.h"
 
 #include "base/waiting.h"
+#include "calls/call.h"
 #include "dist_c10d/embedding.h"
 #include "dist_c10d/interop.h"
 #include "dist_c10d/setup.h"
@@ -22,10 +23,6 @@ at::Tensor premultiplier_of(const c10d::ReduceOp& op, const ProcessGroup& group)
                                  InvalidArgument("PREMUL_SUM needs a factor"));
   return factor->tensor_factor.defined() ? factor->tensor_factor
                                          : at::scalar_tensor(factor->double_factor, at::kDouble);
-}
-
-InvalidArgument not_one(const Tensors& tensors) {
-  return InvalidArgument("expected a list of one item, not of ", tensors.size());
 }
 
 Tensors flatten(const std::vector<Tensors>& lists) {
@@ -89,9 +86,8 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
   const std::string name = "torch:" + opts->group_name;
   // Some versions of c10d ask once for each type of device.
   if (Frontend::current().find(name)) return c10::make_intrusive<TorchBackend>(name, true);
-  std::vector<int> global_ranks;
-  global_ranks.reserve(ranks.size());
-  for (const int rank : ranks) global_ranks.push_back(get_global_rank(group_, rank));
+  const auto global_ranks =
+      c10::fmap(ranks, [&](int rank) { return get_global_rank(group_, rank); });
   return with_standard_exceptions([&] {
     return new_torch_backend(store, static_cast<int>(self - ranks.begin()), global_ranks, name,
                              opts->timeout);
@@ -126,9 +122,10 @@ Duration TorchBackend::wait_timeout(std::span<const P2POp> messages) const {
   return resolve_timeout(timeout_, group->spec().timeout);
 }
 
-const at::Tensor& TorchBackend::only(const Tensors& tensors, const char* call) const {
-  if (tensors.size() != 1) embedding::refuse_collective(call, group_, not_one(tensors));
-  return tensors[0];
+const at::Tensor& TorchBackend::only(const Tensors& tensors, const char* call) const try {
+  return dist_c10d::only(tensors);
+} catch (const Error& error) {
+  embedding::refuse_collective(call, group_, error);
 }
 
 template <class C10dOptions, class Fn, class... Args>
@@ -152,8 +149,7 @@ C10dWork TorchBackend::issue(const C10dOptions& opts, Tensors results, Fn call,
 
 C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
                                      std::optional<Rank> peer, int tag) {
-  if (tensors.size() != 1) throw not_one(tensors);
-  const at::Tensor& tensor = tensors[0];
+  const at::Tensor& tensor = dist_c10d::only(tensors);
   const P2POp message{kind, tensor, peer, tag};
   if (coalesced_) {
     coalesced_->messages.push_back(message);
@@ -172,11 +168,8 @@ C10dWork TorchBackend::issue_message(P2POp::Kind kind, const Tensors& tensors,
 }
 
 C10dWork TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
-  return issue(opts, tensors, [&](const CallOptions& options) {
-    const Rank root = group_rank(opts.rootRank);
-    return tensors.size() == 1 ? dist_c10d::broadcast(tensors[0], root, options)
-                               : broadcast_multigpu(tensors, root, opts.rootTensor, options);
-  });
+  return issue(opts, tensors, broadcast_multigpu, tensors, group_rank(opts.rootRank),
+               opts.rootTensor);
 }
 
 C10dWork TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {

@@ -33,16 +33,6 @@ Address unix_address(const RosterEntry& entry) {
   return Address::local("dist_c10d." + hex(entry.nonce));
 }
 
-/// Where members on other hosts can reach this one.
-std::string address_for_members(const Store& store) {
-  const auto& server = store.connection().endpoint();
-  const auto address = outward_address(server ? Address::resolve(server->host, server->port)
-                                              : std::vector<Address>());
-  if (address) return *address;
-  throw StoreError("the group spans hosts, but ", host_name(),
-                   " resolves to no address that the others can reach; set GLOO_SOCKET_IFNAME");
-}
-
 }  // namespace
 
 Bootstrap::Bootstrap(const Store& store, const Credentials& credentials, int rank,
@@ -190,13 +180,22 @@ std::string Bootstrap::vote(const std::string& objection, const Deadline& deadli
   return "";
 }
 
+void Bootstrap::require(const std::string& objection, const char* prefix,
+                        const Deadline& deadline) {
+  const std::string first = vote(objection, deadline);
+  if (!first.empty()) throw Unavailable(prefix, first);
+}
+
 // Each member calls its lower neighbours, and answers the higher ones.
 void Bootstrap::make_links(const Deadline& deadline) {
   for (const int peer : overlay_->neighbours()) {
     if (!overlay_->has_link(peer)) unlinked_.insert(peer);
   }
-  if (Placement(roster_.host_ids()).hosts() > 1)
-    address_ = address_for_members(meeting_.unsigned_view());
+  if (Placement(roster_.host_ids()).hosts() > 1) {
+    const auto server = meeting_.unsigned_view().connection().endpoint();
+    address_ = require_outward_address(server ? Address::resolve(server->host, server->port)
+                                              : std::vector<Address>());
+  }
   const bool needs_tcp = !std::ranges::all_of(unlinked_, [&](int peer) { return is_near(peer); });
   if (needs_tcp) {
     outward_listener_ = listen_for_members(Address::resolve(address_, 0).at(0));

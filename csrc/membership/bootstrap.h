@@ -44,6 +44,8 @@ class Bootstrap {
   std::vector<std::string> swap(const std::string& own, const Deadline& deadline);
   /// Every member brings an objection, or an empty string. Returns the first, on all of them.
   std::string vote(const std::string& objection, const Deadline& deadline);
+  /// The same, but the first objection is thrown as `Unavailable`, after `prefix`.
+  void require(const std::string& objection, const char* prefix, const Deadline& deadline);
 
  private:
   void take_in() const;

@@ -30,7 +30,7 @@ std::string key_file_in(const std::string& home) {
   // As under sudo, which may keep HOME. The folder's owner could not read a file that we made.
   struct stat folder{};
   const bool is_anothers = stat(home.c_str(), &folder) == 0 && folder.st_uid != geteuid();
-  return home + "/.dist_c10d_key" + (is_anothers ? c10::str(".", geteuid()) : "");
+  return home + "/.dist_c10d_key" + (is_anothers ? concat(".", geteuid()) : "");
 }
 
 bool is_private(const struct stat& file) { return (file.st_mode & (S_IRWXG | S_IRWXO)) == 0; }

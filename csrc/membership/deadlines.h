@@ -131,7 +131,7 @@ class Deadlines {
         continue;
       const Member& member = liveness_.members()[peer.rank];
       return Cause{ErrorKind::Timeout,
-                   c10::str("after ", describe(limit), ", ", member.name(), " does not answer"),
+                   concat("after ", describe(limit), ", ", member.name(), " does not answer"),
                    {member.global_rank}};
     }
     return std::nullopt;
@@ -140,7 +140,7 @@ class Deadlines {
   Cause name_the_missing(const Alarm& alarm, Clock::time_point now) const {
     const Members& members = liveness_.members();
     const std::vector<Peer>& peers = liveness_.peers();
-    const std::string after = c10::str("after ", describe(alarm.timeout), ", ");
+    const std::string after = concat("after ", describe(alarm.timeout), ", ");
     // A member that is cut off is late too, and makes others late, so that comes first.
     Cause cut = find_unreachable(now);
     for (const Peer& peer : peers) {
@@ -163,7 +163,7 @@ class Deadlines {
       } else if (peer == awaited_peer) {
         finding = " has not made the matching call";
       } else if (is_known && peers[peer].reached < blocked) {
-        finding = c10::str(" has not arrived at call #", blocked);
+        finding = concat(" has not arrived at call #", blocked);
       }
       if (finding.empty()) continue;
       by_finding[finding].push_back(members[peer]);

@@ -24,28 +24,28 @@ std::string explain_key(const Sender& sender, const Credentials& own) {
                            : own.source == KeySource::File ? "has the key in " + quote(own.detail)
                                                            : describe_key(own.source);
   const bool is_other_user = sender.host_id == host_id() && sender.user != geteuid();
-  return c10::str(sender.member.name(), " does not share this process's key. It ",
-                  is_other_user ? "runs as another user and " : "", describe_key(sender.key_source),
-                  "; this process ", ours,
-                  ". Give every rank the same secret in DIST_C10D_KEY, or the same file "
-                  "~/.dist_c10d_key. If that is somebody else's job, meet at another port or path");
+  return concat(sender.member.name(), " does not share this process's key. It ",
+                is_other_user ? "runs as another user and " : "", describe_key(sender.key_source),
+                "; this process ", ours,
+                ". Give every rank the same secret in DIST_C10D_KEY, or the same file "
+                "~/.dist_c10d_key. If that is somebody else's job, meet at another port or path");
 }
 
 std::string explain_job(const Sender& sender, const Credentials& own) {
   const auto name = [](const std::string& job) {
     return job.empty() ? "a job with no name" : "the job " + quote(job);
   };
-  return c10::str(sender.member.name(), " belongs to ", name(sender.job_name),
-                  ", and this process to ", name(own.job_name),
-                  ". Give each job a port or path of its own. If they are meant to be one, give "
-                  "every rank the same DIST_C10D_JOB");
+  return concat(sender.member.name(), " belongs to ", name(sender.job_name),
+                ", and this process to ", name(own.job_name),
+                ". Give each job a port or path of its own. If they are meant to be one, give "
+                "every rank the same DIST_C10D_JOB");
 }
 
 }  // namespace
 
 std::string describe_release(std::string_view release, int protocol) {
   if (protocol == 0) return "0.2.0 or earlier (protocol 0)";
-  return c10::str(printable(release), " (protocol ", protocol, ")");
+  return concat(printable(release), " (protocol ", protocol, ")");
 }
 
 std::optional<Invitation> Invitation::parse(std::string_view bytes) {
@@ -102,10 +102,10 @@ Verdict InvitationJudge::judge(std::string_view bytes) {
     return {OtherRelease,
             *invitation,
             {},
-            c10::str("the group's first rank runs dist_c10d ",
-                     describe_release(invitation->release, invitation->protocol),
-                     " and this process runs ", describe_release(version(), kProtocol),
-                     ". Install one release on every host")};
+            concat("the group's first rank runs dist_c10d ",
+                   describe_release(invitation->release, invitation->protocol),
+                   " and this process runs ", describe_release(version(), kProtocol),
+                   ". Install one release on every host")};
   }
   const auto sender = try_decode<Sender>(invitation->sender);
   if (!sender) return {Worthless};

@@ -173,7 +173,7 @@ std::optional<int64_t> number_in(const char* name) {
 
 std::string spell_out(const LauncherVariables& names) {
   const auto assignment = [](const char* name) {
-    return c10::str(name, "=", printable(environment(name).value_or("")));
+    return concat(name, "=", printable(environment(name).value_or("")));
   };
   return assignment(names.rank) + " and " + assignment(size_in_force(names));
 }
@@ -305,7 +305,7 @@ std::string find_job_name(int64_t size) {
     if (!is_set(names) || number_in(size_in_force(*names)) != size) continue;
     if (names == &kSlurm && is_outside_slurm_step()) continue;
     if (const std::string id = names->job_id(); !id.empty())
-      return c10::str(names->launcher, " ", id.substr(0, kMaxNameBytes));
+      return concat(names->launcher, " ", id.substr(0, kMaxNameBytes));
     // As in `srun torchrun`, another launcher may have started one agent on each host.
     if (names == &kTorchrun) size = number_in("GROUP_WORLD_SIZE").value_or(size);
   }

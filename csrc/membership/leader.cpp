@@ -13,9 +13,9 @@ namespace {
 
 std::string describe_mixed_releases(std::string_view release, int protocol) {
   constexpr size_t kLongestRelease = 64;
-  return c10::str("a process tried to join with dist_c10d ",
-                  describe_release(release.substr(0, kLongestRelease), protocol),
-                  ", while this one runs ", describe_release(version(), kProtocol));
+  return concat("a process tried to join with dist_c10d ",
+                describe_release(release.substr(0, kLongestRelease), protocol),
+                ", while this one runs ", describe_release(version(), kProtocol));
 }
 
 /// Keeps an invitation to its meeting posted.
@@ -143,16 +143,16 @@ std::string find_objection(const RosterEntry& leader, const std::vector<RosterEn
   by_rank[0] = &leader;
   for (const RosterEntry& entry : arrivals) {
     const auto disagree = [&](const char* on, const auto& ours, const auto& theirs) {
-      return c10::str("the ranks disagree on the ", on, ": ", leader.member.name(), " says ", ours,
-                      " and ", entry.member.name(), " says ", theirs);
+      return concat("the ranks disagree on the ", on, ": ", leader.member.name(), " says ", ours,
+                    " and ", entry.member.name(), " says ", theirs);
     };
     if (entry.size != leader.size) return disagree("world size", leader.size, entry.size);
     if (entry.backend != leader.backend) return disagree("backend", leader.backend, entry.backend);
     if (entry.rank < 0 || entry.rank >= leader.size)
       return entry.member.name() + " has no valid rank";
     if (const RosterEntry* other = std::exchange(by_rank[entry.rank], &entry)) {
-      return c10::str("two processes claim one rank: ", other->member.name(), " and ",
-                      entry.member.name());
+      return concat("two processes claim one rank: ", other->member.name(), " and ",
+                    entry.member.name());
     }
   }
   return "";
@@ -212,8 +212,8 @@ std::string name_missing(const std::vector<int>& global_ranks, const std::set<in
   for (int rank = 0; rank < std::ssize(global_ranks); ++rank) {
     if (!present.contains(rank)) missing.push_back(global_ranks[rank]);
   }
-  return c10::str("waited ", describe(deadline.timeout()), " for ", name_ranks(missing),
-                  " to join the rendezvous", remark.empty() ? "" : "; ", remark);
+  return concat("waited ", describe(deadline.timeout()), " for ", name_ranks(missing),
+                " to join the rendezvous", remark.empty() ? "" : "; ", remark);
 }
 
 void linger_for_readers(const Store& store) {

@@ -26,8 +26,8 @@ struct Sources {
   const Descriptor epoll{epoll_create1(EPOLL_CLOEXEC)};
   const Descriptor wake{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   /// tools/cli/status.cpp finds it by its name.
-  const Descriptor status = listen_on(Address::local(
-      c10::str("dist_c10d.status.", geteuid(), ".", getpid(), ".", hex(random_id()))));
+  const Descriptor status = listen_on(
+      Address::local(concat("dist_c10d.status.", geteuid(), ".", getpid(), ".", hex(random_id()))));
 };
 
 struct Monitor {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "base/limits.h"
 #include "base/waiting.h"
 #include "base/wire.h"
 
@@ -17,12 +18,15 @@ struct Cause {
   /// The culprit finished the collectives up to this number, so each member may finish them too.
   int64_t after_collective = 0;
 
+  /// As its exception would have it.
+  std::string text(const std::string& prefix = "") const {
+    return message_of(Error(kind, prefix + detail));
+  }
+
   static void fields(auto& self, auto& visit) {
     visit(self.kind, self.detail, self.culprits, self.after_collective);
   }
 };
-
-inline constexpr int kAnyPeer = -1;
 
 /// What a call is waiting for: the other members in a collective, or one end of a message.
 struct Awaited {

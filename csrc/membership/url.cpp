@@ -85,11 +85,11 @@ const char* parse_into(std::string_view text, InitUrl& url) {
 
 }  // namespace
 
-InitUrl InitUrl::parse(std::string_view text) {
+InitUrl InitUrl::parse(std::string_view text, const char* what) {
   InitUrl url;
   if (trim(text).empty()) return url;
   if (const char* problem = parse_into(trim(text), url)) {
-    throw InvalidArgument("bad init_method ", quote(text), ": ", problem);
+    throw InvalidArgument("bad ", what, " ", quote(text), ": ", problem);
   }
   return url;
 }

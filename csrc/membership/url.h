@@ -20,7 +20,7 @@ struct InitUrl {
   std::optional<int64_t> world_size;
 
   /// Throws `InvalidArgument`. An empty text means "env://".
-  static InitUrl parse(std::string_view text);
+  static InitUrl parse(std::string_view text, const char* what = "init_method");
 };
 
 }  // namespace dist_c10d

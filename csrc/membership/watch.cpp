@@ -139,10 +139,11 @@ Cause Watch::fail_for_disconnection(int peer, const std::string& symptom, bool i
   return fail(std::move(cause));
 }
 
-Cause Watch::fail_for_fault(Cause symptom) {
+Cause Watch::fail_for_fault(ErrorKind kind, const std::string& symptom) {
   MutexLock lock(mutex_);
   news_.wait_for(mutex_, timing::kWaitForExplanation, [&] { return has_failed(); });
-  Cause cause = protocol_->first_cause.postponed().value_or(std::move(symptom));
+  Cause cause = protocol_->first_cause.postponed().value_or(
+      Cause{kind, self().name() + " failed: " + symptom});
   cause.after_collective = 0;
   lock.unlock();
   return fail(std::move(cause));
@@ -267,7 +268,7 @@ std::string Watch::report(Clock::time_point pinged) const {
   const Liveness& liveness = protocol_->liveness;
   std::string text = heading_ + '\n';
   if (const auto& cause = protocol_->first_cause.in_effect())
-    text += "  failed: " + printable(message_of(Error(cause->kind, cause->detail))) + '\n';
+    text += "  failed: " + printable(cause->text()) + '\n';
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     const char* absence = protocol_->recovery.is_rejoining() ? "is reconnecting" : nullptr;
     const Liveness::Peer* peer = has_links_ && rank != rank_ ? &liveness.peers()[rank] : nullptr;

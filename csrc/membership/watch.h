@@ -52,7 +52,7 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// Waits briefly to learn what, and fails the group.
   Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
   /// The same for a backend's fault that names nobody. `symptom` stands if nothing explains it.
-  Cause fail_for_fault(Cause symptom);
+  Cause fail_for_fault(ErrorKind kind, const std::string& symptom);
   /// The cause for an interpreter's interrupt of one of this member's calls.
   Cause interruption() const { return {ErrorKind::Aborted, self().name() + " was interrupted"}; }
   /// The cause for an unexpected error of this member's, such as running out of memory.

@@ -115,7 +115,7 @@ std::optional<ExpectedInputs> ExpectedInputs::from_source(std::string_view sourc
   if (!count) return std::nullopt;
   ExpectedInputs expected;
   for (int64_t i = 0; i < *count; ++i) {
-    const std::string_view checks = between(source, c10::str("void check_input_", i, "("), "\n}");
+    const std::string_view checks = between(source, concat("void check_input_", i, "("), "\n}");
     if (checks.find("= aoti_torch_dtype_") == checks.npos) return std::nullopt;
     expected.inputs_.push_back(expected.read_checks(checks, source));
   }

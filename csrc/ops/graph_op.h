@@ -10,8 +10,6 @@
 
 namespace dist_c10d {
 
-using MaybeInt = std::optional<int64_t>;
-
 /// How `Package::run` reaches the ops that its compiled code calls.
 struct PackageRun {
   const std::map<std::string, std::string>& renames;
@@ -63,7 +61,7 @@ void define_op(torch::Library& library, const char* name, const std::vector<std:
 template <auto& Kernel>
 auto find_op(const char* name) {
   return c10::Dispatcher::singleton()
-      .findSchemaOrThrow(c10::str("dist_c10d_graph::", name).c_str(), "")
+      .findSchemaOrThrow(concat("dist_c10d_graph::", name).c_str(), "")
       .template typed<std::remove_reference_t<decltype(Kernel)>>();
 }
 

@@ -129,9 +129,7 @@ class SymbolicMark final : public torch::autograd::Node {
     static const auto check = find_op<check_gradients>("check_gradients");
     const at::Tensor zero =
         check.call(group_.name(), group_.expected_rank(), group_.expected_size(), call_, gradients);
-    Tensors zeros;
-    for (const auto& shape : shapes_) zeros.push_back(zero.expand_symint(shape));
-    return zeros;
+    return c10::fmap(shapes_, [&](const auto& shape) { return zero.expand_symint(shape); });
   }
 
   const char* call_;

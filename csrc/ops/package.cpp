@@ -66,7 +66,7 @@ void check_processor(const std::string& needed) {
   std::set<std::string_view> lacking;
   for (const std::string_view word : split(words, ' ')) {
     const std::string_view feature = kKernelNames.contains(word) ? kKernelNames.at(word) : word;
-    if (!feature.empty() && offered.find(c10::str(' ', feature, ' ')) == offered.npos)
+    if (!feature.empty() && offered.find(concat(' ', feature, ' ')) == offered.npos)
       lacking.insert(word);
   }
   if (!lacking.empty() && !offered.empty())
@@ -194,16 +194,18 @@ Tensors Package::run(const Tensors& inputs) const {
 
   const c10::NoGradGuard no_grad;
   Tensors laid_out = inputs;
+  Tensors before(inputs.size());
   for (const auto& wrong : misplaced) {
     const at::Tensor& input = inputs[wrong.index];
     const at::Tensor copy = at::empty_strided(input.sizes(), wrong.strides, input.options());
     if (elements_overlap(&copy)) expected->refuse(wrong, input);
     laid_out[wrong.index] = copy.copy_(input);
+    before[wrong.index] = copy.clone();
   }
   Tensors outputs = run_checked(*loader, renames, laid_out);
-  // The model may write to an input, as it does to a key-value cache.
+  // The model may write to an input, as it does to a key-value cache. That may change another.
   for (const auto& [index, strides] : misplaced) {
-    if (!have_same_bits(inputs[index], laid_out[index])) inputs[index].copy_(laid_out[index]);
+    if (!have_same_bits(before[index], laid_out[index])) inputs[index].copy_(laid_out[index]);
   }
   return outputs;
 }

@@ -62,7 +62,7 @@ void collect_handles(const nlohmann::json& value, std::vector<ProcessGroup>& han
   if (op.find(kOurOps) == op.npos) return;
   // Such as "dist_c10d_graph::expect", or "torch.ops.dist_c10d_graph.expect.default".
   const size_t begin = op.find_first_not_of(".:", op.find(kOurOps) + kOurOps.size());
-  const std::string name = c10::str(kOurOps, "::", op.substr(begin, op.find('.', begin) - begin));
+  const std::string name = concat(kOurOps, "::", op.substr(begin, op.find('.', begin) - begin));
   const auto& schema = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").schema();
   const auto argument = [&](const char* parameter, const nlohmann::json& otherwise = {}) {
     const auto index = schema.argumentIndexWithName(parameter);
@@ -102,7 +102,7 @@ SavedFile examine(const std::string& source, std::optional<std::string_view> con
   std::string prefix = "models/model.";
   if (is_package) {
     const std::string& chosen = saved.compiled.model_name = choose_model(records, model_name);
-    prefix = c10::str(kCompiledModels, chosen, chosen.empty() ? "" : "/");
+    prefix = concat(kCompiledModels, chosen, chosen.empty() ? "" : "/");
   }
   caffe2::serialize::PyTorchStreamReader archive(file);
   const auto text_of = [&](const std::string& name) {
@@ -141,7 +141,7 @@ std::vector<ProcessGroup> bind_to_live_groups(std::vector<ProcessGroup> handles,
 }
 
 void while_loading(const std::string& source, const std::function<void()>& load) {
-  const std::string prefix = c10::str("loading ", quote(source), ": ");
+  const std::string prefix = concat("loading ", quote(source), ": ");
   try {
     load();
   } catch (const Error& error) {

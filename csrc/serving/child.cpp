@@ -61,8 +61,8 @@ const std::optional<std::string>& Child::ending() {
   const pid_t found = ending_ ? 0 : waitpid(pid_, &status, WNOHANG);
   if (found < 0) ending_ = "ended";  // The program collects its children itself.
   if (found > 0) {
-    ending_ = WIFSIGNALED(status) ? c10::str("was killed by signal ", WTERMSIG(status))
-                                  : c10::str("exited with status ", WEXITSTATUS(status));
+    ending_ = WIFSIGNALED(status) ? concat("was killed by signal ", WTERMSIG(status))
+                                  : concat("exited with status ", WEXITSTATUS(status));
   }
   return ending_;
 }

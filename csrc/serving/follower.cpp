@@ -26,7 +26,7 @@ void follow(const std::string& folder, int64_t rank, const ShardedOptions& optio
   if (rank == -1) rank = manifest.size() - 1;
   if (rank < 1 || rank >= manifest.size()) {
     throw InvalidArgument("the set has ", manifest.size(),
-                          " ranks, of which the leader runs rank 0, ", "so rank ", rank,
+                          " ranks, of which the leader runs rank 0, so rank ", rank,
                           " cannot follow");
   }
   const auto address = leader_address(options);

@@ -9,8 +9,8 @@
 namespace dist_c10d {
 namespace {
 
-int count_local_ranks(const ShardedOptions& options, int size) {
-  if (!leader_address(options)) {
+int count_local_ranks(const ShardedOptions& options, bool has_address, int size) {
+  if (!has_address) {
     if (options.local_ranks == -1 || options.local_ranks == size) return size;
     throw InvalidArgument("ranks on other hosts need an address at which to meet this one");
   }
@@ -20,15 +20,6 @@ int count_local_ranks(const ShardedOptions& options, int size) {
   const auto count = parse_integer(text);
   if (count >= 1 && count <= size) return static_cast<int>(*count);
   throw InvalidArgument("from 1 to ", size, " of the ranks can be local, not ", quote(text));
-}
-
-Store serve_store(const ShardedOptions& options, const Deadline& deadline) {
-  const auto address = leader_address(options);
-  return open_tcp({.host = address ? address->host : "127.0.0.1",
-                   .port = address ? address->port : 0,
-                   .served_here = true,
-                   .serves_other_hosts = address && names_outward_interface()},
-                  deadline);
 }
 
 /// Ranks move in step, so one that took every core would only hold up the others.
@@ -43,15 +34,19 @@ int take_share_of_threads(int local_ranks) {
 
 class ShardedModel::Leader {
  public:
-  Leader(const Manifest& manifest, const ShardedOptions& options)
+  Leader(const Manifest& manifest, const ShardedOptions& options, const std::optional<InitUrl>& url)
       : manifest_(manifest),
         timeout_(resolve_timeout(options.timeout, kStandardTimeout)),
-        local_ranks_(count_local_ranks(options, manifest.size())),
+        local_ranks_(count_local_ranks(options, url.has_value(), manifest.size())),
         threads_(take_share_of_threads(local_ranks_)) {
-    const Store store = serve_store(options, Deadline(timeout_));
+    const Endpoint wanted{.host = url ? url->host : "127.0.0.1",
+                          .port = url ? url->port : 0,
+                          .served_here = true,
+                          .serves_other_hosts = url && names_outward_interface()};
+    const Store store = open_tcp(wanted, Deadline(timeout_));
     const Endpoint& server = *store.connection().endpoint();
     const bool is_ipv6 = server.host.find(':') != std::string::npos;
-    address_ = c10::str(is_ipv6 ? "[" + server.host + "]" : server.host, ":", server.port);
+    address_ = concat(is_ipv6 ? "[" + server.host + "]" : server.host, ":", server.port);
     const MutexLock lock(turn_);
     rank_.emplace(manifest, 0, store, timeout_, [this] {
       turn_.assume_held();
@@ -141,10 +136,9 @@ class ShardedModel::Leader {
       if (children_.contains(rank) && children_.at(rank).ending()) children_.erase(rank);
       children_.try_emplace(
           rank,
-          std::vector<std::string>{program, "--as-child", "--rank", std::to_string(rank),
-                                   "--leader", address_, "--timeout",
-                                   std::to_string(timeout_.count() / 1e3), manifest_.folder},
-          std::vector{c10::str("OMP_NUM_THREADS=", threads_)});
+          std::vector<std::string>{program, "--as-child", concat(timeout_.count()), "--rank",
+                                   concat(rank), "--leader", address_, manifest_.folder},
+          std::vector{concat("OMP_NUM_THREADS=", threads_)});
     }
     if (const auto error = rank_->join().error) std::rethrow_exception(error);
   }
@@ -176,7 +170,8 @@ class ShardedModel::Leader {
 
 ShardedModel load_sharded(const std::string& folder, const ShardedOptions& options) {
   ShardedModel model;
-  model.leader_ = make_shared_unless_forked<ShardedModel::Leader>(Manifest::read(folder), options);
+  model.leader_ = make_shared_unless_forked<ShardedModel::Leader>(Manifest::read(folder), options,
+                                                                  leader_address(options));
   return model;
 }
 

@@ -13,10 +13,7 @@ constexpr int kManifestFormat = 1;
 constexpr const char* kManifestName = "manifest.json";
 
 Manifest from_json(const nlohmann::json& saved, const std::filesystem::path& folder) {
-  if (const int format = saved.at("format"); format > kManifestFormat) {
-    throw InvalidArgument("it was saved in format ", format, " by a newer dist_c10d; version ",
-                          version(), " reads up to format ", kManifestFormat, ", so upgrade it");
-  }
+  check_format("it", saved.at("format"), kManifestFormat);
   Manifest manifest{folder, saved.at("id"), saved.at("has_state"), saved.at("device") == "cuda",
                     saved.at("metadata")};
   for (const nlohmann::json& shard : saved.at("shards")) {

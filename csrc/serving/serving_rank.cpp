@@ -71,7 +71,8 @@ std::optional<InitUrl> leader_address(const ShardedOptions& options) {
   const std::string given(trim(options.address));
   const auto address = given.empty() ? environment("DIST_C10D_LEADER") : given;
   if (!address) return std::nullopt;
-  return InitUrl::parse(address->starts_with("tcp://") ? *address : "tcp://" + *address);
+  return InitUrl::parse(address->starts_with("tcp://") ? *address : "tcp://" + *address,
+                        "leader address");
 }
 
 ServingRank::ServingRank(Manifest manifest, int rank, Store store, Duration timeout,

@@ -39,7 +39,6 @@ class ServingRank {
   std::vector<int> leave(const std::string& reason);
 
   bool has_joined() const { return has_joined_; }
-  const Manifest& manifest() const { return manifest_; }
   const ModelInterface& interface() const { return interface_; }
   /// Carries orders and outcomes. It outlives a failure of the model's own groups.
   const ProcessGroup& control() const { return control_; }

@@ -255,12 +255,12 @@ std::shared_ptr<StoreConnection> open_file(const std::string& path, int64_t num_
   }
   const std::string description = "the store file " + quote(path);
   const Deadline deadline(resolve_timeout(timeout, kStandardTimeout));
+  const std::string expanded = expand_home(path);
   std::optional<std::shared_ptr<FileBackend>> store;
   try {
-    store = call_abandonably(deadline,
-                             [path = std::filesystem::absolute(expand_home(path)), num_workers] {
-                               return std::make_shared<FileBackend>(path, num_workers);
-                             });
+    store = call_abandonably(deadline, [path = std::filesystem::absolute(expanded), num_workers] {
+      return std::make_shared<FileBackend>(path, num_workers);
+    });
   } catch (const std::exception& error) {
     throw StoreError("cannot open ", description, ": ", message_of(error));
   }

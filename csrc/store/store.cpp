@@ -48,7 +48,7 @@ std::string add_if_possible(StoreBackend& store, const std::string& key, int64_t
     if (int64_t found = 0; !__builtin_sub_overflow(sum, amount, &found)) return std::to_string(sum);
     store.add(key, static_cast<int64_t>(-static_cast<uint64_t>(amount)));
   }
-  return c10::str("would not fit in 64 bits if ", amount, " were added");
+  return concat("would not fit in 64 bits if ", amount, " were added");
 }
 
 [[noreturn]] void throw_missing(const std::vector<std::string>& keys, Duration waited,
@@ -118,10 +118,6 @@ std::string Store::full_key(const std::string& key) const {
   return full;
 }
 
-std::vector<std::string> Store::full_keys(const std::vector<std::string>& keys) const {
-  return c10::fmap(keys, [&](const std::string& key) { return full_key(key); });
-}
-
 void Store::set(const std::string& key, const std::string& value) const {
   check_size("value", value, kMaxStoreValueBytes);
   connection_->request(time_to_answer(), [key = full_key(key), value](StoreBackend& store) {
@@ -169,8 +165,8 @@ void Store::wait(const std::vector<std::string>& keys, Duration timeout) const {
 }
 
 bool Store::check(const std::vector<std::string>& keys) const {
-  return keys.empty() ||
-         connection_->request(time_to_answer(), &StoreBackend::check, full_keys(keys));
+  const auto full = c10::fmap(keys, [&](const std::string& key) { return full_key(key); });
+  return keys.empty() || connection_->request(time_to_answer(), &StoreBackend::check, full);
 }
 
 bool Store::delete_key(const std::string& key) const {

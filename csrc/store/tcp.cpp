@@ -17,7 +17,7 @@ namespace dist_c10d {
 namespace {
 
 std::string name_of(const Endpoint& server) {
-  return c10::str("the store at ", printable(server.host), ":", server.port);
+  return concat("the store at ", printable(server.host), ":", server.port);
 }
 
 /// Waits for the host's name to resolve.

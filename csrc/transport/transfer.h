@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/bytes.h"
+#include "base/limits.h"
 
 namespace dist_c10d {
 
@@ -27,7 +28,6 @@ enum class Lane : uint8_t {
   Payload,
 };
 
-inline constexpr int kAnyone = -1;
 /// The symptom of a transfer that was given up.
 inline constexpr std::string_view kInterrupted = "interrupted";
 
@@ -48,7 +48,7 @@ struct Transfer {
     receiving(to, {const_cast<std::byte*>(data.data()), data.size()}).is_send = true;
     return *this;
   }
-  /// When one from `kAnyone` ends, its label says who it was.
+  /// When one from `kAnyPeer` ends, its label says who it was.
   Transfer& receiving(Label from, Bytes buffer) {
     label = from;
     bytes = buffer;

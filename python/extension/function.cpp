@@ -164,12 +164,6 @@ py::object make_function(const Definition& definition, std::vector<Parameter> pa
   return definition.owner.empty() ? function : checked(PyInstanceMethod_New(function.ptr()));
 }
 
-std::vector<std::string_view> names_of_roles(const Definition& definition) {
-  std::vector<std::string_view> names;
-  std::ranges::transform(definition.roles, std::back_inserter(names), bindings::to_string);
-  return names;
-}
-
 }  // namespace
 
 void bind_functions(py::module_& module) {
@@ -186,7 +180,8 @@ void bind_functions(py::module_& module) {
       .def_readonly("is_collective", &Definition::is_collective)
       .def_readonly("is_one_way", &Definition::is_one_way)
       .def_readonly("is_cut", &Definition::is_cut)
-      .def_property_readonly("roles", names_of_roles)
+      .def_property_readonly(
+          "roles", [](const Definition& it) { return c10::fmap(it.roles, bindings::to_string); })
       .def_property_readonly("is_rank_query",
                              [](const Definition& it) { return it.kind == RankQuery; })
       .def_property_readonly("is_in_place", [](const Definition& it) { return it.kind == InPlace; })

@@ -10,10 +10,8 @@ if(GTest_FOUND)
   # The objects, not the library, so that the tests can reach what it does not export.
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_kernels dist_c10d_plumbing dist_c10d_tensors
                         dist_c10d_torchbind GTest::gtest_main)
-  target_precompile_headers(dist_c10d_tests REUSE_FROM dist_c10d_tensors)
-  # As the precompiled header was built.
-  set_target_properties(dist_c10d_tests PROPERTIES POSITION_INDEPENDENT_CODE OFF)
-  target_compile_options(dist_c10d_tests PRIVATE -fPIC -Wno-psabi $<$<NOT:$<BOOL:${DIST_C10D_SANITIZE}>>:-O1>)
+  share_torch_headers(dist_c10d_tests)
+  target_compile_options(dist_c10d_tests PRIVATE -Wno-psabi $<$<NOT:$<BOOL:${DIST_C10D_SANITIZE}>>:-O1>)
   add_dependencies(cpp_tests dist_c10d_tests)
   # UCX replaces the allocator's system calls, as the sanitizers do.
   if(TARGET dist_c10d_ucx AND NOT DIST_C10D_SANITIZE)

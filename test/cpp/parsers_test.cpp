@@ -126,6 +126,22 @@ TEST_F(Parsers, HandlesSurvivePickling) {
   }
 }
 
+TEST_F(Parsers, NumbersIgnoreTheProgramsLocale) {
+  struct Thousands : std::numpunct<char> {
+    std::string do_grouping() const override { return "\3"; }
+  };
+  const std::locale before = std::locale::global({std::locale::classic(), new Thousands});
+  const auto state = ProcessGroup("tp", 1, 2, 1234567).with_members({999, 1000}).state();
+  std::locale::global(before);
+  EXPECT_EQ(join(state, " "), "tp v3 rank=1 size=2 shard_set=1234567 members=999,1000");
+}
+
+TEST_F(Parsers, TheOutermostErrorIsFoundInText) {
+  const auto found =
+      find_error_in("forward: [dist_c10d:Aborted] left: [dist_c10d:Timeout] late\nat x");
+  EXPECT_EQ(found ? message_of(*found) : "", "[dist_c10d:Aborted] left: [dist_c10d:Timeout] late");
+}
+
 TEST_F(Parsers, DamagedStateIsRefusedOrConsistent) {
   int refused = 0;
   for (int trial = 0; trial < kTrials; ++trial) {

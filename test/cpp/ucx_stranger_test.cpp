@@ -29,7 +29,7 @@ std::pair<bool, bool> exchange_with(const SecretBits& bits_of_rank_1, Duration l
   for (const int rank : {0, 1}) {
     ports[rank]->introduce({ports[0]->address(), ports[1]->address()});
     ports[rank]->post_transfer(
-        transfers[rank].receiving({kAnyone, Lane::Envelope}, bytes_of(heard[rank])));
+        transfers[rank].receiving({kAnyPeer, Lane::Envelope}, bytes_of(heard[rank])));
     ports[rank]->post_transfer(
         transfers[2 + rank].sending({1 - rank, Lane::Envelope}, bytes_of(sent[rank])));
   }

@@ -132,6 +132,9 @@ def average_integers(rank):
             world.allreduce(several, average).wait()
             for result in everyone, packed, part, *several, *[first][rank:]:
                 assert result.equal(expected)
+    large = [torch.tensor([2**61 + 1], dtype=torch.uint64) for _ in range(2)]
+    world.allreduce(large, average).wait()
+    assert [x.item() for x in large] == [2**61 + 1] * 2
 
     wrapping = torch.tensor([[200, 100], [100, 101]][rank], dtype=torch.uint8)
     c10d.all_reduce(wrapping, average)

@@ -97,6 +97,12 @@ def with_our_loader(_rank, path):
     for view in VIEWS:
         assert_right(model, {k: view(x) if torch.is_tensor(x) else x for k, x in inputs().items()})
     assert_right(model, inputs() | {"x": torch.arange(3.0).expand(2, 3)})
+    # The model writes to one input, and so to another that had to be copied.
+    given = inputs(3)
+    given["x"] = given["cache"].t()
+    expected = given["cache"] + given["rows"][:, :2]
+    model(*given.values())
+    assert_close(given["cache"], expected)
 
 
 @pytest.mark.parametrize("file", ["ours.pt2", "plain.pt2"])

@@ -5,6 +5,7 @@ import torch
 
 import dist_c10d as dist
 from dist_c10d import functional
+from dist_c10d._handles import from_state
 from support import processes
 from support.errors import raises
 from support.models import RowParallel, assert_is_the_whole_layer, frozen, recorded_calls, reloaded
@@ -166,6 +167,30 @@ def trace_a_receive(rank):
 
 def test_a_trace_checks_the_sender_that_it_was_given():
     processes.run(trace_a_receive, 3)
+
+
+def trace_a_message_between_known_members(rank):
+    class Passing(torch.nn.Module):
+        def __init__(self, source):
+            super().__init__()
+            state = ["world", "v3", f"rank={rank}", "size=2", "members=0,1"]
+            self.group, self.source = from_state(state), source
+
+        def forward(self, x):
+            if rank == 0:
+                dist.send(x, group=self.group, group_dst=1, timeout_ms=5000)
+            else:
+                dist.recv(x, group=self.group, group_src=self.source, timeout_ms=5000)
+            return x
+
+    if rank == 1:
+        with raises("InvalidArgument", "as the source"):
+            dist.jit.trace(Passing(None), torch.zeros(1))
+    return dist.jit.trace(Passing(0), torch.zeros(1))(torch.tensor([7.0 + rank])).item()
+
+
+def test_tracing_a_receive_waits_for_no_send_that_tracing_skips():
+    assert processes.run(trace_a_message_between_known_members, 2) == [7, 7]
 
 
 def trace_what_cannot_be_checked(_rank):

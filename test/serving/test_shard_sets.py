@@ -47,6 +47,11 @@ def stateful(tmp_path_factory):
     return saved(tmp_path_factory, Accumulating)
 
 
+def test_a_timeout_may_be_longer_than_a_day(stateless):
+    with dist.load_sharded(stateless, timeout=timedelta(days=30)) as model:
+        assert model(ONES).tolist() == [3, 3]
+
+
 def test_any_method_and_arguments_are_passed_on(stateless):
     with dist.load_sharded(stateless) as model:
         assert (model.size, model.has_state, model.metadata) == (2, False, {"about": "three times"})

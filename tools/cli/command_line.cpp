@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <system_error>
@@ -18,16 +19,10 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::vector<char*> to_argv(const Arguments& arguments) {
-  std::vector<char*> argv;
-  argv.reserve(arguments.size() + 1);
-  for (const std::string& argument : arguments) argv.push_back(const_cast<char*>(argument.c_str()));
-  argv.push_back(nullptr);
-  return argv;
-}
-
-void exec_program(const Arguments& command) {
-  ::execvp(command.front().c_str(), to_argv(command).data());
+void exec_program(Arguments command) {
+  std::vector<char*> argv(command.size() + 1);
+  std::ranges::transform(command, argv.begin(), [](std::string& word) { return word.data(); });
+  ::execvp(argv[0], argv.data());
   throw std::system_error(errno, std::generic_category(),
                           "cannot run " + printable(command.front()));
 }
@@ -35,7 +30,7 @@ void exec_program(const Arguments& command) {
 void exec_sibling(const std::string& program, Arguments arguments) {
   const auto path = std::filesystem::read_symlink("/proc/self/exe").replace_filename(program);
   arguments.insert(arguments.begin(), path);
-  exec_program(arguments);
+  exec_program(std::move(arguments));
 }
 
 int run_command(const std::string& name, std::span<char*> arguments,

@@ -20,11 +20,8 @@ class UsageError : public std::runtime_error {
 /// With its control characters escaped.
 std::string printable(std::string_view text);
 
-/// Pointers into `arguments` and then a null one, as `exec` takes them.
-std::vector<char*> to_argv(const Arguments& arguments);
-
 /// Becomes the command's program, which is looked for on the path.
-[[noreturn]] void exec_program(const Arguments& command);
+[[noreturn]] void exec_program(Arguments command);
 /// Becomes `program`, which lies beside the running one.
 [[noreturn]] void exec_sibling(const std::string& program, Arguments arguments);
 

@@ -31,7 +31,7 @@ int run(const Arguments& arguments) {
   ShardedOptions settings;
   int rank = -1;
   double seconds = 0;
-  bool is_child = false;
+  int64_t leaders_timeout_ms = 0;
   Options options(kDescription);
   options
       .add_option("--leader", settings.address, "the leader's address (default: DIST_C10D_LEADER)")
@@ -39,11 +39,13 @@ int run(const Arguments& arguments) {
   options.add_number("--rank", rank, kMostRanks, "which rank to run (default: the last)")
       ->option_text("N");
   options.add_seconds("--timeout", seconds, "for joining, and for each call (default: 600)");
-  options.add_flag("--as-child", is_child)->group("");
+  options.add_option("--as-child", leaders_timeout_ms)->group("");
   const Arguments rest = options.parse_leading(arguments);
   if (rest.empty()) throw UsageError("expected a folder");
   options.parse_all({rest.begin() + 1, rest.end()});
   settings.timeout = std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+  const bool is_child = leaders_timeout_ms != 0;
+  if (is_child) settings.timeout = Duration(leaders_timeout_ms);
 
   // This ends it even in the middle of a long computation.
   if (is_child) std::thread(exit_if_leader_ends_within, -1).detach();

@@ -7,7 +7,6 @@
 #include "backend/c10d/translate.h"
 #include "backend/header.h"
 #include "backend/streams.h"
-#include "base/limits.h"
 #include "base/text.h"
 
 namespace dist_c10d {
@@ -51,12 +50,12 @@ C10dWork start_message(c10d::ProcessGroup& group, const Message& message, int pe
   Tensors tensors = {movable_view(message.block)};
   const int tag = static_cast<int>(message.tag);
   if (message.is_send) return group.send(tensors, peer, tag);
-  return peer == kAnySource ? group.recvAnysource(tensors, tag) : group.recv(tensors, peer, tag);
+  return peer == kAnyPeer ? group.recvAnysource(tensors, tag) : group.recv(tensors, peer, tag);
 }
 
 int finish_message(const C10dWork& work, int peer) {
   if (work) work->wait();
-  return peer == kAnySource ? work->sourceRank() : peer;
+  return peer == kAnyPeer ? work->sourceRank() : peer;
 }
 
 /// NCCL connects each direction at its first message, and blocks the CPU until the other end has
@@ -122,7 +121,7 @@ void Adapter::check_can(const Message& message, c10::Device device) {
   if (message.tag != 0 && !options_.can.tags) {
     throw Unavailable("the backend for GPU tensors has no tags");
   }
-  if (message.peer == kAnySource && !options_.can.any_source) {
+  if (message.peer == kAnyPeer && !options_.can.any_source) {
     throw Unavailable("the backend for GPU tensors cannot receive from any source");
   }
   check_connected_unless_eager(message.peer, device);
@@ -156,9 +155,7 @@ bool Adapter::premultiplies(c10::ScalarType dtype) const {
 }
 
 c10::Device Adapter::device_of(const Collective& call) {
-  for (const Block* block : {&call.sends[call.root], &call.receives[call.root]}) {
-    if (block->tensor != nullptr) return block->tensor->device();
-  }
+  if (const at::Tensor* tensor = call.any_block().tensor) return tensor->device();
   return options_.can.streams ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice() : c10::kCPU;
 }
 

@@ -54,7 +54,7 @@ void BlockingBackend::post(const Collective& call) {
   auto task = reporting_to(collective_,
                            [adapter = adapter_, owned = std::make_shared<OwnedCollective>(call)] {
                              adapter->run(owned->call);
-                             return kAnySource;
+                             return kAnyPeer;
                            });
   ++moves_;
   if (call.waiter != std::this_thread::get_id() || is_interruptible_thread()) {

@@ -28,7 +28,7 @@ class BlockingBackend final : public CpuBackend {
 
  private:
   struct Result {
-    int peer = kAnySource;
+    int peer = kAnyPeer;
     std::exception_ptr failure;
     std::atomic<bool> is_there = false;
   };

@@ -5,7 +5,6 @@
 #include "backend/backend.h"
 #include "backend/streams.h"
 #include "base/background.h"
-#include "base/limits.h"
 #include "base/text.h"
 #include "base/timing.h"
 
@@ -40,15 +39,12 @@ Team Communicators::team_with(int peer, c10::Device device) {
   const bool is_pair = peer != GpuBackend::kEveryone;
   const std::vector<int> ranks = is_pair ? std::vector{std::min(rank_, peer), std::max(rank_, peer)}
                                          : all_ranks(static_cast<int>(members_.size()));
-  Team team{is_pair ? join(ranks, "-") : "all",
-            is_pair ? rank_ > peer : rank_,
-            {},
-            stream(peer, device),
-            high_priority_stream_};
-  for (const int rank : ranks) team.global_ranks.push_back(members_[rank].global_rank);
+  Team team{is_pair ? join(ranks, "-") : "all", is_pair ? rank_ > peer : rank_,
+            c10::fmap(ranks, [&](int rank) { return members_[rank].global_rank; }),
+            stream(peer, device), high_priority_stream_};
   const MutexLock lock(mutex_);
   // The members number their devices differently, but take up new ones in step.
-  team.name += c10::str(".", teams_made_[peer]++);
+  team.name += concat(".", teams_made_[peer]++);
   if (!first_device_) first_device_ = device;
   return team;
 }

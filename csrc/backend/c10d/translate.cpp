@@ -21,9 +21,7 @@ bool all_equal(const Blocks& blocks) {
 }
 
 Tensors flat_views(const Blocks& blocks) {
-  Tensors views;
-  for (const Block& block : blocks) views.push_back(flat(movable_view(block)));
-  return views;
+  return c10::fmap(blocks, [](const Block& block) { return flat(movable_view(block)); });
 }
 
 class Translation {
@@ -164,7 +162,7 @@ class Translation {
   };
 
   Packed pack(const Blocks& blocks) const {
-    const at::Tensor like = movable_view(any_block());
+    const at::Tensor like = movable_view(call_.any_block());
     Packed packed;
     for (const Block& block : blocks)
       packed.splits.push_back(std::ssize(block.bytes) / like.element_size());
@@ -173,10 +171,6 @@ class Translation {
     packed.whole =
         whole ? flat(movable_view(*whole)) : like.new_empty({c10::sum_integers(packed.splits)});
     return packed;
-  }
-
-  const Block& any_block() const {
-    return call_.sends[call_.root].tensor ? call_.sends[call_.root] : call_.receives[call_.root];
   }
 
   void packed_all_to_all() {

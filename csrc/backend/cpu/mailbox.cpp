@@ -67,7 +67,7 @@ void Mailbox::post(Message& message, Messages& ended) {
 }
 
 bool Mailbox::match_early(Message& receive, Messages& ended) {
-  const bool from_anyone = receive.peer == kAnySource;
+  const bool from_anyone = receive.peer == kAnyPeer;
   const int last = from_anyone ? static_cast<int>(peers_.size()) - 1 : receive.peer;
   std::optional<int> source;
   std::multimap<int64_t, Arrival>::iterator oldest;
@@ -235,7 +235,7 @@ void Mailbox::address(Message& receive, int source, const Envelope& envelope) co
 }
 
 std::exception_ptr Mailbox::silence_of(int source) const {
-  if (source != kAnySource) return peers_[source].silence;
+  if (source != kAnyPeer) return peers_[source].silence;
   std::exception_ptr reason;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer == rank_) continue;

@@ -80,7 +80,7 @@ class Mailbox {
   void end(Message& message, std::exception_ptr error, Messages& ended);
 
   int& awaiting(int source) {
-    return source == kAnySource ? awaiting_anyone_ : peers_[source].awaiting;
+    return source == kAnyPeer ? awaiting_anyone_ : peers_[source].awaiting;
   }
   Message* take_receive(int source, int64_t tag);
   std::exception_ptr silence_of(int source) const;

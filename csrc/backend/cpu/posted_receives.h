@@ -23,11 +23,11 @@ class PostedReceives {
   /// Null if none accepts it.
   Message* take(int source, int64_t tag) {
     if (oldest_ != nullptr && oldest_->tag == tag &&
-        (oldest_->peer == source || oldest_->peer == kAnySource)) {
+        (oldest_->peer == source || oldest_->peer == kAnyPeer)) {
       return std::exchange(oldest_, nullptr);
     }
     auto found = first({tag, source});
-    const auto from_anyone = first({tag, kAnySource});
+    const auto from_anyone = first({tag, kAnyPeer});
     if (found == others_.end() ||
         (from_anyone != others_.end() && from_anyone->second.number < found->second.number)) {
       found = from_anyone;

@@ -80,37 +80,30 @@ Kernel find_kernel(ScalarType dtype, ReduceOp op) {
   }
 }
 
-template <class Signed>
-void divide_integers(Bytes values, bool is_signed, int64_t divisor) {
-  for (std::byte* at = values.data(); at != std::to_address(values.end()); at += sizeof(Signed)) {
-    const auto quotient = static_cast<Signed>(is_signed ? load<Signed>(at) / divisor
-                                                        : load<std::make_unsigned_t<Signed>>(at) /
-                                                              static_cast<uint64_t>(divisor));
-    std::memcpy(at, &quotient, sizeof(Signed));
-  }
-}
-
-template <class Real>
-void divide_reals(Bytes values, int64_t divisor) {
-  for (std::byte* at = values.data(); at != std::to_address(values.end()); at += sizeof(Real)) {
-    const Real quotient = load<Real>(at) / static_cast<Real>(divisor);
-    std::memcpy(at, &quotient, sizeof(Real));
+template <class T>
+void divide_as(Bytes values, int divisor) {
+  for (std::byte* at = values.data(); at != std::to_address(values.end()); at += sizeof(T)) {
+    const auto quotient = static_cast<T>(load<T>(at) / divisor);
+    std::memcpy(at, &quotient, sizeof(T));
   }
 }
 
 /// Takes no float narrower than float32.
-void divide(Bytes values, ScalarType dtype, int64_t divisor) {
-  constexpr std::array kByWidth{divide_integers<int8_t>, divide_integers<int16_t>,
-                                divide_integers<int32_t>, divide_integers<int64_t>};
+void divide(Bytes values, ScalarType dtype, int divisor) {
+  constexpr std::array kSigned{divide_as<int8_t>, divide_as<int16_t>, divide_as<int32_t>,
+                               divide_as<int64_t>};
+  constexpr std::array kUnsigned{divide_as<uint8_t>, divide_as<uint16_t>, divide_as<uint32_t>,
+                                 divide_as<uint64_t>};
   dtype = c10::toRealValueType(dtype);
-  if (dtype == ScalarType::Float) return divide_reals<float>(values, divisor);
-  if (dtype == ScalarType::Double) return divide_reals<double>(values, divisor);
-  kByWidth.at(std::countr_zero(c10::elementSize(dtype)))(values, c10::isSignedType(dtype), divisor);
+  if (dtype == ScalarType::Float) return divide_as<float>(values, divisor);
+  if (dtype == ScalarType::Double) return divide_as<double>(values, divisor);
+  const auto& by_width = c10::isSignedType(dtype) ? kSigned : kUnsigned;
+  by_width.at(std::countr_zero(c10::elementSize(dtype)))(values, divisor);
 }
 
 void average_integers(std::span<const std::byte* const> operands, Bytes result, ScalarType dtype) {
   reduce_in_order(operands, result, dtype, ReduceOp::Sum);
-  divide(result, dtype, std::ssize(operands));
+  divide(result, dtype, static_cast<int>(operands.size()));
 }
 
 /// Between a narrow float and float32. Unlike a kernel's vectors, these keep the elements in order,

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <cstdint>
+#include <sstream>
 #include <string>
 #include <string_view>
 
@@ -42,13 +43,22 @@ class DIST_C10D_API Error : public c10::DistError {
   std::string detail_;
 };
 
+/// Joins the parts as an output stream would. Numbers ignore the program's locale, since files,
+/// addresses and other members read them.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  (text << ... << parts);
+  return std::move(text).str();
+}
+
 template <ErrorKind Kind>
 class DIST_C10D_API ErrorOf : public Error {
  public:
-  /// Joins the parts as an output stream would.
   template <class... Parts>
   [[gnu::cold, gnu::noinline]] explicit ErrorOf(const Parts&... parts)
-      : Error(Kind, c10::str(parts...)) {}
+      : Error(Kind, concat(parts...)) {}
 };
 
 using InvalidArgument = ErrorOf<ErrorKind::InvalidArgument>;

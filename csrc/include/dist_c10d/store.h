@@ -46,7 +46,6 @@ class DIST_C10D_API Store {
  private:
   Duration time_to_answer() const;
   std::string full_key(const std::string& key) const;
-  std::vector<std::string> full_keys(const std::vector<std::string>& keys) const;
 
   std::shared_ptr<StoreConnection> connection_;
   std::string prefix_;

@@ -42,7 +42,7 @@ const Envelope* NetworkTransport::peek(int peer) {
   moves_ += poll();
   while (listener_.has_ended && listener_.symptom.empty()) {
     if (!listener_.bytes.empty()) peers_[listener_.label.peer].arrived.push_back(heard_);
-    post_transfer(listener_.receiving({kAnyone, Lane::Envelope}, bytes_of(heard_)));
+    post_transfer(listener_.receiving({kAnyPeer, Lane::Envelope}, bytes_of(heard_)));
     ++moves_;
   }
   if (!arrived.empty()) return &arrived.front();

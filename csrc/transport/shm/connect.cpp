@@ -53,7 +53,7 @@ std::vector<std::shared_ptr<Transport>> connect_shm(Bootstrap& bootstrap, const 
   std::string objection;
   std::shared_ptr<Segment> segment;
   if (size > kMaxShmSize) {
-    objection = c10::str("shm takes at most ", kMaxShmSize, " members");
+    objection = concat("shm takes at most ", kMaxShmSize, " members");
   } else {
     const Descriptor memory = share_memory(bootstrap, host.members(), total, objection, deadline);
     try {
@@ -62,8 +62,7 @@ std::vector<std::shared_ptr<Transport>> connect_shm(Bootstrap& bootstrap, const 
       objection = error.what();
     }
   }
-  objection = bootstrap.vote(objection, deadline);
-  if (!objection.empty()) throw Unavailable("the members cannot share memory: ", objection);
+  bootstrap.require(objection, "the members cannot share memory: ", deadline);
 
   std::vector<std::shared_ptr<Transport>> transports;
   transports.reserve(starts.size());

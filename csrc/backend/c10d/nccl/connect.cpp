@@ -13,8 +13,8 @@ void meet(const Team& team, const std::string& gpu, const Store& meeting,
           const Deadline& deadline) {
   const std::string own = std::to_string(team.global_ranks[team.rank]);
   const std::string first =
-      gpu.empty() ? own : meeting.compare_set(c10::str("gpu ", host_name(), " ", gpu), "", own);
-  if (first != own) meeting.set("shared", c10::str("ranks ", first, " and ", own));
+      gpu.empty() ? own : meeting.compare_set(concat("gpu ", host_name(), " ", gpu), "", own);
+  if (first != own) meeting.set("shared", concat("ranks ", first, " and ", own));
   if (meeting.add("arrived", 1) == std::ssize(team.global_ranks)) meeting.set("complete", "");
   deadline.poll_until([&] { return meeting.check({"complete"}); });
   if (meeting.check({"shared"})) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/nccl_plugin.h"
-#include "base/limits.h"
+#include "base/timing.h"
 
 namespace dist_c10d {
 
@@ -16,16 +16,17 @@ struct NcclBackend {
 /// one.
 NcclBackend make_nccl_backend(const NcclSettings& settings);
 
-/// Both backends have these.
+/// What the two have in common.
 template <class Backend>
-auto options_for(const NcclSettings& settings) {
+NcclBackend make_as(const NcclSettings& settings) {
   auto options = Backend::Options::create(settings.high_priority_stream);
   options->timeout = kLongestTimeout;
   options->group_name = settings.name;
   options->global_ranks_in_group.assign(settings.global_ranks.begin(), settings.global_ranks.end());
   // Whatever libtorch's variable says: its all-to-all takes a call in progress for an error.
   options->config.blocking = 1;
-  return options;
+  const auto backend = c10::make_intrusive<Backend>(settings, std::move(options));
+  return {backend, backend->getCommPtr()};
 }
 
 }  // namespace dist_c10d

@@ -34,9 +34,7 @@ class UnwatchedNccl final : public c10d::ProcessGroupNCCL {
 }  // namespace
 
 NcclBackend make_nccl_backend(const NcclSettings& settings) {
-  const auto backend =
-      c10::make_intrusive<UnwatchedNccl>(settings, options_for<UnwatchedNccl>(settings));
-  return {backend, backend->getCommPtr()};
+  return make_as<UnwatchedNccl>(settings);
 }
 
 }  // namespace dist_c10d

@@ -11,6 +11,7 @@
 #include "backend/c10d/nccl/probe.h"
 #include "backend/nccl_plugin.h"
 #include "base/mutex.h"
+#include "dist_c10d/errors.h"
 
 namespace dist_c10d {
 namespace {
@@ -34,10 +35,10 @@ std::string identify(c10::Device device) {
   const std::string host = c10::utils::get_env("NCCL_HOSTID").value_or("");
   // The instances of a partitioned GPU differ only in their UUIDs, which older versions ignore.
   if (!nccl_is_at_least(30))
-    return c10::str(host, ":", gpu.pciDomainID, ":", gpu.pciBusID, ":", gpu.pciDeviceID);
+    return concat(host, ":", gpu.pciDomainID, ":", gpu.pciBusID, ":", gpu.pciDeviceID);
   const std::string may_share = c10::utils::get_env("NCCL_MULTI_RANK_GPU_ENABLE").value_or("");
   if (std::strtoll(may_share.c_str(), nullptr, 0) != 0) return "";
-  return c10::str(host, ":", std::hash<std::string_view>()({gpu.uuid.bytes, sizeof(gpu.uuid)}));
+  return concat(host, ":", std::hash<std::string_view>()({gpu.uuid.bytes, sizeof(gpu.uuid)}));
 }
 
 std::string asynchronous_error(ncclComm_t handle) {
@@ -45,8 +46,8 @@ std::string asynchronous_error(ncclComm_t handle) {
   ncclResult_t error = ncclSuccess;
   if (kGetError) kGetError(handle, &error);
   if (error == ncclSuccess || error == ncclInProgress) return "";
-  return c10::str("NCCL reports: ", find<decltype(ncclGetErrorString)>("ncclGetErrorString")(error),
-                  ": ", find<decltype(ncclGetLastError)>("ncclGetLastError")(handle));
+  return concat("NCCL reports: ", find<decltype(ncclGetErrorString)>("ncclGetErrorString")(error),
+                ": ", find<decltype(ncclGetLastError)>("ncclGetLastError")(handle));
 }
 
 NcclConnection connect(const NcclSettings& settings) {

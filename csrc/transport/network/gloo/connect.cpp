@@ -1,7 +1,5 @@
 #include "transport/network/gloo/connect.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "base/background.h"
@@ -10,6 +8,7 @@
 #include "dist_c10d/errors.h"
 #include "transport/network/gloo/gloo_transport.h"
 #include "transport/network/gloo/stock_gloo.h"
+#include "transport/network/trial.h"
 
 namespace dist_c10d {
 namespace {
@@ -77,44 +76,11 @@ c10::intrusive_ptr<c10d::Backend> start_gloo(Bootstrap& bootstrap, const Deadlin
   }
 }
 
-/// Gloo's listener takes any connection that names a counter for the member with that counter. So
-/// each member sends every other a proof. Returns what went wrong, if anything did.
-std::string exchange_proofs(NetworkTransport& network, const Bootstrap& bootstrap,
-                            const Deadline& limit) {
-  struct Proofs {
-    std::string sent;
-    std::string heard = std::string(Key::kBytes, '\0');
-    Transfer send;
-    Transfer receive;
-  };
-  const Roster& roster = bootstrap.roster();
-  const int rank = bootstrap.rank();
-  std::map<int, Proofs> proofs;
-  auto give_up = c10::make_scope_exit([&] { network.abandon(); });
-  for (const int peer : all_ranks(bootstrap.size())) {
-    if (peer == rank) continue;
-    auto& [sent, heard, send, receive] = proofs[peer];
-    sent = roster.secret.sign("gloo", rank, peer);
-    network.post_transfer(
-        receive.receiving({peer, Lane::Block}, std::as_writable_bytes(std::span(heard))));
-    network.post_transfer(send.sending({peer, Lane::Block}, std::as_bytes(std::span(sent))));
-  }
-  for (const auto& [peer, own] : proofs) {
-    if (!limit.poll_until([&] { return own.send.has_ended && own.receive.has_ended; }) ||
-        !own.send.symptom.empty() || !roster.secret.has_signed(own.heard, "gloo", peer, rank)) {
-      return "its connection did not prove to lead to " + roster.entries[peer].member.name();
-    }
-  }
-  give_up.release();
-  return "";
-}
-
 }  // namespace
 
 std::unique_ptr<NetworkTransport> connect_gloo(Bootstrap& bootstrap,
                                                const std::shared_ptr<Doorbell>& doorbell,
                                                const Deadline& deadline) {
-  survive_broken_pipes();
   // Gloo's listener ends the process if it cannot accept. The vote makes members that are threads
   // of one process count together.
   constexpr int kBeyondConnections = 8;
@@ -122,6 +88,10 @@ std::unique_ptr<NetworkTransport> connect_gloo(Bootstrap& bootstrap,
   bootstrap.vote("", deadline);
   reserved.clear();
 
+  // Gloo's listener takes any connection that names a counter for the member with that counter. So
+  // each member tries every other.
+  const auto pairs =
+      c10::fmap(all_ranks(bootstrap.size()), [](int peer) { return std::pair(peer, peer); });
   for (Duration patience = timing::kTimeToProve;; patience += timing::kTimeToProve) {
     auto network = std::make_unique<GlooTransport>(start_gloo(bootstrap, deadline), doorbell);
     bootstrap.vote("", deadline);
@@ -130,7 +100,7 @@ std::unique_ptr<NetworkTransport> connect_gloo(Bootstrap& bootstrap,
       bootstrap.check_connected();
     });
     const std::string objection =
-        bootstrap.vote(exchange_proofs(*network, bootstrap, limit), deadline);
+        bootstrap.vote(run_trial(*network, bootstrap, Lane::Block, pairs, limit), deadline);
     if (objection.empty()) return network;
     network->disconnect();
     network->close();

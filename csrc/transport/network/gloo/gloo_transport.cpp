@@ -3,7 +3,6 @@
 #include <ATen/ops/from_blob.h>
 
 #include "base/background.h"
-#include "base/limits.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
@@ -20,7 +19,7 @@ std::string wait_for(c10d::Work& work, Transfer& transfer) {
   try {
     // Deadlines are the monitor's: one that expired here would close every connection.
     if (!work.wait(kLongestTimeout)) return std::string(kInterrupted);
-    if (transfer.label.peer == kAnyone) transfer.label.peer = work.sourceRank();
+    if (transfer.label.peer == kAnyPeer) transfer.label.peer = work.sourceRank();
     return "";
   } catch (const std::exception& error) {
     return message_of(error);
@@ -50,7 +49,7 @@ c10::intrusive_ptr<c10d::Work> GlooTransport::start(const Transfer& transfer) {
   auto tensors = wrap(transfer.bytes);
   const Transfer::Label& label = transfer.label;
   if (transfer.is_send) return gloo_->send(tensors, label.peer, label.tag());
-  if (label.peer == kAnyone) return gloo_->recvAnysource(tensors, label.tag());
+  if (label.peer == kAnyPeer) return gloo_->recvAnysource(tensors, label.tag());
   return gloo_->recv(tensors, label.peer, label.tag());
 }
 

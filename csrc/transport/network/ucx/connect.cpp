@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "base/timing.h"
 #include "dist_c10d/errors.h"
+#include "transport/network/trial.h"
 #include "transport/network/ucx/plugin.h"
 
 namespace dist_c10d {
@@ -56,31 +57,6 @@ std::pair<int, int> place_in_ring(const Bootstrap& bootstrap) {
   return {ring[(place + size - 1) % size], ring[(place + 1) % size]};
 }
 
-/// Each member sends its rank to the next. Returns what went wrong, if anything did.
-std::string try_exchange(NetworkTransport& network, const Bootstrap& bootstrap,
-                         const Deadline& deadline) {
-  int rank = bootstrap.rank();
-  const auto [previous, next] = place_in_ring(bootstrap);
-  if (next == rank) return "";
-  int heard = -1;
-  Transfer send;
-  Transfer receive;
-  auto give_up = c10::make_scope_exit([&] { network.abandon(); });
-  network.post_transfer(receive.receiving({previous, Lane::Payload}, bytes_of(heard)));
-  network.post_transfer(send.sending({next, Lane::Payload}, bytes_of(rank)));
-  const Deadline limit(std::min(timing::kLongestUcxTrial, deadline.remaining() / 2),
-                       [&] { bootstrap.check_connected(); });
-  try {
-    if (!limit.poll_until([&] { return send.test() && receive.test() && heard == previous; })) {
-      return "a trial exchange did not end within " + describe(limit.timeout());
-    }
-  } catch (const Disconnected& lost) {
-    return c10::str("a trial exchange failed: ", lost.what());
-  }
-  give_up.release();
-  return "";
-}
-
 }  // namespace
 
 std::string probe_ucx() {
@@ -99,11 +75,7 @@ std::string describe_ucx(const std::string& host) { return plugin().describe(hos
 std::unique_ptr<NetworkTransport> connect_ucx(Bootstrap& bootstrap,
                                               const std::shared_ptr<Doorbell>& doorbell,
                                               const Deadline& deadline) {
-  const auto require_of_all = [&](const std::string& objection) {
-    const std::string first = bootstrap.vote(objection, deadline);
-    if (!first.empty()) throw Unavailable("ucx cannot join the members: ", first);
-  };
-  survive_broken_pipes();
+  constexpr const char* kFailure = "ucx cannot join the members: ";
   started_in = fork_generation();
   // UCX may end the process if it runs out of descriptors as it starts.
   constexpr int kToStart = 32;
@@ -125,9 +97,12 @@ std::unique_ptr<NetworkTransport> connect_ucx(Bootstrap& bootstrap,
   } catch (const std::runtime_error& error) {
     objection = error.what();
   }
-  require_of_all(objection);
+  bootstrap.require(objection, kFailure, deadline);
   port->introduce(bootstrap.swap(port->address(), deadline));
-  require_of_all(try_exchange(*port, bootstrap, deadline));
+  const Deadline limit(std::min(timing::kLongestUcxTrial, deadline.remaining() / 2),
+                       [&] { bootstrap.check_connected(); });
+  objection = run_trial(*port, bootstrap, Lane::Payload, {place_in_ring(bootstrap)}, limit);
+  bootstrap.require(objection, kFailure, deadline);
   const auto has_left = [departures = bootstrap.overlay().departures()](int rank) {
     return departures->at(rank).load();
   };

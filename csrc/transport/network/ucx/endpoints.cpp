@@ -25,7 +25,7 @@ Endpoints::Endpoints(ucp_worker_h worker, const UcxSettings& settings)
     : worker_(worker),
       rank_(settings.rank),
       secret_bits_(settings.secret_bits),
-      own_labels_(label(Purpose::Transfer, kAnyone, rank_)) {}
+      own_labels_(label(Purpose::Transfer, kAnyPeer, rank_)) {}
 
 ucp_tag_t Endpoints::label(Purpose purpose, int from, int to) const {
   const ucp_tag_t bits = secret_bits_(static_cast<int>(purpose), from, to) & (kHandshakeBit - 1);
@@ -47,7 +47,7 @@ const Endpoints::Peer& Endpoints::reach(int rank) {
   const auto [place, is_new] = peers_.try_emplace(rank);
   Peer& peer = place->second;
   if (!is_new) return peer;
-  peer = {.tags = tag_from(rank_, label(Purpose::Transfer, kAnyone, rank)),
+  peer = {.tags = tag_from(rank_, label(Purpose::Transfer, kAnyPeer, rank)),
           .owner = this,
           .rank = rank,
           .first_tried = std::chrono::steady_clock::now()};

@@ -147,7 +147,7 @@ ucs_status_ptr_t UcxTransport::start_receive(Pending& pending) {
       .user_data = &pending};
   return ucp_tag_recv_nbx(worker_->get(), transfer.bytes.data(), transfer.bytes.size(),
                           endpoints_.tags_from(label.peer) ^ label.tag(),
-                          label.peer == kAnyone ? kLabelBits : ~ucp_tag_t{0}, &options);
+                          label.peer == kAnyPeer ? kLabelBits : ~ucp_tag_t{0}, &options);
 }
 
 void UcxTransport::end(Transfer& transfer, ucs_status_t status) {
