@@ -30,7 +30,9 @@ if(DIST_C10D_DEVELOPER)
   add_compile_options(-Werror)
 endif()
 if(DIST_C10D_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1 -Wno-error)
+  # The check of vptrs needs a free descriptor, and type information that libtorch does not export.
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0 -g1
+                      -Wno-error)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "on_request: run the test only with --on-request")
     config.addinivalue_line("markers", "gpu: needs a GPU, or the double in its place")
     config.addinivalue_line("markers", "double: needs what only the double can do")
+    config.addinivalue_line("markers", "measures_memory: needs the ordinary allocator")
     config.addinivalue_line("filterwarnings", r"ignore:`torch\.jit\.\w+` is deprecated")
     config.addinivalue_line("filterwarnings", "ignore:ComplexHalf support is experimental")
     # While a test runs, descriptor 2 is a capture file that nobody reads after an _exit.
@@ -51,6 +52,8 @@ def _reasons_to_skip(config):
         yield "gpu", "needs a GPU and a build with NCCL; `tools/dev test --double` needs no GPU"
     if not gpus.is_double():
         yield "double", "needs the CUDA double: `tools/dev test --double`"
+    if "libasan" in os.environ.get("LD_PRELOAD", ""):
+        yield "measures_memory", "AddressSanitizer holds on to freed memory"
 
 
 def pytest_collection_modifyitems(config, items):

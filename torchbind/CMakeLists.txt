@@ -10,8 +10,3 @@ target_link_libraries(dist_c10d PUBLIC dist_c10d_core PRIVATE dist_c10d_torchbin
 target_link_options(dist_c10d PRIVATE ${DIST_C10D_LIBRARY_LINK_OPTIONS})
 add_dependencies(product dist_c10d)
 install(TARGETS dist_c10d DESTINATION lib)
-
-if(DIST_C10D_SANITIZE)
-  # That check needs the type information of c10::DynamicType, which libtorch does not export.
-  target_compile_options(dist_c10d_torchbind PRIVATE -fno-sanitize=vptr)
-endif()

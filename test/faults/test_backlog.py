@@ -48,6 +48,7 @@ def flood_torchs(rank, *sizes):
 
 @pytest.mark.parametrize("backend", ["shm", "gloo", "ucx"])
 @pytest.mark.parametrize("size", [MIB // 8, 5 * MIB, 100 * MIB])
+@pytest.mark.measures_memory
 def test_a_fast_sender_cannot_fill_the_receivers_memory(backend, size):
     assert processes.run(flood_ours, 2, backend, size, 500 * MIB // size)[1] < 60
 

@@ -115,6 +115,7 @@ def full_size(count):
 
 @on_both_backends
 @pytest.mark.parametrize("count", [40, full_size(1000)])
+@pytest.mark.measures_memory
 def test_creating_and_destroying_groups_is_flat(backend, count):
     def churn(count):
         for turn in range(count):
@@ -129,6 +130,7 @@ def test_creating_and_destroying_groups_is_flat(backend, count):
 
 @on_both_backends
 @pytest.mark.parametrize("count", [None, full_size(1_000_000)], ids=["short", "a million"])
+@pytest.mark.measures_memory
 def test_small_calls_are_flat(backend, count):
     def chatter(count):
         x, y = torch.zeros(4), torch.zeros(4)

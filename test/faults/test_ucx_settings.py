@@ -11,6 +11,7 @@ import torch
 from remote_ranks import join, me, processes_of, state, total
 
 import dist_c10d as dist
+from support.processes import preloading
 
 pytestmark = pytest.mark.skipif("ucx" not in dist.available_backends(), reason="needs UCX")
 
@@ -68,7 +69,7 @@ def test_zero_copy_is_off_just_where_a_broken_send_would_end_the_process(tmp_pat
     subprocess.run(compile_shim, input=BREAK_A_SEND, text=True, check=True, timeout=60)
 
     def run(**env):
-        env = os.environ | env | {"LD_PRELOAD": f"{tmp_path}/shim.so", "UCX_HANDLE_ERRORS": "none"}
+        env |= os.environ | preloading(tmp_path / "shim.so") | {"UCX_HANDLE_ERRORS": "none"}
         command = [sys.executable, "-c", SEND_A_LOT]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
 

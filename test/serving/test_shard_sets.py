@@ -19,6 +19,7 @@ import dist_c10d as dist
 from support import hosts, processes
 from support.board import wait_until
 from support.errors import raises
+from support.processes import preloading
 
 ONES = torch.ones(2)
 
@@ -371,7 +372,7 @@ def test_state_is_found_in_a_graph(kind, tmp_path):
 def host(model, folder, **variables):
     torch.save((ONES,), folder / "inputs")
     library = f"{dist.cmake_prefix_path}/lib/libdist_c10d.so"
-    env = os.environ | {"LD_PRELOAD": library, **variables}
+    env = os.environ | preloading(library) | variables
     command = ["plain_host", model, folder / "inputs", folder / "output"]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     return result.stderr or torch.load(folder / "output", weights_only=False).tolist()

@@ -60,6 +60,11 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
+def preloading(library):
+    """The variable, with the library after whatever is preloaded already, such as a sanitizer."""
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+
+
 def _describe(error):
     """The traceback and its innermost variables, since pytest does not explain asserts here."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)

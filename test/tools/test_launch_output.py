@@ -103,6 +103,7 @@ if [ $RANK = 0 ]; then cat block; await second; echo y; else await first; sleep 
         expect(launcher.stdout, b"[0] " + b"x" * 4090 + b"y\n")
 
 
+@pytest.mark.measures_memory
 def test_endless_lines_pass_in_little_memory_and_unmixed():
     size = 200_000_000
     script = f"""
