@@ -1,4 +1,5 @@
 // The classic methods of a handle, in terms of the in-place calls.
+#include "calls/call.h"
 #include "dist_c10d/collectives.h"
 #include "dist_c10d/messages.h"
 
