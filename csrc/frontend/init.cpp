@@ -17,12 +17,12 @@ namespace dist_c10d {
 namespace {
 
 /// An argument, else the URL's value, else the launcher's.
-int64_t choose(int64_t given, std::optional<int64_t> from_url,
-               std::optional<int64_t> (Launcher::*ask)() const, const char* argument,
-               const char* variable) {
+template <class FromLauncher>
+int64_t choose(int64_t given, std::optional<int64_t> from_url, FromLauncher from_launcher,
+               const char* argument, const char* variable) {
   if (given != -1) return given;
   if (from_url) return *from_url;
-  if (const auto value = (Launcher().*ask)()) return *value;
+  if (const auto value = from_launcher()) return *value;
   throw InvalidArgument(variable, " is not set; pass ", argument,
                         ", or start the program with dist-c10d launch, torchrun, mpirun or srun");
 }
@@ -86,9 +86,10 @@ bool has_rendezvous(const GroupSpec& spec) {
 }
 
 /// Gives the spec the user's credentials, if it needs some and has none from its job.
-void find_credentials(GroupSpec& spec, const std::string& job_name, bool is_on_store_of_rank_0,
+void find_credentials(GroupSpec& spec, bool begins_job, bool is_on_store_of_rank_0,
                       const Deadline& deadline) {
   if (spec.credentials || !has_rendezvous(spec)) return;
+  const std::string job_name = begins_job ? find_job_name(std::ssize(spec.global_ranks)) : "";
   Credentials own = credentials_of_user(spec, deadline);
   own.job_name = job_name;
   own.is_on_store_of_rank_0 = is_on_store_of_rank_0;
@@ -99,10 +100,10 @@ Connection meet_for_world(GroupSpec& spec, const InitOptions& options, const Ini
                           const Deadline& deadline) {
   const Launcher launcher;
   const bool is_over_tcp = !options.store && url.scheme != InitUrl::Scheme::File;
-  const std::string job_name = spec.credentials ? "" : find_job_name(std::ssize(spec.global_ranks));
-  find_credentials(spec, job_name, is_over_tcp && !launcher.serves_store(), deadline);
+  find_credentials(spec, /*begins_job=*/true, is_over_tcp && !launcher.serves_store(), deadline);
   // For a backend from others, only this keeps two jobs apart.
-  const std::string meeting = has_rendezvous(spec) ? kWorld : kWorld + job_name;
+  const std::string meeting =
+      spec.credentials ? kWorld : kWorld + find_job_name(std::ssize(spec.global_ranks));
 
   if (options.store) return begin_job(spec, *options.store, meeting, deadline);
   if (spec.backend == "null") return begin_job(spec, HashStore(), meeting, deadline);
@@ -127,13 +128,16 @@ ProcessGroup create_world(const InitOptions& options, std::shared_ptr<const Cred
                  .timeout = resolve_timeout(options.timeout, kStandardTimeout),
                  .credentials = std::move(handed)};
   const InitUrl url = InitUrl::parse(options.init_method);
-  const int64_t rank = choose(options.rank, url.rank, &Launcher::rank, "rank", "RANK");
-  const int64_t size =
-      choose(options.world_size, url.world_size, &Launcher::size, "world_size", "WORLD_SIZE");
+  const Launcher launcher;
+  const int64_t rank =
+      choose(options.rank, url.rank, [&] { return launcher.rank(); }, "rank", "RANK");
+  const int64_t size = choose(
+      options.world_size, url.world_size, [&] { return launcher.size(); }, "world_size",
+      "WORLD_SIZE");
   check_rank_and_size(rank, size);
   const bool is_alone_by_choice =
       spec.backend == "null" || options.world_size == 1 || url.world_size == 1;
-  if (options.rank == -1 && !url.rank && !is_alone_by_choice) Launcher().check_ranks_exist();
+  if (options.rank == -1 && !url.rank && !is_alone_by_choice) launcher.check_ranks_exist();
   spec.rank = static_cast<int>(rank);
   spec.global_ranks = all_ranks(static_cast<int>(size));
   return Frontend::current().create(std::move(spec),
@@ -202,8 +206,7 @@ ProcessGroup create_on_store(const Store& store, int64_t rank, int64_t size,
   const std::string meeting = options.name.value_or("") + "@" + hex(digest(global_ranks));
   return frontend.create(std::move(spec), [&](GroupSpec& spec, const Deadline& deadline) {
     const bool begins_job = role == Role::World || spec.name == kTorchWorld;
-    find_credentials(spec, begins_job && !spec.credentials ? find_job_name(size) : "", false,
-                     deadline);
+    find_credentials(spec, begins_job, /*is_on_store_of_rank_0=*/false, deadline);
     return begin_job(spec, store, meeting, deadline);
   });
 }
