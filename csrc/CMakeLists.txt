@@ -76,6 +76,12 @@ endif()
 
 add_layers(dist_c10d_tensors "${hot_options}" ${sources})
 target_precompile_headers(dist_c10d_tensors PRIVATE <ATen/ATen.h> <torch/custom_class.h>)
+# Only here, since an older CMake shares no headers of a target that it has yet to see.
+foreach(plugin dist_c10d_nccl dist_c10d_mpi)
+  if(TARGET ${plugin})
+    share_torch_headers(${plugin})
+  endif()
+endforeach()
 if(hot_options)
   target_link_options(dist_c10d_tensors INTERFACE -flto=auto)
 endif()
