@@ -33,8 +33,19 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT DIST_C10D_SANITIZE)
   set(hot_options -flto -O3 -fno-plt -fno-tree-slp-vectorize)
 endif()
 
-# Most of a file's time goes to its headers, so each layer of a library is compiled as one file, and
-# the hot path as another. CMake leaves out a file that has options of its own.
+# Most of a file's time goes to its headers and their templates, so the layers that use the same
+# ones are compiled as one file, and the hot path as another. CMake leaves out a file that has
+# options of its own.
+function(unit_of source result)
+  if(source MATCHES "^(ops|serving)/")
+    set(${result} files PARENT_SCOPE)
+  elseif(source MATCHES "^(calls|bindings|interop)/")
+    set(${result} calls PARENT_SCOPE)
+  else()
+    set(${result} groups PARENT_SCOPE)
+  endif()
+endfunction()
+
 function(add_layers target hot_options)
   add_library(${target} OBJECT)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
@@ -44,8 +55,8 @@ function(add_layers target hot_options)
     if(source IN_LIST hot_path)
       string(APPEND includes "#include \"${source}\"\n")
     else()
-      string(REGEX MATCH "^[a-z]+" layer ${source})
-      set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${layer})
+      unit_of(${source} unit)
+      set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${unit})
       target_sources(${target} PRIVATE ${source})
     endif()
   endforeach()

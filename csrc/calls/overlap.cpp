@@ -68,7 +68,7 @@ int64_t span_in_bytes(const at::Tensor& tensor) {
       at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize()));
 }
 
-bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {
+[[gnu::noinline]] bool elements_overlap(c10::ArrayRef<const at::Tensor*> tensors) {
   c10::SmallVector<Extent, 8> extents;
   for (const at::Tensor* tensor : tensors) {
     if (!tensor->is_sparse() && tensor->numel() != 0) extents.push_back(extent_of(*tensor));

@@ -86,7 +86,7 @@ bool Mailbox::match_early(Message& receive, Messages& ended) {
   return true;
 }
 
-void Mailbox::advance_pending(Messages& ended) {
+[[gnu::noinline]] void Mailbox::advance_pending(Messages& ended) {
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
     if (peer == rank_) continue;
     advance_sends(peer, ended);
@@ -129,7 +129,7 @@ void Mailbox::advance_receives(int peer, Messages& ended) {
   }
 }
 
-void Mailbox::on_silence(int peer, Messages& ended) {
+[[gnu::noinline]] void Mailbox::on_silence(int peer, Messages& ended) {
   Peer& from = peers_[peer];
   from.outbox.on_silence();
   if (from.filling) end(*std::exchange(from.filling, nullptr), from.silence, ended);

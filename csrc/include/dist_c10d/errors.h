@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/util/Exception.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <sstream>
@@ -43,14 +44,19 @@ class DIST_C10D_API Error : public c10::DistError {
   std::string detail_;
 };
 
-/// Joins the parts as an output stream would. Numbers ignore the program's locale, since files,
-/// addresses and other members read them.
-template <class... Parts>
-std::string concat(const Parts&... parts) {
+/// What `write` puts in a stream. Numbers ignore the program's locale, since files, addresses and
+/// other members read them.
+[[gnu::noinline]] inline std::string written_by(c10::function_ref<void(std::ostream&)> write) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  (text << ... << parts);
+  write(text);
   return std::move(text).str();
+}
+
+/// Joins the parts as an output stream would.
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  return written_by([&](std::ostream& text) { (text << ... << parts); });
 }
 
 template <ErrorKind Kind>
