@@ -107,6 +107,10 @@ PYBIND11_MODULE(_C, module) {
 
   module.def("prepare_for_exit", embedding::prepare_for_exit, WithoutGil());
   module.def("new_handle", new_handle, py::arg("name"), py::arg("is_inert") = false);
+  module.def(
+      "handle_with_members", [](std::string name, int rank, const std::vector<int>& members) {
+        return wrap(ProcessGroup(std::move(name), rank, std::ssize(members)).with_members(members));
+      });
   module.def("handle_from_state", [](const std::vector<std::string>& state) {
     return wrap(ProcessGroup::from_state(state));
   });

@@ -1,7 +1,5 @@
 """Each test fails once torch has a public way to do what a piece of `sharding` does."""
 
-import importlib.util
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,10 +21,6 @@ from dist_c10d._torch_compat import sharding
 )
 def test_sharding_is_needed_for_a_name_that_is_not_public(owner, name):
     assert not hasattr(owner, name)
-
-
-def test_sharding_is_needed_to_map_over_containers():
-    assert importlib.util.find_spec("torch.utils.pytree") is None
 
 
 def test_sharding_is_needed_to_name_the_functions_that_a_subclass_is_shown():

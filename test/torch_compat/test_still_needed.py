@@ -3,6 +3,7 @@
 When one fails on the newest torch, that module can go, or can be kept for older versions only.
 """
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -28,6 +29,10 @@ def test_dynamo_is_needed_to_spare_its_import(plain_torch):
 
 def test_export_is_needed_to_keep_ops_in_order():
     assert [name for name in torch.library.__all__ if "effect" in name.lower()] == []
+
+
+def test_export_is_needed_to_walk_containers():
+    assert importlib.util.find_spec("torch.utils.pytree") is None
 
 
 def test_export_is_needed_to_compile_packages():

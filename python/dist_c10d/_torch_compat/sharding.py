@@ -12,10 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
-
-# It has no public home, and knows the containers that other libraries have registered.
-__all__ = ["tree_map_only"]
 
 # torch's tools, such as `torch.optim.swa_utils.update_bn`, know a batch norm by this class.
 BatchNorm = _BatchNorm

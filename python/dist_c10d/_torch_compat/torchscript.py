@@ -65,11 +65,15 @@ def methods_of(module: Any) -> list[Any]:
     return [module._c._get_method(name) for name in module._c._method_names()]
 
 
+def _inserting_first(graph: Any) -> Any:
+    return graph.insert_point_guard(next(graph.nodes(), graph.return_node()))
+
+
 def graph_as_it_runs(module: Any, method: Any) -> Any:
     """A copy, inlined. In eval mode it lacks the branches for training."""
     graph = method.inlined_graph
     if not any(getattr(part, "training", False) for part in module.modules()):
-        with graph.insert_point_guard(next(graph.nodes(), graph.return_node())):
+        with _inserting_first(graph):
             no = graph.insertConstant(False)
         for node in graph.findAllNodes("prim::GetAttr"):
             if node.s("name") == "training":
@@ -87,7 +91,7 @@ def begin_by_checking(scripted: Any, handles: list[Any]) -> None:
     is_module = isinstance(scripted, torch.nn.Module)
     for function in methods_of(scripted) if is_module else [scripted]:
         graph = function.graph
-        with graph.insert_point_guard(next(graph.nodes(), graph.return_node())):
+        with _inserting_first(graph):
             for handle in handles:
                 graph.insert("dist_c10d::get_backend", [graph.insertConstant(handle)])
 

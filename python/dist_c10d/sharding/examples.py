@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch_compat.sharding import tree_map_only
+from .._torch_compat.export import pytree
 from .sketch import Leaves, noise
 from .tensors import own_tensors, python_modules
 
@@ -45,7 +45,7 @@ class Example(NamedTuple):
                 tensor = leaves.setdefault((name, None), tensor.requires_grad_())
             return tensor.clone()
 
-        args, kwargs = tree_map_only(Tensor, fresh, (self.args, dict(self.kwargs)))
+        args, kwargs = pytree.tree_map_only(Tensor, fresh, (self.args, dict(self.kwargs)))
         return model.get_submodule(self.path)(*args, **{**kwargs, **changes})
 
     def decode(self, model: nn.Module) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import DistError
 
-from .._torch_compat.sharding import tree_map_only
+from .._torch_compat.export import pytree
 from ..local import run_local
 from ..nn.cuts import Place
 from . import layers
@@ -121,7 +121,7 @@ class _Run:
         # The parts of such a block that stay whole would otherwise keep its graph alive.
         for name in (name for name, has_gradient in blocks.items() if not has_gradient):
             modules[name].register_forward_hook(
-                lambda _block, _args, y: tree_map_only(Tensor, Tensor.detach, y)
+                lambda _block, _args, y: pytree.tree_map_only(Tensor, Tensor.detach, y)
             )
         for name in () if whole else modules:
             modules[name].register_forward_pre_hook(partial(self._note, name))

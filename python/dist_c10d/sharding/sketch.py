@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_compat import sharding as compat
+from .._torch_compat.export import pytree
 from ..nn.cuts import Cut
 from .tensors import copy_with, parent_of, python_modules
 
@@ -134,7 +135,7 @@ class Sketch(Tensor):
             case "sum_shared", Sketch() as weight, dim, *rest:
                 axis = list(weight.factors)[dim]
                 return weight._with(weight.factors | {axis: func(weight.factors[axis], 0, *rest)})
-        args, kwargs = compat.tree_map_only(Sketch, Sketch._dense, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Sketch, Sketch._dense, (args, kwargs))
         return func(*args, **kwargs)
 
 

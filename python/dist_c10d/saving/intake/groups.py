@@ -11,7 +11,7 @@ from torch.distributed import DistError
 from ... import ranks
 from ..._classes import ProcessGroup
 from ..._errors import invalid
-from ..._handles import from_state
+from ..._native import extension
 from ..._torch_compat import c10d
 
 GroupNames = Mapping[torch.distributed.ProcessGroup, str] | None
@@ -55,10 +55,8 @@ class Groups:
                 f'the groups of ranks {self.members[name]} and {members} are both "{name}". '
                 "Name them with `groups`"
             )
-        rank = [] if self._any_rank else [f"rank={members.index(c10d.own_rank())}"]
-        listed = f"members={','.join(map(str, members))}"
-        state = [name, "v3", *rank, f"size={len(members)}", listed]
-        return self._handles.setdefault(name, from_state(state))
+        rank = -1 if self._any_rank else members.index(c10d.own_rank())
+        return self._handles.setdefault(name, extension.handle_with_members(name, rank, members))
 
     def note_use_of_rank(self, group: Any) -> None:
         self.handle(group)

@@ -183,9 +183,7 @@ def calls_taken(model: Any, used: Groups, leaves_ops: bool = False) -> Iterator[
         " ".join(name for name in vars(torch.distributed) if "_object" in name): calls.refuse,
         "P2POp": lambda _original, *args, **kwargs: messages.P2POp(*args, **kwargs),
         "get_rank": partial(calls.query, used.note_use_of_rank),
-        "get_world_size get_process_group_ranks get_group_rank get_global_rank": partial(
-            calls.query, used.handle
-        ),
+        stand_ins.GROUP_QUERIES: partial(calls.query, used.handle),
     }
     replacements = pairs(torch.distributed, others)
     if not leaves_ops:

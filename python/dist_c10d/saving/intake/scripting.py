@@ -12,7 +12,6 @@ from . import stand_ins
 from .groups import Groups
 from .patching import by_identity, modules_of, namespaces_of, pairs, replaced
 
-_QUERIES = "get_rank get_world_size get_group_rank get_global_rank get_process_group_ranks"
 _MESSAGES = "send recv isend irecv batch_isend_irecv P2POp"
 
 
@@ -26,7 +25,7 @@ def _replacements() -> list[tuple[Any, Any]]:
     default_group.WORLD = None
     names = {
         **stand_ins.IN_PLACE,
-        **{name: getattr(ranks, name) for name in _QUERIES.split()},
+        **{name: getattr(ranks, name) for name in f"get_rank {stand_ins.GROUP_QUERIES}".split()},
         **{name: getattr(messages, name) for name in _MESSAGES.split()},
         "is_available is_initialized": _always,
         "ReduceOp": reduce_op,

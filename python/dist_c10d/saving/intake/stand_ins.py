@@ -212,3 +212,6 @@ FUNCTIONAL = {
     "reduce_scatter_single reduce_scatter_single_autograd": functional_reduce_scatter,
     "all_to_all_single all_to_all_single_autograd": functional_all_to_all_single,
 }
+
+# Unlike `get_rank`, they give every member the same answer.
+GROUP_QUERIES = "get_world_size get_process_group_ranks get_group_rank get_global_rank"
