@@ -86,6 +86,20 @@ struct Collective {
   const Block& any_block() const { return sends[root].tensor ? sends[root] : receives[root]; }
 };
 
+/// A copy that owns the shapes and the label, for use after the call has returned.
+struct CollectiveCopy : Collective {
+  explicit CollectiveCopy(const Collective& original = {})
+      : Collective(original), shapes_(shapes.begin(), shapes.end()), label_(label) {
+    shapes = shapes_;
+    label = label_;
+  }
+  CollectiveCopy(const CollectiveCopy&) = delete;
+
+ private:
+  c10::SmallVector<int64_t, 8> shapes_;
+  std::string label_;
+};
+
 struct Message {
   bool is_send = false;
   /// A group rank. When a receive from any source ends, this says which it was.

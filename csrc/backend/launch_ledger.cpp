@@ -9,7 +9,7 @@
 namespace dist_c10d {
 
 void LaunchLedger::Sequence::agree_up_to(int64_t count) {
-  for (; verdict.agreed < count; ++verdict.agreed) entries.pop_front();
+  for (; verdict.agreed < count; ++verdict.agreed) calls.pop_front();
 }
 
 LaunchLedger::LaunchLedger(Members members, int rank, const std::vector<int>& parents)
@@ -32,16 +32,13 @@ LaunchLedger::Sequence& LaunchLedger::sequence(int peer, bool is_incoming) {
 void LaunchLedger::note(const Collective& call) {
   if (!is_on_) return;
   const MutexLock lock(mutex_);
-  Entry& entry = collectives_.entries.emplace_back();
-  entry.call = call;
-  entry.call.shapes = entry.shapes = call.shapes;
-  entry.call.label = entry.label = call.label;
+  collectives_.calls.emplace_back(call);
 }
 
 void LaunchLedger::note(const Message& message) {
   if (!is_on_) return;
   const MutexLock lock(mutex_);
-  Collective& call = sequence(message.peer, !message.is_send).entries.emplace_back().call;
+  Collective& call = sequence(message.peer, !message.is_send).calls.emplace_back();
   call.dtype = message.dtype;
   call.sends.push_back(message.block);
 }
@@ -66,8 +63,7 @@ bool LaunchLedger::all_reach(const Position& position, int64_t LaunchFrame::* co
          sequence(position.peer, true).verdict.*count >= position.receives;
 }
 
-uint64_t LaunchLedger::number_for(const Sequence& sequence, const Entry& entry) const {
-  const Collective& call = entry.call;
+uint64_t LaunchLedger::number_for(const Sequence& sequence, const Collective& call) const {
   if (sequence.is_of_messages()) {
     const uint64_t number = mix(mix(0, static_cast<uint64_t>(call.dtype)), call.sends[0].size());
     return sequence.is_root() ? -number : number;
@@ -78,8 +74,7 @@ uint64_t LaunchLedger::number_for(const Sequence& sequence, const Entry& entry) 
   return header.balance + mix(signature, rank_) - mix(signature, (rank_ + 1) % members_.size());
 }
 
-std::string LaunchLedger::describe(const Sequence& sequence, const Entry& entry) const {
-  const Collective& call = entry.call;
+std::string LaunchLedger::describe(const Sequence& sequence, const Collective& call) const {
   if (!sequence.is_of_messages()) return dist_c10d::describe(call, members_);
   return concat("called ", sequence.is_root() ? "a receive" : "a send", " of ",
                 call.sends[0].size() / c10::elementSize(call.dtype), " ", call.dtype, " elements");
@@ -89,11 +84,10 @@ std::vector<uint64_t> LaunchLedger::take_sums(Sequence& sequence) {
   std::vector<uint64_t> sums;
   const auto lags = [](const auto& child) { return child.second.sums.empty(); };
   while (sequence.summed < sequence.noted() && std::ranges::none_of(sequence.children, lags)) {
-    const Entry& entry = sequence.entries[sequence.summed - sequence.verdict.agreed];
-    const bool is_barrier =
-        !sequence.is_of_messages() && entry.call.primitive == Primitive::Barrier;
+    const Collective& call = sequence.calls[sequence.summed - sequence.verdict.agreed];
+    const bool is_barrier = !sequence.is_of_messages() && call.primitive == Primitive::Barrier;
     if (is_barrier && !advance_messages()) break;
-    uint64_t& sum = sums.emplace_back(number_for(sequence, entry));
+    uint64_t& sum = sums.emplace_back(number_for(sequence, call));
     for (auto& [rank, child] : sequence.children) {
       sum += child.sums.front();
       child.sums.pop_front();
@@ -122,7 +116,7 @@ void LaunchLedger::advance(Sequence& sequence) {
     for (const int child : std::views::keys(sequence.children)) tell(sequence, child, verdict);
   }
   if (!verdict.is_disputed || sequence.descriptions.contains(rank_)) return;
-  const std::string& own = sequence.descriptions[rank_] = describe(sequence, sequence.entries[0]);
+  const std::string& own = sequence.descriptions[rank_] = describe(sequence, sequence.calls[0]);
   if (sequence.is_root()) return;
   tell(sequence, sequence.is_of_messages() ? sequence.peer : 0,
        {.type = LaunchFrame::Type::Description, .text = own});

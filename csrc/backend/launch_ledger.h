@@ -85,13 +85,6 @@ class LaunchLedger {
   bool have_messages_agreed();
 
  private:
-  /// A message is a collective of one block.
-  struct Entry {
-    Collective call;
-    c10::SmallVector<int64_t, 8> shapes;
-    std::string label;
-  };
-
   struct Child {
     std::deque<uint64_t> sums;
     int64_t finished = 0;
@@ -104,8 +97,8 @@ class LaunchLedger {
     int parent = -1;
     std::map<int, Child> children;
 
-    /// The calls from the first that is not agreed.
-    std::deque<Entry> entries;
+    /// The calls from the first that is not agreed. A message is a collective of one block.
+    std::deque<CollectiveCopy> calls;
     int64_t summed = 0;
     int64_t finished = 0;
     int64_t reported_finished = 0;
@@ -116,14 +109,14 @@ class LaunchLedger {
 
     bool is_root() const { return parent < 0; }
     bool is_of_messages() const { return peer != GpuBackend::kEveryone; }
-    int64_t noted() const { return verdict.agreed + std::ssize(entries); }
+    int64_t noted() const { return verdict.agreed + std::ssize(calls); }
     void agree_up_to(int64_t count);
   };
 
   Sequence& sequence(int peer, bool is_incoming) REQUIRES(mutex_);
   bool all_reach(const Position& position, int64_t LaunchFrame::* count);
-  uint64_t number_for(const Sequence& sequence, const Entry& entry) const;
-  std::string describe(const Sequence& sequence, const Entry& entry) const;
+  uint64_t number_for(const Sequence& sequence, const Collective& call) const;
+  std::string describe(const Sequence& sequence, const Collective& call) const;
   std::vector<uint64_t> take_sums(Sequence& sequence) REQUIRES(mutex_);
   void advance(Sequence& sequence) REQUIRES(mutex_);
   bool advance_messages() REQUIRES(mutex_);

@@ -52,6 +52,9 @@ struct NcclPlugin {
   c10::Stream (*new_stream)(c10::Device device, bool high_priority);
   uint64_t (*capture_id)(const c10::Stream& stream);
   bool (*is_reached)(const c10::Event& event);
+
+  /// A byte of host memory that GPUs can write, at first 0. It is never freed, since a graph may
+  /// outlive its group.
   uint8_t* (*new_flag)(c10::Device device);
   void (*set_flag)(const c10::Stream& stream, uint8_t* flag, uint8_t value);
 };

@@ -56,10 +56,4 @@ bool is_reached(const c10::Event& event) {
   return plugin ? plugin->is_reached(event) : event.query();
 }
 
-uint8_t* new_flag(c10::Device device) { return find_nccl_plugin()->new_flag(device); }
-
-void set_flag(const c10::Stream& stream, uint8_t* flag, uint8_t value) {
-  find_nccl_plugin()->set_flag(stream, flag, value);
-}
-
 }  // namespace dist_c10d

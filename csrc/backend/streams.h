@@ -33,9 +33,4 @@ void check_not_captured(c10::Device device, const char* what);
 /// Unlike `query`, this may be asked while a graph is being captured.
 bool is_reached(const c10::Event& event);
 
-/// A byte of host memory that GPUs can write, at first 0. It is never freed, since a graph may
-/// outlive its group. These two need the plugin.
-uint8_t* new_flag(c10::Device device);
-void set_flag(const c10::Stream& stream, uint8_t* flag, uint8_t value);
-
 }  // namespace dist_c10d

@@ -134,7 +134,7 @@ void Group::check_serves(c10::Device device) const {
     return {
         watch_->fail_for_disconnection(lost.peer, lost.what(), /*in_collective=*/call.number != 0)};
   } catch (const GpuBackend::Fault& fault) {
-    return {watch_->fail_for_fault(fault.kind, fault.what())};
+    return {watch_->fail_for_fault(fault, fault.kind)};
   } catch (const Error& ours) {
     const Cause cause{ours.kind(), ours.detail()};
     const bool is_harmless =

@@ -85,7 +85,7 @@ void LaunchTracker::poll() {
     if (!watch_->has_failed()) note_passed();
   } catch (const GpuBackend::Fault& fault) {
     ledger_.advance();  // A mismatch may explain it.
-    watch_->fail_for_fault(fault.kind, fault.what());
+    watch_->fail_for_fault(fault, fault.kind);
   } catch (const std::exception& error) {
     watch_->fail(watch_->own_failure(error));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "backend/plugins.h"
 #include "backend/streams.h"
 #include "base/background.h"
 #include "base/text.h"
@@ -24,18 +25,19 @@ void ReplayWatch::capture(int peer, const c10::Stream& stream, Duration timeout,
                           c10::function_ref<void()> call) {
   if (timeout == kLongestTimeout || !watch_->has_links()) return call();
   const Key key{peer, timeout, capture_id(stream) % kGraphsToldApart};
+  const NcclPlugin& plugin = *find_nccl_plugin();  // Only it notices a capture.
   MutexLock lock(mutex_);
   if (!flags_.contains(key)) {
-    const Flag flag{new_flag(stream.device())};
+    const Flag flag{plugin.new_flag(stream.device())};
     if (flags_.empty())
       run_in_background([self = shared_from_this()] { self->watch_until_failure(); });
     flags_.emplace(key, flag);
   }
   uint8_t* const byte = flags_.at(key).byte;
   lock.unlock();
-  set_flag(stream, byte, kFlagSet);
+  plugin.set_flag(stream, byte, kFlagSet);
   call();
-  set_flag(stream, byte, kFlagClear);
+  plugin.set_flag(stream, byte, kFlagClear);
 }
 
 std::optional<ReplayWatch::Key> ReplayWatch::find_overdue() {

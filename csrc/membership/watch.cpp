@@ -139,11 +139,10 @@ Cause Watch::fail_for_disconnection(int peer, const std::string& symptom, bool i
   return fail(std::move(cause));
 }
 
-Cause Watch::fail_for_fault(ErrorKind kind, const std::string& symptom) {
+Cause Watch::fail_for_fault(const std::exception& fault, ErrorKind kind) {
   MutexLock lock(mutex_);
   news_.wait_for(mutex_, timing::kWaitForExplanation, [&] { return has_failed(); });
-  Cause cause = protocol_->first_cause.postponed().value_or(
-      Cause{kind, self().name() + " failed: " + symptom});
+  Cause cause = protocol_->first_cause.postponed().value_or(own_failure(fault, kind));
   cause.after_collective = 0;
   lock.unlock();
   return fail(std::move(cause));

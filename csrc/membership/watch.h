@@ -51,13 +51,13 @@ class Watch : public std::enable_shared_from_this<Watch> {
   /// A transport lost its connection to `peer`, which is only ever the echo of something else.
   /// Waits briefly to learn what, and fails the group.
   Cause fail_for_disconnection(int peer, const std::string& symptom, bool in_collective);
-  /// The same for a backend's fault that names nobody. `symptom` stands if nothing explains it.
-  Cause fail_for_fault(ErrorKind kind, const std::string& symptom);
+  /// The same for a backend's fault that names nobody. It stands if nothing explains it.
+  Cause fail_for_fault(const std::exception& fault, ErrorKind kind);
   /// The cause for an interpreter's interrupt of one of this member's calls.
   Cause interruption() const { return {ErrorKind::Aborted, self().name() + " was interrupted"}; }
   /// The cause for an unexpected error of this member's, such as running out of memory.
-  Cause own_failure(const std::exception& error) const {
-    return {ErrorKind::Aborted, self().name() + " failed: " + message_of(error)};
+  Cause own_failure(const std::exception& error, ErrorKind kind = ErrorKind::Aborted) const {
+    return {kind, self().name() + " failed: " + message_of(error)};
   }
 
   // Deadlines.

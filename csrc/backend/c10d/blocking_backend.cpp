@@ -1,6 +1,6 @@
 #include "backend/c10d/blocking_backend.h"
 
-#include <forward_list>
+#include <map>
 #include <utility>
 
 #include "base/background.h"
@@ -9,28 +9,22 @@
 namespace dist_c10d {
 namespace {
 
-/// A copy that refers to nothing of the caller's.
-struct OwnedCollective {
-  explicit OwnedCollective(const Collective& original)
-      : call(original), name(original.name), label(original.label), shapes(original.shapes.vec()) {
-    call.name = name.c_str();
-    call.shapes = shapes;
-    call.label = label;
-    std::map<const at::Tensor*, const at::Tensor*> copies = {{nullptr, nullptr}};
-    for (Blocks* blocks : {&call.sends, &call.receives}) {
+/// A copy that also keeps the name and the tensors, and so refers to nothing of the caller's.
+class OwnedCollective : public CollectiveCopy {
+ public:
+  explicit OwnedCollective(const Collective& original) : CollectiveCopy(original), name_(name) {
+    name = name_.c_str();
+    for (Blocks* blocks : {&sends, &receives}) {
       for (Block& block : *blocks) {
-        if (!copies.contains(block.tensor))
-          copies[block.tensor] = &tensors.emplace_front(*block.tensor);
-        block.tensor = copies[block.tensor];
+        if (block.tensor)
+          block.tensor = &tensors_.emplace(block.tensor, *block.tensor).first->second;
       }
     }
   }
 
-  Collective call;
-  std::string name;
-  std::string label;
-  std::vector<int64_t> shapes;
-  std::forward_list<at::Tensor> tensors;
+ private:
+  std::string name_;
+  std::map<const at::Tensor*, at::Tensor> tensors_;
 };
 
 }  // namespace
@@ -53,7 +47,7 @@ void BlockingBackend::post(const Collective& call) {
   collective_ = std::make_shared<Result>();
   auto task = reporting_to(collective_,
                            [adapter = adapter_, owned = std::make_shared<OwnedCollective>(call)] {
-                             adapter->run(owned->call);
+                             adapter->run(*owned);
                              return kAnyPeer;
                            });
   ++moves_;
