@@ -11,7 +11,8 @@ add_library(tools_common STATIC
             bench/case.cpp bench/measure.cpp bench/sweep.cpp bench/turns.cpp)
 # Most of each file's time would go to CLI11's header.
 set_target_properties(tools_common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(tools_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}
+                           PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(tools_common PUBLIC CLI11::CLI11 torch_fmt
                       PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 

@@ -24,22 +24,6 @@ std::string lowercase(std::string_view text) {
   return lower;
 }
 
-std::string printable(std::string_view text, std::string_view kept) {
-  std::string shown;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto code = [&] { return static_cast<unsigned char>(text[i]); };
-    // Terminals also obey U+0080 to U+009F, which take two bytes.
-    const bool is_wide = code() == 0xc2 && i + 1 < text.size() && (text[i + 1] & 0xe0) == 0x80;
-    i += is_wide;
-    if (is_wide || ((code() < ' ' || code() == 0x7f) && kept.find(text[i]) == kept.npos)) {
-      shown += fmt::format("\\u{:04x}", code());
-    } else {
-      shown += text[i];
-    }
-  }
-  return shown;
-}
-
 std::string quote(std::string_view text) {
   std::ostringstream quoted;
   quoted << std::quoted(text);

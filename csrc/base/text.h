@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/printable.h"
 #include "dist_c10d/errors.h"
 #include "dist_c10d/types.h"
 
@@ -13,8 +14,6 @@ namespace dist_c10d {
 
 std::string_view trim(std::string_view text);
 std::string lowercase(std::string_view text);
-/// With the control characters escaped, but for those in `kept`.
-std::string printable(std::string_view text, std::string_view kept = {});
 /// Ascending ranks, as in "0, 1, 4-9". It names the first few runs, and counts the rest.
 std::string describe_ranks(const std::vector<int>& ranks);
 /// "rank 3" or "ranks 0, 4-9", in whatever order they come.

@@ -8,6 +8,7 @@
 
 #include "base/background.h"
 #include "base/process.h"
+#include "common/programs.h"
 #include "membership/watch.h"
 
 namespace dist_c10d {
@@ -25,9 +26,8 @@ struct Sources {
 
   const Descriptor epoll{epoll_create1(EPOLL_CLOEXEC)};
   const Descriptor wake{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  /// tools/cli/status.cpp finds it by its name.
-  const Descriptor status = listen_on(
-      Address::local(concat("dist_c10d.status.", geteuid(), ".", getpid(), ".", hex(random_id()))));
+  const Descriptor status =
+      listen_on(Address::local(concat(status_socket_prefix(), getpid(), ".", hex(random_id()))));
 };
 
 struct Monitor {

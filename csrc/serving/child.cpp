@@ -10,18 +10,10 @@
 #include <csignal>
 
 #include "base/process.h"
+#include "common/programs.h"
 #include "dist_c10d/errors.h"
 
 namespace dist_c10d {
-namespace {
-
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
-}
-
-}  // namespace
 
 Child::Child(std::vector<std::string> command, std::vector<std::string> variables) {
   std::array<int, 2> ends{};
@@ -60,10 +52,7 @@ const std::optional<std::string>& Child::ending() {
   int status = 0;
   const pid_t found = ending_ ? 0 : waitpid(pid_, &status, WNOHANG);
   if (found < 0) ending_ = "ended";  // The program collects its children itself.
-  if (found > 0) {
-    ending_ = WIFSIGNALED(status) ? concat("was killed by signal ", WTERMSIG(status))
-                                  : concat("exited with status ", WEXITSTATUS(status));
-  }
+  if (found > 0) ending_ = describe_end(status);
   return ending_;
 }
 

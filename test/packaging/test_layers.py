@@ -11,6 +11,7 @@ import dist_c10d
 
 # Each may include those before it. A folder may include its parent, but not the reverse.
 LAYERS = [
+    "common",
     "base",
     "store",
     "membership",
@@ -45,7 +46,11 @@ def test_every_folder_of_the_core_is_a_layer():
     assert {path.name for path in CORE.iterdir() if path.is_dir()} == {"include", *LAYERS}
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+def test_the_lowest_layer_includes_nothing_of_ours():
+    assert [file for file in (CORE / "common").iterdir() if '#include "' in file.read_text()] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
 def test_includes_point_one_way(layer):
     includes = list(private_includes(CORE / layer))
     assert includes
@@ -54,7 +59,8 @@ def test_includes_point_one_way(layer):
 
 @pytest.mark.parametrize("folder", ["csrc/include", "torchbind", "python", "tools", "examples"])
 def test_only_the_core_includes_its_private_headers(folder):
-    assert list(private_includes(ROOT / folder)) == []
+    allowed = [Path("common")] if folder == "tools" else []
+    assert [(f, i) for f, i in private_includes(ROOT / folder) if i not in allowed] == []
 
 
 def test_the_core_uses_nothing_of_torchscript():

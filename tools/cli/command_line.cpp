@@ -1,28 +1,30 @@
 #include "cli/command_line.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <iostream>
 #include <system_error>
 
+#include "cli/options.h"
+#include "common/printable.h"
+#include "common/programs.h"
+
 namespace dist_c10d::cli {
 
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const char c : text) {
-    const auto code = static_cast<unsigned char>(c);
-    shown += code < ' ' || code == 0x7f ? fmt::format("\\u{:04x}", code) : std::string(1, c);
-  }
-  return shown;
+Arguments parse_operands(const std::string& description, const Arguments& arguments,
+                         const std::string& version) {
+  Options options(description);
+  if (!version.empty()) options.set_version_flag("--version", version, "show the version");
+  return options.parse_leading(arguments);
+}
+
+void refuse_operands(const Arguments& operands) {
+  if (!operands.empty()) throw UsageError("unexpected argument \"" + operands.front() + '"');
 }
 
 void exec_program(Arguments command) {
-  std::vector<char*> argv(command.size() + 1);
-  std::ranges::transform(command, argv.begin(), [](std::string& word) { return word.data(); });
-  ::execvp(argv[0], argv.data());
+  ::execvp(command.front().c_str(), pointers_to(command).data());
   throw std::system_error(errno, std::generic_category(),
                           "cannot run " + printable(command.front()));
 }

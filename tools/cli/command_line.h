@@ -4,7 +4,6 @@
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace dist_c10d::cli {
@@ -17,8 +16,12 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// With its control characters escaped.
-std::string printable(std::string_view text);
+/// For a command with no options but `--help` and, if it has one, `--version`. Returns the rest.
+/// It spares a file the seconds that options.h takes to compile.
+Arguments parse_operands(const std::string& description, const Arguments& arguments,
+                         const std::string& version = {});
+/// Throws `UsageError` if there are any.
+void refuse_operands(const Arguments& operands);
 
 /// Becomes the command's program, which is looked for on the path.
 [[noreturn]] void exec_program(Arguments command);

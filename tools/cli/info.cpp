@@ -1,7 +1,8 @@
 // dist-c10d info
-#include <fmt/format.h>
+#include <iomanip>
+#include <iostream>
 
-#include "cli/options.h"
+#include "cli/command_line.h"
 #include "dist_c10d/network.h"
 #include "dist_c10d/setup.h"
 
@@ -14,13 +15,14 @@ Shows the versions, for each backend that it can run here or why not, the networ
 would use between hosts, and how UCX would be set up.)";
 
 int info(const Arguments& arguments) {
-  Options(kDescription).parse_all(arguments);
-  fmt::print("dist_c10d {}\nlibtorch  {}\n\n", version(), torch_version());
-  fmt::print("auto, between hosts: {}\n\n", describe_network());
-  if (const std::string ucx = describe_ucx_settings(); !ucx.empty()) fmt::print("{}\n", ucx);
-  fmt::print("backends:\n");
+  refuse_operands(parse_operands(kDescription, arguments));
+  std::cout << "dist_c10d " << version() << "\nlibtorch  " << torch_version() << "\n\n";
+  std::cout << "auto, between hosts: " << describe_network() << "\n\n";
+  if (const std::string ucx = describe_ucx_settings(); !ucx.empty()) std::cout << ucx << '\n';
+  std::cout << "backends:\n";
   for (const auto& [name, obstacle] : probe_backends()) {
-    fmt::print("  {:10}{}\n", name, obstacle.empty() ? "available" : "unavailable: " + obstacle);
+    std::cout << "  " << std::left << std::setw(10) << name
+              << (obstacle.empty() ? "available" : "unavailable: " + obstacle) << '\n';
   }
   return 0;
 }

@@ -1,10 +1,9 @@
 // dist-c10d inspect
-#include <fmt/format.h>
-
+#include <iostream>
 #include <set>
 
-#include "cli/options.h"
-#include "dist_c10d/load.h"
+#include "cli/command_line.h"
+#include "dist_c10d/saved_file.h"
 
 namespace dist_c10d::cli {
 namespace {
@@ -15,7 +14,7 @@ Shows the groups that the handles in a saved model expect: a .pt, or a .pt2 that
 compiled. It needs no live group. A TorchScript model is loaded to find them.)";
 
 int run(const Arguments& arguments) {
-  const Arguments files = Options(kDescription).parse_leading(arguments);
+  const Arguments files = parse_operands(kDescription, arguments);
   if (files.size() != 1) throw UsageError("expected one file");
   const std::string& path = files[0];
 
@@ -23,9 +22,9 @@ int run(const Arguments& arguments) {
   std::set<std::string> lines;
   for (const ProcessGroup& handle : saved.groups) lines.insert(to_string(handle));
   const bool is_plain = quote(path) == '"' + path + '"';
-  fmt::print("{} is {}, and {}\n", is_plain ? path : quote(path), to_string(saved.kind),
-             lines.empty() ? "holds no handle" : "expects");
-  for (const std::string& line : lines) fmt::print("  {}\n", line);
+  std::cout << (is_plain ? path : quote(path)) << " is " << to_string(saved.kind) << ", and "
+            << (lines.empty() ? "holds no handle\n" : "expects\n");
+  for (const std::string& line : lines) std::cout << "  " << line << '\n';
   return 0;
 }
 

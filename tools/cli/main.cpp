@@ -2,9 +2,9 @@
 // once, and no OpenMP runtime has narrowed its affinity by the time it divides the cores.
 #include <string_view>
 
+#include "cli/command_line.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/python.h"
-#include "cli/options.h"
 #include "cli/status.h"
 
 namespace dist_c10d::cli {
@@ -22,9 +22,7 @@ commands, each with a --help of its own:
   bench    measure the latency and bandwidth of the collectives)";
 
 int dispatch(const Arguments& arguments) {
-  Options options(kDescription);
-  options.set_version_flag("--version", "dist-c10d " DIST_C10D_VERSION, "show the version");
-  const Arguments rest = options.parse_leading(arguments);
+  const Arguments rest = parse_operands(kDescription, arguments, "dist-c10d " DIST_C10D_VERSION);
   const std::string commands = "shard, follow, launch, status, info, inspect or bench";
   if (rest.empty()) throw UsageError("expected a command: " + commands);
   const std::string& command = rest.front();

@@ -58,9 +58,6 @@ Arguments Options::parse_leading(const Arguments& arguments) {
   return {rest.begin() + 1, rest.end()};
 }
 
-void Options::parse_all(const Arguments& arguments) {
-  const Arguments rest = parse_leading(arguments);
-  if (!rest.empty()) throw UsageError("unexpected argument \"" + rest.front() + '"');
-}
+void Options::parse_all(const Arguments& arguments) { refuse_operands(parse_leading(arguments)); }
 
 }  // namespace dist_c10d::cli

@@ -13,6 +13,7 @@
 
 #include "cli/launch/descriptor.h"
 #include "cli/options.h"
+#include "common/programs.h"
 
 namespace dist_c10d::cli {
 namespace {
@@ -36,7 +37,7 @@ struct Process {
 
 std::set<int> parse_pids(const Arguments& arguments) {
   std::set<int> pids;
-  for (const std::string& text : Options(kStatusDescription).parse_leading(arguments)) {
+  for (const std::string& text : parse_operands(kStatusDescription, arguments)) {
     int pid = 0;
     if (!CLI::detail::lexical_cast(as_decimal(text), pid) || pid < 1)
       throw UsageError('"' + text + "\" is not a process id");
@@ -46,7 +47,7 @@ std::set<int> parse_pids(const Arguments& arguments) {
 }
 
 std::set<Process> find_processes(const std::set<int>& wanted) {
-  const std::string prefix = " @dist_c10d.status." + std::to_string(::geteuid()) + '.';
+  const std::string prefix = " @" + status_socket_prefix();
   std::set<Process> found;
   std::ifstream sockets("/proc/net/unix");
   for (std::string line; std::getline(sockets, line);) {

@@ -28,7 +28,4 @@ DIST_C10D_API torch::jit::Module load(const std::string& path, const LoadOptions
 DIST_C10D_API void rename_bare_groups(const torch::jit::Module& model,
                                       const std::map<std::string, std::string>& renames);
 
-/// What a `.pt` or a `.pt2` holds, with all its handles. It needs no live group.
-DIST_C10D_API SavedFile inspect(const std::string& path);
-
 }  // namespace dist_c10d

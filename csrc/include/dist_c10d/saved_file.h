@@ -37,6 +37,10 @@ DIST_C10D_API SavedFile examine(const std::string& source,
                                 std::optional<std::string_view> contents = {},
                                 const std::string& model_name = {});
 
+/// The same with all its handles, for which it loads a TorchScript model. It needs no live group.
+/// Like `load`, it is in the library that adds TorchScript to the core.
+DIST_C10D_API SavedFile inspect(const std::string& path);
+
 /// The handles under their new names, if they have any. Throws `GroupNotFound` or `WrongShard`
 /// unless the live groups of those names are what they expect. With `creates`, or under
 /// DIST_C10D_AUTO_INIT, it first calls `create_groups`.

@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "common/programs.h"
+
 namespace dist_c10d::cli {
 namespace {
 
@@ -17,14 +19,6 @@ using std::chrono::milliseconds;
 
 /// A process that forks while it is being killed is found by the next sweep.
 constexpr milliseconds kSweepInterval{50};
-
-std::string describe_end(int wait_status) {
-  if (WIFEXITED(wait_status)) {
-    return "exited with status " + std::to_string(WEXITSTATUS(wait_status));
-  }
-  const int signal = WTERMSIG(wait_status);
-  return "was ended by signal " + std::to_string(signal) + " (" + ::strsignal(signal) + ")";
-}
 
 /// Blocks every signal, and returns a descriptor that tells of children that have ended.
 Descriptor watch_children() {
