@@ -138,6 +138,7 @@ def test_python_starts_from_mpi4py():
     program = (
         "import dist_c10d as dist, torch; from mpi4py.MPI import COMM_WORLD as comm;"
         "dist.init_from_mpi(comm.Split(comm.rank % 2));"
-        "print(dist.functional.all_reduce(torch.tensor(comm.rank)).item(), end=' ')"
+        # In one write, so that the ranks' output cannot interleave.
+        "print(f'{dist.functional.all_reduce(torch.tensor(comm.rank))} ', end='')"
     )
     assert sorted(mpi.run("openmpi", 3, sys.executable, "-c", program).split()) == ["1", "2", "2"]

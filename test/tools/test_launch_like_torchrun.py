@@ -143,6 +143,7 @@ def test_every_option_of_torchruns_is_taken_or_refused_by_name():
         ("--nnodes 2 --rdzv-endpoint head:0", "must end in a port"),
         ("-m --no-python", "excludes"),
         ("--a\x1b[2J", "--a\\u001b[2J"),
+        ("--a\x9b2J", "--a\\u009b2J"),
     ],
     ids=repr,
 )
