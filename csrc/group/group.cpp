@@ -233,14 +233,10 @@ void Group::close(bool is_rejoining) {
 }
 
 GroupStats Group::stats() const {
-  const Recorder::Totals totals = recorder_.totals();
-  return {.id = static_cast<int64_t>(id_),
-          .created = created_,
-          .calls = totals.calls,
-          .failed_calls = totals.failed_calls,
-          .bytes = totals.bytes,
-          .waiting = totals.waiting,
-          .moving = totals.elapsed - totals.waiting};
+  GroupStats stats = recorder_.totals();
+  stats.id = static_cast<int64_t>(id_);
+  stats.created = created_;
+  return stats;
 }
 
 GroupTrace Group::trace() const {

@@ -87,13 +87,6 @@ struct CallRecord {
 /// A group's totals, and its most recent calls. It is on the path of every call.
 class Recorder {
  public:
-  struct Totals {
-    int64_t calls = 0;
-    int64_t failed_calls = 0;
-    int64_t bytes = 0;
-    Clock::duration waiting{};
-    Clock::duration elapsed{};
-  };
   struct Ticket {
     uint64_t index;
     Ticks start;
@@ -135,11 +128,12 @@ class Recorder {
     elapsed_ += end - start;
   }
 
-  Totals totals() const {
+  /// Without the id and the time of creation.
+  GroupStats totals() const {
     const TickScale scale;
     const MutexLock lock(mutex_);
-    Totals totals = totals_;
-    totals.elapsed = std::max(scale.duration(elapsed_), totals.waiting);
+    GroupStats totals = totals_;
+    totals.moving = std::max(scale.duration(elapsed_), totals.waiting) - totals.waiting;
     return totals;
   }
 
@@ -168,7 +162,7 @@ class Recorder {
 
   mutable QuickMutex mutex_;
   uint64_t begun_ GUARDED_BY(mutex_) = 0;
-  Totals totals_ GUARDED_BY(mutex_);
+  GroupStats totals_ GUARDED_BY(mutex_);
   Ticks elapsed_ GUARDED_BY(mutex_) = 0;
   std::array<Entry, kCapacity> recent_ GUARDED_BY(mutex_);
 };

@@ -89,6 +89,16 @@ struct ParcelLimit {
   size_t distinct = common;
 };
 
+enum class Stop : uint8_t {
+  /// Gives up what is in progress. From then on nothing touches the caller's bytes, and only the
+  /// other two follow.
+  Abandon,
+  /// The group has failed: makes the members' calls throw. Any thread may ask for this.
+  Disconnect,
+  /// Ends the members' waits for this one, and lets go of what it can.
+  Close,
+};
+
 /// Exchanges and messages may throw `Disconnected`. One thread at a time uses a transport, except
 /// where that is said.
 class Transport {
@@ -141,13 +151,7 @@ class Transport {
   /// A thread is about to sleep on it. Any thread may call this.
   virtual void before_sleep() {}
 
-  /// Gives up what is in progress. From then on nothing touches the caller's bytes, and only
-  /// `disconnect` and `close` follow.
-  virtual void abandon() = 0;
-  /// The group has failed: makes the members' calls throw. Any thread may call it.
-  virtual void disconnect() = 0;
-  /// Ends the members' waits for this one, and lets go of what it can.
-  virtual void close() = 0;
+  virtual void stop(Stop manner) = 0;
 
  protected:
   uint64_t moves_ = 0;

@@ -94,9 +94,9 @@ TEST_P(LongMessage, NeverArrivesIfItsSenderGivesUpHalfway) {
   first.prepare(1'000'000, 0);
   second.prepare(0, 1'000'000);
   EXPECT_FALSE(first.send(/*is_receiving=*/false));
-  first.transport.abandon();
+  first.transport.stop(Stop::Abandon);
   for (int turn = 0; turn < 5; ++turn) EXPECT_FALSE(second.receive());
-  first.transport.close();
+  first.transport.stop(Stop::Close);
   EXPECT_THROW(second.receive(), Disconnected);
 }
 

@@ -26,9 +26,7 @@ struct Flood final : Transport {
   void post(Exchange& /*exchange*/) override {}
   bool test(Exchange& /*exchange*/) override { return false; }
   Doorbell& doorbell() override { return bell; }
-  void abandon() override {}
-  void disconnect() override {}
-  void close() override {}
+  void stop(Stop /*manner*/) override {}
 
   Doorbell bell;
   Envelope envelope{.size = kMiB};

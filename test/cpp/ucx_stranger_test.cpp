@@ -34,7 +34,7 @@ std::pair<bool, bool> exchange_with(const SecretBits& bits_of_rank_1, Duration l
         transfers[2 + rank].sending({1 - rank, Lane::Envelope}, bytes_of(sent[rank])));
   }
   Deadline(limit).poll_until([&] { return transfers[0].has_ended && transfers[1].has_ended; });
-  for (const auto& port : ports) port->abandon();
+  for (const auto& port : ports) port->stop(Stop::Abandon);
   return {heard[1] == sent[0], heard[0] == sent[1]};
 }
 

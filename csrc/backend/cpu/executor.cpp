@@ -41,7 +41,7 @@ bool Executor::root_needed_gradient() const {
     return advance_phase();
   } catch (...) {
     // Other transfers may be under way, and the caller is about to get its tensors back.
-    if (phase_ != Phase::Explained) transport_.abandon();
+    if (phase_ != Phase::Explained) transport_.stop(Stop::Abandon);
     throw;
   }
 }

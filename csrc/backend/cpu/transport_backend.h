@@ -15,7 +15,7 @@ class TransportBackend final : public CpuBackend {
         executor_(*transport_, members_, rank),
         mailbox_(*transport_, members_, rank) {}
   /// The executor may own what the transport is moving.
-  ~TransportBackend() override { transport_->abandon(); }
+  ~TransportBackend() override { transport_->stop(Stop::Abandon); }
 
   void post(const Collective& call) override { executor_.start(call); }
   bool advance_collective() override { return executor_.advance(); }
@@ -30,11 +30,11 @@ class TransportBackend final : public CpuBackend {
 
   void note_departure(int peer) override { mailbox_.note_departure(peer); }
   void abandon(Messages& ended) override {
-    transport_->abandon();
+    transport_->stop(Stop::Abandon);
     mailbox_.abandon(ended);
   }
-  void interrupt() override { transport_->disconnect(); }
-  void close() override { transport_->close(); }
+  void interrupt() override { transport_->stop(Stop::Disconnect); }
+  void close() override { transport_->stop(Stop::Close); }
 
  private:
   const std::shared_ptr<Transport> transport_;

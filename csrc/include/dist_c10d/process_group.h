@@ -9,17 +9,6 @@
 
 namespace dist_c10d {
 
-/// Totals for one incarnation of a group, as this member saw them.
-struct GroupStats {
-  int64_t id = 0;  ///< The same on every member; a rebuilt group has a new one.
-  std::chrono::system_clock::time_point created;
-  int64_t calls = 0;
-  int64_t failed_calls = 0;
-  int64_t bytes = 0;
-  std::chrono::nanoseconds waiting{};  ///< For late peers.
-  std::chrono::nanoseconds moving{};   ///< The rest of the time inside calls.
-};
-
 /// A handle: a group's name, and optionally the group rank and size that its holder expects. It
 /// finds the group each time it is used, so it may be made before the group, and outlive it.
 class DIST_C10D_API ProcessGroup {

@@ -38,6 +38,17 @@ inline Rank group_rank(int64_t position) {
   return rank;
 }
 
+/// Totals for one incarnation of a group, as this member saw them.
+struct GroupStats {
+  int64_t id = 0;  ///< The same on every member; a rebuilt group has a new one.
+  std::chrono::system_clock::time_point created;
+  int64_t calls = 0;
+  int64_t failed_calls = 0;
+  int64_t bytes = 0;
+  std::chrono::nanoseconds waiting{};  ///< For late peers.
+  std::chrono::nanoseconds moving{};   ///< The rest of the time inside calls.
+};
+
 /// The path with the home folder in place of a leading `~`, which a shell leaves alone in quotes.
 DIST_C10D_API std::string expand_home(const std::string& path);
 

@@ -111,19 +111,9 @@ bool NetworkTransport::test(Exchange& exchange) {
   return is_complete;
 }
 
-void NetworkTransport::abandon() {
-  if (near_messages_) near_messages_->abandon();
-  stop(Stop::Abandon);
-}
-
-void NetworkTransport::disconnect() {
-  if (near_messages_) near_messages_->disconnect();
-  stop(Stop::Disconnect);
-}
-
-void NetworkTransport::close() {
-  if (near_messages_) near_messages_->close();
-  stop(Stop::Close);
+void NetworkTransport::stop(Stop manner) {
+  if (near_messages_) near_messages_->stop(manner);
+  stop_transfers(manner);
 }
 
 }  // namespace dist_c10d

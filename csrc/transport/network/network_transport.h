@@ -12,7 +12,7 @@ namespace dist_c10d {
 /// library's transfers, and uses shared memory within each host, if it is given any.
 ///
 /// A subclass may end transfers on a thread of its own, and then rings the doorbell. Its destructor
-/// must `stop` it, since it may be using the transfers of this class.
+/// must stop them, since that thread may be using the transfers of this class.
 class NetworkTransport : public Transport {
  public:
   /// Two transports that join only this host's members, and ring the same doorbell. With one, a
@@ -43,18 +43,13 @@ class NetworkTransport : public Transport {
   bool receive(int peer, Bytes payload) final;
 
   Doorbell& doorbell() final { return *doorbell_; }
-  void abandon() final;
-  void disconnect() final;
-  void close() final;
+  void stop(Stop manner) final;
 
  protected:
-  enum class Stop : uint8_t { Abandon, Disconnect, Close };
-
   /// Returns whether anything has moved.
   virtual bool poll() { return false; }
-  /// As the method of that name. Once abandoned, it ends all transfers, and later ones as they
-  /// come.
-  virtual void stop(Stop manner) = 0;
+  /// Once abandoned, it ends all transfers, and later ones as they come.
+  virtual void stop_transfers(Stop manner) = 0;
 
  private:
   struct Peer {

@@ -17,7 +17,7 @@ std::string run_trial(NetworkTransport& network, const Bootstrap& bootstrap, Lan
   const Roster& roster = bootstrap.roster();
   const int rank = bootstrap.rank();
   std::map<int, Proofs> proofs;
-  auto give_up = c10::make_scope_exit([&] { network.abandon(); });
+  auto give_up = c10::make_scope_exit([&] { network.stop(Stop::Abandon); });
   for (const auto& [from, to] : pairs) {
     if (from == rank) continue;
     auto& [sent, heard, send, receive] = proofs[from];

@@ -41,9 +41,8 @@ class ShmTransport final : public Transport {
   Attempt try_receive(int peer, const Envelope& expected, Bytes payload) override;
 
   Doorbell& doorbell() override { return layout_.doorbells()[rank_]; }
-  void abandon() override {}
-  void disconnect() override { close(); }
-  void close() override {
+  void stop(Stop manner) override {
+    if (manner == Stop::Abandon) return;
     layout_.has_closed(rank_) = true;
     Doorbell::ring_all(layout_.doorbells());
   }

@@ -102,8 +102,8 @@ std::unique_ptr<NetworkTransport> connect_gloo(Bootstrap& bootstrap,
     const std::string objection =
         bootstrap.vote(run_trial(*network, bootstrap, Lane::Block, pairs, limit), deadline);
     if (objection.empty()) return network;
-    network->disconnect();
-    network->close();
+    network->stop(Stop::Disconnect);
+    network->stop(Stop::Close);
     if (!deadline.lasts()) throw StoreError("Gloo could not connect: ", objection);
     if (bootstrap.rank() == 0) {
       TORCH_WARN("dist_c10d: Gloo connects again: ", objection);

@@ -101,7 +101,7 @@ void GlooTransport::close_connections() {
   }
 }
 
-void GlooTransport::stop(Stop manner) {
+void GlooTransport::stop_transfers(Stop manner) {
   if (manner == Stop::Disconnect) return close_connections();
   end_transfers();
   if (manner == Stop::Abandon) return;

@@ -30,7 +30,7 @@ class GlooTransport final : public NetworkTransport {
   Line& line_for(const Transfer& transfer) REQUIRES(mutex_);
   /// Until the line is empty.
   void serve(Line& line);
-  void stop(Stop manner) override;
+  void stop_transfers(Stop manner) override;
   void end_transfers();
   void close_connections();
 

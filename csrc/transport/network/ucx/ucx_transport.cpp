@@ -24,7 +24,7 @@ class UcxTransport final : public UcxPort {
         endpoints_(worker_->get(), settings) {
     settings.run_in_background([this] { keep(); });
   }
-  ~UcxTransport() override { stop(Stop::Abandon); }
+  ~UcxTransport() override { stop_transfers(Stop::Abandon); }
 
   const std::string& address() const override { return address_; }
   void introduce(std::vector<std::string> addresses) override;
@@ -46,7 +46,7 @@ class UcxTransport final : public UcxPort {
   };
 
   bool poll() override;
-  void stop(Stop manner) override;
+  void stop_transfers(Stop manner) override;
   void keep();
 
   void start(Transfer& transfer) REQUIRES(mutex_);
@@ -232,7 +232,7 @@ void UcxTransport::shut_down() {
   while (!pending_.empty()) end(*pending_.begin()->first, UCS_ERR_CANCELED);
 }
 
-void UcxTransport::stop(Stop manner) {
+void UcxTransport::stop_transfers(Stop manner) {
   const MutexLock lock(mutex_);
   if (state_ == State::Open) {
     state_ = manner == Stop::Close ? State::Flushing : State::Abandoning;
