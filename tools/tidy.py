@@ -14,6 +14,7 @@ from pathlib import Path
 # Flags that only GCC knows, or that would differ from those of the precompiled header.
 DROPPED = re.compile(r" -Winvalid-pch| -Wno-tsan| -Wno-dangling-reference| -Werror| -O\w| -flto")
 PRECOMPILED = re.compile(r" -include (\S*cmake_pch\.hxx)")
+CORE = Path(__file__).resolve().parents[1] / "csrc"
 
 
 def precompile(command: str, clang: Path, output: Path) -> None:
@@ -21,6 +22,24 @@ def precompile(command: str, clang: Path, output: Path) -> None:
     _compiler, *flags = shlex.split(PRECOMPILED.sub("", command).partition(" -o ")[0])
     flags += ["-w", "-fpch-instantiate-templates", "-x", "c++-header"]
     subprocess.run([clang, *flags, *PRECOMPILED.findall(command), "-o", output], check=True)
+
+
+def sources_of(file: str) -> set[str]:
+    """The file itself, unless the build made it of sources that it includes."""
+    if "/Unity/" not in file:
+        return {file}
+    return {str(CORE / name) for name in re.findall(r'#include "(.+)"', Path(file).read_text())}
+
+
+def each_source_once(files: list[str]) -> list[str]:
+    """The fuzzers and ThreadSanitizer build some of the library's sources again."""
+    seen: set[str] = set()
+    kept = []
+    for file in sorted(files, key=lambda file: -len(sources_of(file))):
+        if not sources_of(file) <= seen:
+            seen |= sources_of(file)
+            kept.append(file)
+    return kept
 
 
 def write_database(build: Path, clang: Path) -> list[str]:
@@ -52,13 +71,13 @@ def main() -> int:
     clang = Path(shutil.which(arguments.clang_tidy) or "").resolve().with_name("clang++")
     files = [
         file
-        for file in write_database(build, clang)
+        for file in each_source_once(write_database(build, clang))
         if not arguments.only or any(part in file for part in arguments.only)
     ]
 
     def is_clean(file: str) -> bool:
         command = [arguments.clang_tidy, "--quiet", "-p", str(build / "tidy"), file]
-        if "/Unity/" in file:  # CMake made it, of sources that it includes.
+        if "/Unity/" in file:
             command.append("--checks=-bugprone-suspicious-include")
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:

@@ -11,6 +11,7 @@ if(GTest_FOUND)
   target_link_libraries(dist_c10d_tests PRIVATE dist_c10d_kernels dist_c10d_plumbing dist_c10d_tensors
                         dist_c10d_torchbind GTest::gtest_main)
   share_torch_headers(dist_c10d_tests)
+  set_target_properties(dist_c10d_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(dist_c10d_tests PRIVATE -Wno-psabi $<$<NOT:$<BOOL:${DIST_C10D_SANITIZE}>>:-O1>)
   add_dependencies(cpp_tests dist_c10d_tests)
   # UCX replaces the allocator's system calls, as the sanitizers do.

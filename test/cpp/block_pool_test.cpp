@@ -11,8 +11,6 @@ namespace {
 
 using namespace block_pool;
 
-constexpr size_t kMiB = size_t{1} << 20;
-
 TEST(BlockPool, AlignsAsTorchDoes) {
   for (const size_t bytes : {size_t{1}, size_t{100}, size_t{65535}, size_t{65536}, kMiB + 1}) {
     void* data = take(bytes);

@@ -120,13 +120,13 @@ class Linking : public ::testing::Test {
   }
   static Descriptor say(const Address& address, const std::string& bytes) {
     Descriptor socket = connect_to(address, Deadline(kTimeToJoin));
-    EXPECT_EQ(send(socket.get(), bytes.data(), bytes.size(), 0), std::ssize(bytes));
+    EXPECT_EQ(::send(socket.get(), bytes.data(), bytes.size(), 0), std::ssize(bytes));
     return socket;
   }
   static std::string hear(const Descriptor& socket) {
     std::string bytes(100, '\0');
     EXPECT_TRUE(wait_for(socket, POLLIN, Deadline(kTimeToJoin)));
-    bytes.resize(std::max<ssize_t>(recv(socket.get(), bytes.data(), bytes.size(), 0), 0));
+    bytes.resize(std::max<ssize_t>(::recv(socket.get(), bytes.data(), bytes.size(), 0), 0));
     return bytes;
   }
 
@@ -164,7 +164,7 @@ TEST_F(Linking, WhoeverTakesADeadMembersAddressIsNotTakenForIt) {
   const Descriptor caller = accept_from(listener);
   const std::string echo =
       encode(encode(0) + decode<std::string>(hear(caller)).substr(encode(1).size()));
-  send(caller.get(), echo.data(), echo.size(), 0);
+  ::send(caller.get(), echo.data(), echo.size(), 0);
   EXPECT_TRUE(throws<PeerLost>([&] { second.get(); }, "rank 0"));
   EXPECT_EQ(hear(caller), "");
 }

@@ -1,11 +1,9 @@
 #include "backend/cpu/mailbox.h"
 
-#include <gtest/gtest.h>
+#include "support.h"
 
 namespace dist_c10d::testing {
 namespace {
-
-constexpr size_t kMiB = 1 << 20;
 
 /// A peer that always has another message ready, until it is throttled or has sent 100 MiB.
 struct Flood final : Transport {

@@ -18,7 +18,7 @@ namespace dist_c10d::testing {
 namespace {
 
 constexpr int kMostRanks = 4096;
-constexpr Duration kTimeout{60'000};
+constexpr Duration kTimeToMeet{60'000};
 
 /// The most that any one member has.
 struct Costs {
@@ -61,7 +61,7 @@ Costs simulate_exchange(const Topology& topology, int size) {
 /// operation counts once for each key, and a look that finds nothing does not count.
 class CountingStore : public StoreView {
  public:
-  explicit CountingStore(dist_c10d::Store store) : StoreView(std::move(store), kTimeout) {}
+  explicit CountingStore(dist_c10d::Store store) : StoreView(std::move(store), kTimeToMeet) {}
 
   void set(const std::string& key, const Value& value) override {
     operations.insert("set " + key);
@@ -97,14 +97,15 @@ std::pair<size_t, size_t> simulate_rendezvous(int size) {
     const auto counted = c10::make_intrusive<CountingStore>(store);
     const Roster roster = (rank == 0 ? lead_rendezvous : follow_rendezvous)(
         Store(connection_to(counted, "the store")), credentials, make_entry(rank, ranks, "auto"),
-        ranks, Deadline(kTimeout));
+        ranks, Deadline(kTimeToMeet));
     EXPECT_EQ(std::ssize(roster.entries), size);
     return counted->operations.size();
   };
   auto first = std::async(join, 0);
   auto last = std::async(join, size - 1);
   // Through a view as well, which escapes the slashes of prefixes as theirs do.
-  const Store others(connection_to(c10::make_intrusive<StoreView>(store, kTimeout), "the store"));
+  const Store others(
+      connection_to(c10::make_intrusive<StoreView>(store, kTimeToMeet), "the store"));
   const Verdict verdict = InvitationJudge(credentials).judge(others.get(Meeting::kInvitation));
   const Meeting meeting(others, verdict.invitation.id, verdict.secret);
   for (int rank = 1; rank < size - 1; ++rank) meeting.file(make_entry(rank, ranks, "auto"));

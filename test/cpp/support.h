@@ -8,6 +8,8 @@
 
 namespace dist_c10d::testing {
 
+constexpr size_t kMiB = size_t{1} << 20;
+
 /// Succeeds if `fn` throws exactly `Expected`, with `text` in its message.
 template <class Expected, class Fn>
 ::testing::AssertionResult throws(Fn fn, const std::string& text = "") {

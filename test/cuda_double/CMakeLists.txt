@@ -28,4 +28,5 @@ target_compile_options(cuda_double PRIVATE -O1)
 # libtorch opens the driver by this name, and so finds the double.
 target_link_options(cuda_double PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--no-undefined)
 set_target_properties(cuda_double PROPERTIES NO_SONAME ON CXX_VISIBILITY_PRESET default
+                      UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test)

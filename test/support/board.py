@@ -8,11 +8,13 @@ from pathlib import Path
 
 def wait_until(condition, within, what="the condition"):
     """Polls until `condition()` is true, or raises TimeoutError after `within` seconds."""
-    deadline = time.monotonic() + within
+    start = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - start
+        if waited > within:
             raise TimeoutError(f"waited {within} s for {what}")
-        time.sleep(0.002)
+        # Asking often all through a long wait takes the cores from those that are waited for.
+        time.sleep(min(0.002 + waited / 50, 0.02))
 
 
 class Board:
