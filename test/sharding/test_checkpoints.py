@@ -140,6 +140,7 @@ def memory_taken_by_a_shard(_rank, path, shape):
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) << 10
 
 
+@pytest.mark.measures_memory
 def test_only_this_ranks_part_of_a_file_is_held(tmp_path):
     shape, path = [1 << 16, 1 << 12], tmp_path / "sparse.safetensors"
     size = 4 * math.prod(shape)
