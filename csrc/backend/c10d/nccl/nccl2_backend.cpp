@@ -16,6 +16,9 @@ class UnwatchedNccl final : public c10d::nccl2::ProcessGroupNCCL {
     eagerConnectSingleDevice(settings.stream.device());
     stopWatchdog();
   }
+
+  // An override from torch 2.16, whose own is inline and calls what libtorch does not export.
+  bool collectivesTimingEnabled() const { return false; }
 };
 
 }  // namespace
