@@ -204,6 +204,7 @@ def test_a_communicator_that_does_not_block_can_be_aborted_at_any_time():
 
 
 @pytest.mark.double
+@pytest.mark.skipif(torch.__version__ >= "2.16", reason="torch's abort waits for the call to end")
 def test_an_abort_while_a_thread_is_inside_a_blocking_call_crashes():
     with processes.Job(2) as job:
         arguments = (abort_while_connecting, "nccl", False, ())
