@@ -18,6 +18,7 @@ class UnwatchedNccl final : public c10d::nccl2::ProcessGroupNCCL {
   }
 
   // An override from torch 2.16, whose own is inline and calls what libtorch does not export.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): it is not virtual before that.
   bool collectivesTimingEnabled() const { return false; }
 };
 
